@@ -1,0 +1,1 @@
+"""One Python wrapper for each C module in native/. No pointer leaves this package."""

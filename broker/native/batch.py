@@ -1,0 +1,227 @@
+"""Lists of messages in C memory. native/batch.h describes each operation."""
+
+from typing import Final, NamedTuple
+
+from broker.native._c import ffi, lib
+
+ALL: Final = 2**64 - 1
+NEVER: Final = ALL
+
+# What the scanner noticed about a message.
+PERSISTENT: Final[int] = lib.MESSAGE_PERSISTENT
+MANDATORY: Final[int] = lib.MESSAGE_MANDATORY
+IMMEDIATE: Final[int] = lib.MESSAGE_IMMEDIATE
+USER_ID: Final[int] = lib.MESSAGE_USER_ID
+MORE_KEYS: Final[int] = lib.MESSAGE_MORE_KEYS
+DIRECT_REPLY: Final[int] = lib.MESSAGE_DIRECT_REPLY
+EXPIRES: Final[int] = lib.MESSAGE_EXPIRES
+ODD_EXPIRATION: Final[int] = lib.MESSAGE_ODD_EXPIRATION
+
+# What a queue noted about its entry.
+REDELIVERED: Final[int] = lib.ENTRY_REDELIVERED
+IN_PERSISTENT: Final[int] = lib.ENTRY_IN_PERSISTENT
+IN_TRANSIENT: Final[int] = lib.ENTRY_IN_TRANSIENT
+ENTRY_OVERHEAD: Final[int] = lib.ENTRY_OVERHEAD
+
+
+class Entry(NamedTuple):
+    log_index: int
+    tag: int
+    enqueued_ms: int
+    epoch: int
+    size: int
+    body_size: int
+    returns: int
+    flags: int
+
+
+class Envelope(NamedTuple):
+    """All of a message but its body."""
+
+    exchange: bytes
+    key: bytes
+    properties: bytes
+    flags: int
+
+
+class Totals(NamedTuple):
+    messages: int
+    size: int
+    body_size: int
+
+
+class MalformedMessage(ValueError):
+    def __init__(self) -> None:
+        super().__init__("the message's properties are malformed, or it is too large")
+
+
+def _route(exchange: bytes, key: bytes) -> bytes:
+    return b"%c%b%c%b" % (len(exchange), exchange, len(key), key)
+
+
+class Batch:
+    __slots__ = ("_c",)
+
+    def __init__(self) -> None:
+        self._c = ffi.gc(ffi.new("batch *"), lib.batch_free)
+
+    def __len__(self) -> int:
+        count: int = self._c.count
+        return count
+
+    @property
+    def size(self) -> int:
+        size: int = self._c.size
+        return size
+
+    @property
+    def body_size(self) -> int:
+        size: int = self._c.body_size
+        return size
+
+    def add(self, exchange: bytes, key: bytes, properties: bytes, body: bytes, flags: int = 0) -> None:
+        route = _route(exchange, key)
+        if not lib.batch_add(self._c, route, len(route), properties, len(properties), body, len(body), flags):
+            raise MalformedMessage
+
+    def rewrite(self, position: int, exchange: bytes, key: bytes, properties: bytes) -> None:
+        route = _route(exchange, key)
+        if not lib.batch_rewrite(self._c, position, route, len(route), properties, len(properties)):
+            raise MalformedMessage
+
+    def entry(self, position: int = 0) -> Entry:
+        found = lib.batch_at(self._c, position)
+        if not found:
+            raise IndexError(position)
+        return Entry(
+            found.index,
+            found.tag,
+            found.enqueued_ms,
+            found.epoch,
+            found.size,
+            found.body_size,
+            found.returns,
+            found.flags,
+        )
+
+    def envelope(self, position: int = 0) -> Envelope:
+        message = self._message(position)
+        head = message.head
+        route_size = head.route_size
+        data = ffi.buffer(message.bytes, route_size + head.properties_size)[:]
+        key_at = data[0] + 2
+        return Envelope(data[1 : key_at - 1], data[key_at:route_size], data[route_size:], head.flags)
+
+    def body(self, position: int = 0, size_max: int = ALL) -> bytes:
+        message = self._message(position)
+        head = message.head
+        start = message.bytes + head.route_size + head.properties_size
+        return bytes(ffi.buffer(start, min(size_max, head.body_size)))
+
+    def _message(self, position: int) -> "ffi.CData":
+        found = lib.batch_at(self._c, position)
+        if not found or not found.message:
+            raise IndexError(position)
+        return found.message
+
+    def move_to(self, to: "Batch", count: int = ALL) -> int:
+        size: int = lib.batch_move(to._c, self._c, count)
+        return size
+
+    def take(self, count: int = ALL) -> "Batch":
+        taken = Batch()
+        lib.batch_move(taken._c, self._c, count)
+        return taken
+
+    def copy_to(self, to: "Batch", position: int = 0, count: int = ALL) -> int:
+        size: int = lib.batch_copy(to._c, self._c, position, count)
+        return size
+
+    def drop(self, count: int = ALL) -> int:
+        size: int = lib.batch_drop(self._c, count)
+        return size
+
+    def lend(self, to: "Batch", held: "Batch", count: int, first_tag: int) -> int:
+        size: int = lib.batch_lend(to._c, held._c, self._c, count, first_tag)
+        return size
+
+    def stamp(self, first_index: int, epoch: int, now_ms: int) -> int:
+        flags: int = lib.batch_stamp(self._c, first_index, epoch, now_ms)
+        return flags
+
+    def mark(self, flags: int, *, below_index: int = ALL, returns: int = 0) -> None:
+        lib.batch_mark(self._c, below_index, flags, returns)
+
+    def copy_unstored(self, to: "Batch", message_flags: int, store_flag: int) -> int:
+        count: int = lib.batch_copy_unstored(to._c, self._c, message_flags, store_flag)
+        return count
+
+    def move_priorities(self, to: "Batch", lowest: int, highest: int, absent: int) -> None:
+        lib.batch_move_priorities(to._c, self._c, lowest, highest, absent)
+
+    def top_priority(self, absent: int) -> int:
+        priority: int = lib.batch_top_priority(self._c, absent)
+        return priority
+
+    def move_returned(self, to: "Batch", returns_min: int) -> None:
+        lib.batch_move_returned(to._c, self._c, returns_min)
+
+    def take_tags(self, to: "Batch | None", first: int, end: int) -> int:
+        count: int = lib.batch_take_tags(ffi.NULL if to is None else to._c, self._c, first, end)
+        return count
+
+    def take_indexes(self, to: "Batch | None", first: int, end: int) -> int:
+        count: int = lib.batch_take_indexes(ffi.NULL if to is None else to._c, self._c, first, end)
+        return count
+
+    def count_below(self, index: int) -> int:
+        count: int = lib.batch_count_below(self._c, index)
+        return count
+
+    def merge_into(self, to: "Batch") -> None:
+        lib.batch_merge(to._c, self._c)
+
+    def count_within(self, count_max: int, size: int) -> int:
+        count: int = lib.batch_count_within(self._c, count_max, size)
+        return count
+
+    def count_covering(self, body_size: int) -> int:
+        count: int = lib.batch_count_covering(self._c, body_size)
+        return count
+
+    def count_by_expiry(self, count_max: int, now_ms: int, ttl_ms: int, *, expired: bool) -> int:
+        count: int = lib.batch_count_by_expiry(self._c, count_max, now_ms, ttl_ms, expired)
+        return count
+
+    def first_deadline(self, ttl_ms: int) -> int:
+        deadline_ms: int = lib.batch_first_deadline(self._c, ttl_ms)
+        return deadline_ms
+
+    def measure(self, flag: int) -> Totals:
+        totals = lib.batch_measure(self._c, flag)
+        return Totals(totals.count, totals.size, totals.body_size)
+
+    def ranges(self, flag: int) -> bytes:
+        """Packed [first, end) pairs of unsigned 64-bit indexes."""
+        pairs = ffi.new("uint64_t[]", 2 * self._c.count)
+        return bytes(ffi.buffer(pairs, 16 * lib.batch_ranges(self._c, flag, pairs)))
+
+    def strip(self) -> None:
+        lib.batch_strip(self._c)
+
+    def fill(self, loaded: "Batch", store_flag: int, first: int, end: int) -> int:
+        lost: int = lib.batch_fill(self._c, loaded._c, store_flag, first, end)
+        return lost
+
+
+def message_memory() -> int:
+    size: int = lib.message_memory()
+    return size
+
+
+def tune_allocator() -> None:
+    lib.message_tune_allocator()
+
+
+def trim_allocator() -> None:
+    lib.message_trim_allocator()

@@ -1,0 +1,36 @@
+"""Builds every C module in this directory into the extension broker.native._c."""
+
+import re
+from pathlib import Path
+
+from cffi import FFI
+
+# setuptools wants paths relative to the project's root, which is where it runs this file.
+NATIVE = Path("native")
+HEADERS = sorted(NATIVE.glob("*.h"))
+PYTHON_SECTION = re.compile(r"/\* python: begin \*/(.*?)/\* python: end \*/", re.DOTALL)
+LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
+
+
+def _declarations(header: Path, seen: set[Path]) -> str:
+    """What a header marks for Python, after that of the headers it includes."""
+    if header in seen:
+        return ""
+    seen.add(header)
+    text = header.read_text()
+    included = [_declarations(NATIVE / name, seen) for name in LOCAL_INCLUDE.findall(text)]
+    return "".join(included + PYTHON_SECTION.findall(text))
+
+
+_seen: set[Path] = set()
+builder = FFI()
+builder.cdef("".join(_declarations(header, _seen) for header in HEADERS))
+builder.set_source(
+    "broker.native._c",
+    "".join(f'#include "{header.name}"\n' for header in HEADERS),
+    sources=[str(source) for source in sorted(NATIVE.glob("*.c"))],
+    depends=[str(header) for header in HEADERS],
+    include_dirs=[str(NATIVE)],
+    define_macros=[("_GNU_SOURCE", "1")],
+    extra_compile_args=["-std=c11", "-O2", "-fno-semantic-interposition", "-fstack-protector-strong"],
+)

@@ -1,0 +1,104 @@
+#include "properties.h"
+
+typedef struct {
+    const uint8_t *at, *end;
+} cursor;
+
+enum {
+    HEADERS = 13, DELIVERY_MODE = 12, PRIORITY = 11, REPLY_TO = 9,
+    EXPIRATION = 8, TIMESTAMP = 6, USER_ID = 4, LAST_PROPERTY = 2
+};
+
+/* Moves `size` bytes from the front of `from` to `part`. */
+static bool cut(cursor *from, size_t size, cursor *part) {
+    if (size > (size_t)(from->end - from->at)) return false;
+    *part = (cursor){from->at, from->at + size};
+    from->at += size;
+    return true;
+}
+
+static bool cut_short(cursor *from, cursor *part) { return cut(from, 1, part) && cut(from, *part->at, part); }
+static bool cut_long(cursor *from, cursor *part) { return cut(from, 4, part) && cut(from, load32(part->at), part); }
+
+static inline bool spells(cursor text, const char *word) {
+    return (size_t)(text.end - text.at) == strlen(word) && !memcmp(text.at, word, strlen(word));
+}
+
+static int fixed_width(uint8_t type) {
+    switch (type) {
+    case 'V': return 0;
+    case 't': case 'b': case 'B': return 1;
+    case 's': case 'u': return 2;
+    case 'I': case 'i': case 'f': return 4;
+    case 'D': return 5;
+    case 'l': case 'L': case 'd': case 'T': return 8;
+    default: return -1;
+    }
+}
+
+/* A table's fields are named; an array's are not. */
+static properties_verdict check_fields(cursor fields, bool named, int depth, message_head *head) {
+    if (depth > TABLE_DEPTH_MAX) return PROPERTIES_TOO_DEEP;
+    for (cursor part; fields.at < fields.end;) {
+        if (named && !cut_short(&fields, &part)) return PROPERTIES_MALFORMED;
+        if (named && depth == 1 && (spells(part, "CC") || spells(part, "BCC"))) head->flags |= MESSAGE_MORE_KEYS;
+        if (!cut(&fields, 1, &part)) return PROPERTIES_MALFORMED;
+        uint8_t type = *part.at;
+        if (type == 'S' || type == 'x') {
+            if (!cut_long(&fields, &part)) return PROPERTIES_MALFORMED;
+        } else if (type == 'F' || type == 'A') {
+            if (!cut_long(&fields, &part)) return PROPERTIES_MALFORMED;
+            properties_verdict inner = check_fields(part, type == 'F', depth + 1, head);
+            if (inner != PROPERTIES_OK) return inner;
+        } else if (fixed_width(type) < 0 || !cut(&fields, (size_t)fixed_width(type), &part)) {
+            return PROPERTIES_MALFORMED;
+        }
+    }
+    return PROPERTIES_OK;
+}
+
+static void note_expiration(cursor text, message_head *head) {
+    uint64_t value = 0;
+    if (text.at < text.end && *text.at == '+') text.at++;
+    bool plain = text.at < text.end;
+    for (; plain && text.at < text.end; text.at++) {
+        plain = *text.at >= '0' && *text.at <= '9' && value < UINT64_MAX / 100;
+        value = value * 10 + (uint64_t)(*text.at - '0');
+    }
+    head->flags |= plain ? MESSAGE_EXPIRES : MESSAGE_ODD_EXPIRATION;
+    if (plain) head->expiration_ms = value;
+}
+
+properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head) {
+    cursor rest = {properties, properties + size}, value;
+    head->expiration_ms = UINT64_MAX;
+    head->properties_size = (uint32_t)size;
+    if (!cut(&rest, 2, &value)) return PROPERTIES_MALFORMED;
+    unsigned present = load16(value.at);
+    if (present & ((1u << LAST_PROPERTY) - 1)) return PROPERTIES_MALFORMED;
+    while (present) {
+        int property = 31 - __builtin_clz(present);
+        present ^= 1u << property;
+        bool whole = property == HEADERS                                 ? cut_long(&rest, &value)
+                     : property == DELIVERY_MODE || property == PRIORITY ? cut(&rest, 1, &value)
+                     : property == TIMESTAMP                             ? cut(&rest, 8, &value)
+                                                                         : cut_short(&rest, &value);
+        if (!whole) return PROPERTIES_MALFORMED;
+        if (property == HEADERS) {
+            properties_verdict verdict = check_fields(value, true, 1, head);
+            if (verdict != PROPERTIES_OK) return verdict;
+        } else if (property == DELIVERY_MODE) {
+            if (*value.at == 2) head->flags |= MESSAGE_PERSISTENT;
+        } else if (property == PRIORITY) {
+            head->flags |= MESSAGE_HAS_PRIORITY;
+            head->priority = *value.at;
+        } else if (property == REPLY_TO) {
+            if (spells(value, "amq.rabbitmq.reply-to")) head->flags |= MESSAGE_DIRECT_REPLY;
+        } else if (property == EXPIRATION) {
+            note_expiration(value, head);
+        } else if (property == USER_ID) {
+            head->flags |= MESSAGE_USER_ID;
+        }
+    }
+    return rest.at == rest.end ? PROPERTIES_OK : PROPERTIES_MALFORMED;
+}

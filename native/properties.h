@@ -1,0 +1,11 @@
+/* Checks a content header's property list and notes the attributes that Python decides on. */
+#pragma once
+#include "message.h"
+
+/* python: begin */
+enum { TABLE_DEPTH_MAX = 64 };
+typedef enum { PROPERTIES_OK, PROPERTIES_MALFORMED, PROPERTIES_TOO_DEEP } properties_verdict;
+/* python: end */
+
+/* Adds to head->flags, and sets priority, expiration_ms and properties_size. */
+properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head);
