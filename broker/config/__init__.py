@@ -1,0 +1,1 @@
+"""Reads the environment and the configuration files. Kept empty so that the command line starts fast."""

@@ -1,0 +1,186 @@
+"""A node's effective settings. `Settings()` gives the defaults. Times are in milliseconds unless noted."""
+
+from typing import Any
+
+import msgspec
+
+from broker.config.limits import Limit, parse_bytes, parse_disk_free_limit, parse_memory_watermark
+
+__all__ = [
+    "DefaultUser",
+    "HttpListener",
+    "Limit",
+    "Listener",
+    "LogSettings",
+    "Management",
+    "Permissions",
+    "Plugins",
+    "Prometheus",
+    "Settings",
+    "SslOptions",
+    "TcpOptions",
+    "parse_bytes",
+    "parse_disk_free_limit",
+    "parse_memory_watermark",
+]
+
+MIB = 1024 * 1024
+MESSAGE_SIZE_MAX = 512 * MIB
+WORKERS_MAX = 64
+MANAGEMENT_PORT = 15672
+PROMETHEUS_PORT = 15692
+LOOPBACK = "127.0.0.1"
+DEFAULT_PLUGINS = frozenset({"rabbitmq_management"})
+
+
+class _Section(msgspec.Struct, frozen=True):
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={'...' if name in ('password', 'default_pass') else repr(getattr(self, name))}"
+            for name in self.__struct_fields__
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Listener(_Section, frozen=True):
+    host: str  # "" is every interface. An IPv6 address has no brackets.
+    port: int
+
+
+class SslOptions(_Section, frozen=True):
+    cacertfile: str | None = None
+    certfile: str | None = None
+    keyfile: str | None = None
+    password: str | None = None
+    dhfile: str | None = None
+    verify: str = "verify_none"
+    fail_if_no_peer_cert: bool = True  # Counts only with verify_peer.
+    depth: int = 10
+    versions: tuple[str, ...] = ("tlsv1.3", "tlsv1.2")
+    ciphers: tuple[str, ...] = ()
+    honor_cipher_order: bool = True
+
+
+class TcpOptions(_Section, frozen=True):
+    backlog: int = 4096
+    nodelay: bool = True
+    keepalive: bool = False
+    sndbuf: int | None = None  # None lets the kernel tune it.
+    recbuf: int | None = None
+    linger: int | None = None  # SO_LINGER in seconds; None is off.
+
+
+class Permissions(_Section, frozen=True):
+    configure: str = ".*"
+    write: str = ".*"
+    read: str = ".*"
+
+
+class DefaultUser(_Section, frozen=True):
+    """A user who is made, and given permissions, whenever a vhost that matches is created."""
+
+    name: str
+    password: str | None = None  # None: the user cannot log in with a password.
+    vhost_pattern: str = ".*"
+    tags: tuple[str, ...] = ()
+    permissions: Permissions = Permissions()
+
+
+class LogSettings(_Section, frozen=True):
+    """Levels are RabbitMQ's words. An output whose level is None follows the categories."""
+
+    level: str = "info"
+    categories: dict[str, str] = {}
+    console: bool = False
+    console_level: str | None = None
+    console_stream: str = "stdout"
+    console_formatter: str = "plaintext"
+    file: str | None = ""  # "" is the environment's log file; None is no file.
+    file_level: str | None = None
+    file_formatter: str = "plaintext"
+    rotation_size: int = 0
+    rotation_date: str = ""
+    rotation_count: int = 5
+    exchange: bool = False  # Whether to publish to amq.rabbitmq.log.
+    exchange_level: str | None = None
+
+
+class Plugins(_Section, frozen=True):
+    enabled: frozenset[str] = DEFAULT_PLUGINS  # As listed, whether or not Leveret has them.
+    # Those that Leveret has, with their dependencies.
+    running: frozenset[str] = DEFAULT_PLUGINS | {"rabbitmq_management_agent", "rabbitmq_web_dispatch"}
+    by_default: bool = True  # Nobody listed any: there is no enabled_plugins file.
+
+
+class HttpListener(_Section, frozen=True):
+    host: str
+    port: int
+    ssl_options: SslOptions | None = None
+
+
+class Management(_Section, frozen=True):
+    listeners: tuple[HttpListener, ...] = (HttpListener(LOOPBACK, MANAGEMENT_PORT),)  # Empty when off.
+    path_prefix: str = ""  # "" or "/prefix", with no slash at the end.
+    max_body_size: int = 20_000_000
+    login_session_timeout: int = 480  # Minutes.
+    cors_allow_origins: tuple[str, ...] = ()
+    cors_max_age: int = 1800  # Seconds.
+    headers: dict[str, str] = {}  # Response headers that the operator set, by lower-case name.
+
+
+class Prometheus(_Section, frozen=True):
+    listeners: tuple[HttpListener, ...] = ()  # Empty when off.
+    path: str = "/metrics"
+    return_per_object_metrics: bool = False
+
+
+class Settings(_Section, frozen=True):
+    tcp_listeners: tuple[Listener, ...] = (Listener("", 5672),)
+    ssl_listeners: tuple[Listener, ...] = ()
+    ssl_options: SslOptions = SslOptions()
+    ssl_cert_login_from: str = "distinguished_name"  # Or common_name, subject_alternative_name.
+    ssl_cert_login_san_type: str = "dns"
+    ssl_cert_login_san_index: int = 0
+    tcp_listen_options: TcpOptions = TcpOptions()
+    num_acceptors: int = 1
+    proxy_protocol: bool = False
+    reverse_dns_lookups: bool = False
+
+    handshake_timeout: int = 10_000
+    ssl_handshake_timeout: int = 5_000
+    channel_operation_timeout: int = 15_000
+    consumer_timeout: int | None = None
+    frame_max: int = 131_072  # 0 is no limit, here and in channel_max.
+    channel_max: int = 2047
+    heartbeat: int = 60  # Seconds.
+    max_message_size: int = 128 * MIB
+    server_properties: dict[str, Any] = {}
+
+    workers: int = 0  # 0 follows the CPU count.
+    vm_memory_high_watermark: Limit = Limit(relative=0.4)
+    vm_memory_high_watermark_paging_ratio: float = 0.5
+    total_memory_available_override_value: int | None = None
+    disk_free_limit: Limit = Limit(absolute=50_000_000)
+    queue_index_embed_msgs_below: int = 4096
+    queue_index_max_journal_entries: int = 65_536
+    msg_store_file_size_limit: int = 16 * MIB
+
+    default_vhost: str = "/"
+    default_user: str = "guest"
+    default_pass: str = "guest"
+    default_user_tags: tuple[str, ...] = ("administrator",)
+    default_permissions: Permissions = Permissions()
+    default_users: tuple[DefaultUser, ...] = ()
+    default_queue_type: str = "classic"
+    load_definitions: str | None = None  # A JSON file, or a directory of them.
+    loopback_users: tuple[str, ...] = ("guest",)
+    auth_mechanisms: tuple[str, ...] = ("PLAIN", "AMQPLAIN")
+    password_hashing_module: str = "rabbit_password_hashing_sha256"
+
+    cluster_name: str | None = None  # None is the node's name.
+    trace_vhosts: tuple[str, ...] = ()
+    collect_statistics_interval: int = 5_000
+    log: LogSettings = LogSettings()
+    plugins: Plugins = Plugins()
+    management: Management = Management()
+    prometheus: Prometheus = Prometheus()
