@@ -1,0 +1,114 @@
+"""A client's socket with its frame scanner and encoder. See native/client.h and native/scanner.h."""
+
+import enum
+import os
+from typing import Final, NamedTuple
+
+from broker.native._c import lib
+from broker.native.batch import Batch
+from broker.native.poller import Handler, Poller, raise_errno
+
+ACK: Final[int] = lib.SETTLE_ACK
+REQUEUE: Final[int] = lib.SETTLE_REQUEUE
+DISCARD: Final[int] = lib.SETTLE_DISCARD
+MULTIPLE: Final[int] = lib.SETTLE_MULTIPLE
+
+TABLE_DEPTH_MAX: Final[int] = lib.TABLE_DEPTH_MAX
+UNFINISHED_COUNT_MAX: Final[int] = lib.UNFINISHED_COUNT_MAX
+UNFINISHED_SIZE_MAX: Final[int] = lib.UNFINISHED_SIZE_MAX
+
+
+class ScanMode(enum.IntEnum):
+    OPEN = lib.SCAN_OPEN
+    CLOSING = lib.SCAN_CLOSING
+
+
+class Fault(enum.IntEnum):
+    FRAME_TOO_LARGE = lib.FAULT_FRAME_TOO_LARGE
+    FRAME_END = lib.FAULT_FRAME_END
+    FRAME_TYPE = lib.FAULT_FRAME_TYPE
+    UNEXPECTED_FRAME = lib.FAULT_UNEXPECTED_FRAME
+    MALFORMED_METHOD = lib.FAULT_MALFORMED_METHOD
+    MALFORMED_HEADER = lib.FAULT_MALFORMED_HEADER
+    TABLE_TOO_DEEP = lib.FAULT_TABLE_TOO_DEEP
+    BODY_OVERRUN = lib.FAULT_BODY_OVERRUN
+    TOO_MUCH_UNFINISHED = lib.FAULT_TOO_MUCH_UNFINISHED
+    BODY_TOO_LARGE = lib.FAULT_BODY_TOO_LARGE
+
+
+class Traffic(NamedTuple):
+    bytes_in: int
+    bytes_out: int
+    reads: int
+    writes: int
+
+
+class ClientSocket:
+    """After close(), every other method raises AttributeError."""
+
+    __slots__ = ("_c", "_fd", "_poller", "_source", "published")
+
+    def __init__(self, poller: Poller, fd: int, handler: Handler) -> None:
+        """Takes over `fd`, which does not block."""
+        self.published = Batch()
+        self._poller, self._fd = poller, fd
+        self._source = poller._register(handler)
+        self._c = lib.client_open(poller._c, fd, self._source, self.published._c)
+        if not self._c:
+            del poller._handlers[self._source]
+            os.close(fd)
+            raise_errno()
+
+    def close(self) -> None:
+        del self._poller._handlers[self._source]
+        lib.client_close(self._c)
+        del self._c
+        os.close(self._fd)
+
+    def set_limits(self, frame_max: int, body_max: int) -> None:
+        scanner = lib.client_scanner(self._c)
+        scanner.frame_max, scanner.body_max = frame_max, body_max
+
+    def set_mode(self, mode: ScanMode) -> None:
+        scanner = lib.client_scanner(self._c)
+        scanner.mode = max(scanner.mode, mode)
+
+    def hold_large_publishes(self, held: bool) -> None:
+        lib.client_scanner(self._c).hold_large = held
+
+    def pause(self, paused: bool) -> None:
+        lib.client_pause(self._c, paused)
+
+    def watch_drain(self, backlog: int) -> None:
+        lib.client_watch_drain(self._c, backlog)
+
+    def finish(self) -> None:
+        lib.client_finish(self._c)
+
+    @property
+    def backlog(self) -> int:
+        size: int = lib.client_backlog(self._c)
+        return size
+
+    def traffic(self) -> Traffic:
+        counters = lib.client_count(self._c)
+        return Traffic(counters.bytes_in, counters.bytes_out, counters.reads, counters.writes)
+
+    def set_filtered(self, filtered: bool) -> None:
+        lib.client_filter(self._c, filtered)
+
+    def feed(self, data: bytes) -> None:
+        lib.client_feed(self._c, data, len(data))
+
+    def write_wire(self, data: bytes) -> None:
+        lib.client_write_wire(self._c, data, len(data))
+
+    def write(self, frames: bytes) -> None:
+        lib.client_write(self._c, frames, len(frames))
+
+    def deliver(self, channel: int, consumer_tag: bytes, first_tag: int, messages: Batch) -> None:
+        lib.client_deliver(self._c, channel, consumer_tag, len(consumer_tag), first_tag, messages._c)
+
+    def write_content(self, channel: int, before: bytes, after: bytes, messages: Batch) -> None:
+        """Sends the first message under a method whose payload is `before`, its route, and `after`."""
+        lib.client_write_content(self._c, channel, before, len(before), after, len(after), messages._c)

@@ -1,0 +1,82 @@
+"""One poll over all of a process's sockets and rings. See native/poller.h and native/events.h."""
+
+import itertools
+import os
+import struct
+from collections.abc import Callable
+from typing import Final, NoReturn
+
+from broker.native._c import ffi, lib
+
+PUBLISH: Final[int] = lib.EVENT_PUBLISH
+SETTLE: Final[int] = lib.EVENT_SETTLE
+METHOD: Final[int] = lib.EVENT_METHOD
+PROTOCOL_HEADER: Final[int] = lib.EVENT_PROTOCOL_HEADER
+FAULT: Final[int] = lib.EVENT_FAULT
+LARGE_PUBLISH: Final[int] = lib.EVENT_LARGE_PUBLISH
+DRAINED: Final[int] = lib.EVENT_DRAINED
+HUNG_UP: Final[int] = lib.EVENT_HUNG_UP
+CLOSED: Final[int] = lib.EVENT_CLOSED
+FILTER_IN: Final[int] = lib.EVENT_FILTER_IN
+FILTER_OUT: Final[int] = lib.EVENT_FILTER_OUT
+LINK_BROKEN: Final[int] = lib.EVENT_LINK_BROKEN
+
+_EVENT: Final = struct.Struct("9Q")
+
+# kind, a, b, c, d, count of messages, payload
+Handler = Callable[[int, int, int, int, int, int, bytes], None]
+
+
+def raise_errno() -> NoReturn:
+    raise OSError(ffi.errno, os.strerror(ffi.errno))
+
+
+class Poller:
+    def __init__(self) -> None:
+        self._c = ffi.gc(lib.poller_new() or raise_errno(), lib.poller_free)
+        self._events = lib.poller_events(self._c)
+        self._handlers: dict[int, Handler] = {}
+        self._sources = itertools.count(1)
+
+    def fileno(self) -> int:
+        fd: int = lib.poller_fd(self._c)
+        return fd
+
+    def _register(self, handler: Handler) -> int:
+        source = next(self._sources)
+        self._handlers[source] = handler
+        return source
+
+    def watch(self, fd: int, on_readable: Callable[[], None]) -> Callable[[], None]:
+        """Returns the function that stops watching."""
+        source = self._register(lambda *_: on_readable())
+        watched = lib.poller_watch(self._c, fd, source) or raise_errno()
+
+        def unwatch() -> None:
+            if self._handlers.pop(source, None):
+                lib.poller_unwatch(self._c, watched)
+
+        return unwatch
+
+    def poll(self, timeout_ms: int) -> int:
+        count: int = lib.poller_poll(self._c, timeout_ms)
+        return count
+
+    def handle_events(self) -> None:
+        """Hands each event of the last poll to its source's handler."""
+        events, handlers = self._events, self._handlers
+        size = events.payloads_size
+        payloads = ffi.buffer(events.payloads, size) if size else b""
+        for kind, source, a, b, c, d, count, at, size in _EVENT.iter_unpack(
+            ffi.buffer(events.items, events.count * _EVENT.size)
+        ):
+            # An earlier event of this poll may have closed the source.
+            if source in handlers:
+                handlers[source](kind, a, b, c, d, count, payloads[at : at + size] if size else b"")
+
+    def flush(self) -> None:
+        lib.poller_flush(self._c)
+
+    def prepare_to_sleep(self) -> bool:
+        idle: bool = lib.poller_prepare_to_sleep(self._c)
+        return idle

@@ -1,0 +1,52 @@
+"""The cache of routing answers, which sorts a run of messages into outboxes. See native/routes.h."""
+
+from collections.abc import Sequence
+
+from broker.native._c import ffi, lib
+from broker.native.batch import Batch
+
+
+class Tally:
+    """Messages into and out of one exchange."""
+
+    __slots__ = ("_c",)
+
+    def __init__(self) -> None:
+        self._c = ffi.new("tally *")
+
+    def read(self) -> tuple[int, int]:
+        return self._c.messages_in, self._c.messages_out
+
+
+class RouteCache:
+    def __init__(self) -> None:
+        self._c = ffi.gc(ffi.new("routes *"), lib.routes_free)
+        # C points at these for as long as it remembers anything.
+        self._outboxes: list[Batch] = []
+        self._tallies: set[Tally] = set()
+
+    def forget(self) -> None:
+        lib.routes_forget(self._c)
+        self._outboxes.clear()
+        self._tallies.clear()
+
+    def add_outbox(self, outbox: Batch) -> int:
+        """The first one added gets what has nowhere to go."""
+        self._outboxes.append(outbox)
+        number: int = lib.routes_add_outbox(self._c, outbox._c)
+        return number
+
+    def place(
+        self, scope: int, messages: Batch, tag: int, outboxes: Sequence[int], tally: Tally, remember: bool
+    ) -> None:
+        self._tallies.add(tally)
+        lib.routes_place(self._c, scope, messages._c, tag, outboxes, len(outboxes), tally._c, remember)
+
+    def scatter(self, scope: int, messages: Batch, count: int, first_tag: int, stop_flags: int) -> int:
+        sent: int = lib.routes_scatter(self._c, scope, messages._c, count, first_tag, stop_flags)
+        return sent
+
+    def take_touched(self) -> list[int]:
+        cache = self._c
+        count = lib.routes_take_touched(cache)
+        return ffi.unpack(cache.touched, count) if count else []

@@ -1,0 +1,155 @@
+#include "poller.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "client.h"
+
+#define READY_MAX 256
+#define TURN_READ_MAX (2u << 20)
+
+poller *poller_new(void) {
+    int epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (epoll_fd < 0) return NULL;
+    poller *p = or_die(calloc(1, sizeof *p));
+    p->epoll_fd = epoll_fd;
+    TAILQ_INIT(&p->due);
+    TAILQ_INIT(&p->dirty);
+    TAILQ_INIT(&p->peers);
+    return p;
+}
+
+void poller_free(poller *p) {
+    close(p->epoll_fd);
+    events_free(&p->found);
+    free(p->scratch);
+    free(p);
+}
+
+int poller_fd(const poller *p) { return p->epoll_fd; }
+events *poller_events(poller *p) { return &p->found; }
+
+uint8_t *poller_scratch(poller *p, size_t size) {
+    if (size > p->scratch_size) {
+        free(p->scratch);
+        p->scratch_size = size + READ_SHARE;
+        p->scratch = or_die(malloc(p->scratch_size));
+    }
+    return p->scratch;
+}
+
+static bool add(poller *p, watched *w, uint32_t interest) {
+    return !epoll_ctl(p->epoll_fd, EPOLL_CTL_ADD, w->fd, &(struct epoll_event){interest, {.ptr = w}});
+}
+
+watched *poller_watch(poller *p, int fd, uint64_t source) {
+    watched *w = or_die(malloc(sizeof *w));
+    *w = (watched){WATCHED_PLAIN, fd, source};
+    if (add(p, w, EPOLLIN)) return w;
+    free(w);
+    return NULL;
+}
+
+void poller_unwatch(poller *p, watched *w) {
+    epoll_ctl(p->epoll_fd, EPOLL_CTL_DEL, w->fd, NULL);
+    free(w);
+}
+
+peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, int other_bell, uint64_t source,
+                batch *received) {
+    peer *other = or_die(calloc(1, sizeof *other));
+    other->bell = (watched){WATCHED_BELL, own_bell, source};
+    other->other_bell = other_bell;
+    /* Edge-triggered, so that the bell need never be read. */
+    if (link_attach(&other->link, memory, size, first, source, received) && add(p, &other->bell, EPOLLIN | EPOLLET)) {
+        TAILQ_INSERT_TAIL(&p->peers, other, peers);
+        return other;
+    }
+    free(other);
+    return NULL;
+}
+
+void peer_close(poller *p, peer *other) {
+    epoll_ctl(p->epoll_fd, EPOLL_CTL_DEL, other->bell.fd, NULL);
+    TAILQ_REMOVE(&p->peers, other, peers);
+    link_detach(&other->link);
+    free(other);
+}
+
+void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t c, uint64_t d, const char *payload,
+               uint32_t payload_size) {
+    link_send(&other->link, (record_head){operation, payload_size, 0, a, b, c, d}, payload, NULL);
+}
+
+void peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries) {
+    link_send(&other->link, (record_head){.operation = operation, .a = a, .b = b}, NULL, entries);
+}
+
+uint64_t peer_unread(peer *other) {
+    return other->link.backlog.size + other->link.out.capacity - ring_look(&other->link.out);
+}
+
+static void ring_bell(peer *other) { eventfd_write(other->other_bell, 1); }
+
+bool poller_prepare_to_sleep(poller *p) {
+    if (!TAILQ_EMPTY(&p->due) || !TAILQ_EMPTY(&p->dirty)) return false;
+    p->asked_to_ring = true;
+    peer *other;
+    TAILQ_FOREACH(other, &p->peers, peers) {
+        if (!ring_sleep(&other->link.in)) return false;
+        if (other->link.backlog.size && !ring_sleep(&other->link.out)) return false;
+    }
+    return true;
+}
+
+static void serve_due(poller *p) {
+    struct client_list due = TAILQ_HEAD_INITIALIZER(due);
+    TAILQ_CONCAT(&due, &p->due, due);
+    for (client *c; (c = TAILQ_FIRST(&due));) {
+        TAILQ_REMOVE(&due, c, due);
+        c->is_due = false;
+        client_serve_due(c);
+    }
+}
+
+static void serve_ready(poller *p, const struct epoll_event *ready, size_t count) {
+    /* A turn stops reading at TURN_READ_MAX. The next starts elsewhere, so that nobody is starved. */
+    size_t read = 0, start = count > 1 && p->overloaded ? p->polls * 2654435761u % count : 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct epoll_event *one = &ready[(start + i) % count];
+        watched *w = one->data.ptr;
+        if (w->kind == WATCHED_PLAIN) events_add(&p->found, EVENT_READABLE, w->source);
+        if (w->kind == WATCHED_CLIENT)
+            read += client_serve_ready((client *)w, read < TURN_READ_MAX ? one->events : one->events & EPOLLOUT);
+    }
+    p->overloaded = read >= TURN_READ_MAX;
+}
+
+uint64_t poller_poll(poller *p, int timeout_ms) {
+    struct epoll_event ready[READY_MAX];
+    events_clear(&p->found);
+    p->polls++;
+    if (timeout_ms && !poller_prepare_to_sleep(p)) timeout_ms = 0;
+    serve_due(p);
+    int count = epoll_wait(p->epoll_fd, ready, READY_MAX, timeout_ms);
+    peer *other;
+    if (p->asked_to_ring) TAILQ_FOREACH(other, &p->peers, peers) {
+        ring_wake(&other->link.in);
+        ring_wake(&other->link.out);
+    }
+    p->asked_to_ring = false;
+    if (count > 0) serve_ready(p, ready, (size_t)count);
+    TAILQ_FOREACH(other, &p->peers, peers) if (link_receive(&other->link, &p->found)) ring_bell(other);
+    return p->found.count;
+}
+
+void poller_flush(poller *p) {
+    peer *other;
+    TAILQ_FOREACH(other, &p->peers, peers) if (link_flush(&other->link)) ring_bell(other);
+    for (client *c; (c = TAILQ_FIRST(&p->dirty));) {
+        TAILQ_REMOVE(&p->dirty, c, dirty);
+        c->is_dirty = false;
+        client_flush(c);
+    }
+}
