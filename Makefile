@@ -3,13 +3,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 C_SOURCES := $(wildcard native/*.[ch] native/build.py perf/*.[ch] perf/*/*.[ch])
 
-.PHONY: run test lint build clean
+.PHONY: run test bench lint build clean
 
 run: build
 	@exec $(BIN)/leveret-server
 
 test: $(VENV)/test.stamp build
 	$(BIN)/pytest -n 3 $(ARGS)
+
+bench: build
+	$(BIN)/leveret-perf compare $(if $(RABBITMQ),--rabbitmq $(RABBITMQ)) $(ARGS)
 
 lint: $(VENV)/lint.stamp build
 	$(BIN)/ruff check .

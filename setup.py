@@ -2,4 +2,4 @@
 
 from setuptools import setup
 
-setup(cffi_modules=["native/build.py:builder"])
+setup(cffi_modules=["native/build.py:builder", "perf/native/build.py:builder"])

@@ -1,0 +1,286 @@
+"""Throw-away brokers on loopback, and what they cost the machine."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from perf.address import Address, tls_context
+from perf.client import Client
+from perf.errors import PerfError
+
+LOOPBACK = "127.0.0.1"
+START_TIMEOUT_S = 600.0
+STOP_TIMEOUT_S = 30.0
+# A node's other ports lie at these distances from its AMQP port, all below the ephemeral range.
+TLS_OFFSET, EPMD_OFFSET, MANAGEMENT_OFFSET, CLUSTER_OFFSET = -1, -2, 10_000, 20_000
+BASE_PORTS = range(10_004, 12_760, 4)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Which brokers to start, and how."""
+
+    brokers: tuple[str, ...]
+    rabbitmq_home: Path | None = None
+    workers: int | None = None
+    parent_directory: Path | None = None
+
+
+class Node(ABC):
+    def __init__(self, setup: Setup, directory: Path, *, tls: bool, management: bool) -> None:
+        self._setup = setup
+        self._directory = directory
+        self._management = management
+        self._port = _free_base_port()
+        self._server: subprocess.Popen[bytes] | None = None
+        self.product = ""
+        self.address = self.tls_address = Address(LOOPBACK, self._port)
+        settings = self._settings()
+        if management:
+            settings |= {"management.tcp.ip": LOOPBACK, "management.tcp.port": self._port + MANAGEMENT_OFFSET}
+        if tls:
+            settings |= self._enable_tls()
+        (directory / "rabbitmq.conf").write_text(
+            "".join(f"{key} = {value}\n" for key, value in settings.items())
+        )
+
+    @abstractmethod
+    def _settings(self) -> dict[str, object]: ...
+
+    @abstractmethod
+    def _launch(self) -> subprocess.Popen[bytes]: ...
+
+    def start(self) -> float:
+        """Returns the seconds until the first handshake."""
+        began = time.monotonic()
+        self._server = server = self._launch()
+        while server.poll() is None and time.monotonic() - began < START_TIMEOUT_S:
+            with suppress(PerfError), Client(self.address) as client:
+                self.product = client.product
+                return time.monotonic() - began
+            time.sleep(0.01)
+        last_lines = (self._directory / "output").read_text(errors="replace").splitlines()[-20:]
+        raise PerfError("\n".join([f"{type(self).__name__} did not start. Its last output:", *last_lines]))
+
+    def stop(self) -> None:
+        processes = self.processes()
+        try:
+            if self._server:
+                self._server.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._server.wait(STOP_TIMEOUT_S)
+        finally:
+            self._kill(processes)
+
+    def kill(self) -> None:
+        """`kill -9` of the whole node."""
+        processes = self.processes()
+        # Frozen first, so that no process can react to the death of another.
+        _signal_all(processes, signal.SIGSTOP)
+        self._kill(processes)
+
+    @property
+    def running(self) -> bool:
+        return self._server is not None and self._server.poll() is None
+
+    def processes(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            if self._server and self.running:
+                root = psutil.Process(self._server.pid)
+                return [root, *root.children(recursive=True)]
+        return []
+
+    def cpu_seconds(self) -> float:
+        # The first four are user and system time, its own and that of the children it has reaped.
+        return self._sum(lambda process: sum(process.cpu_times()[:4]))
+
+    def pss_bytes(self) -> float:
+        return self._sum(lambda process: process.memory_full_info().pss)
+
+    def descriptors(self) -> float:
+        return self._sum(lambda process: process.num_fds())
+
+    def disk_bytes(self) -> int:
+        blocks = 0
+        for folder, _, names in os.walk(self._directory / "data"):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    blocks += Path(folder, name).lstat().st_blocks
+        return blocks * 512
+
+    def free_disk_bytes(self) -> int:
+        return shutil.disk_usage(self._directory).free
+
+    def _sum(self, measure: Callable[[psutil.Process], float]) -> float:
+        total = 0.0
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                total += measure(process)
+        return total
+
+    def _kill(self, processes: list[psutil.Process]) -> None:
+        _signal_all(processes, signal.SIGKILL)
+        if self._server:
+            self._server.wait()
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        while any(map(_holds_resources, processes)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _spawn(self, command: list[str], **variables: str) -> subprocess.Popen[bytes]:
+        # The user's own broker settings, and with them its data, must stay out of reach.
+        foreign = ("RABBITMQ_", "LEVERET_", "ERL_", "XDG_")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+        environment |= {
+            "HOME": str(self._directory),
+            "RABBITMQ_NODENAME": f"perf{self._port}@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": LOOPBACK,
+            "RABBITMQ_NODE_PORT": str(self._port),
+            "RABBITMQ_MNESIA_BASE": str(self._directory / "data"),
+            "RABBITMQ_LOG_BASE": str(self._directory / "log"),
+            "RABBITMQ_CONFIG_FILE": str(self._directory / "rabbitmq.conf"),
+            "RABBITMQ_CONF_ENV_FILE": str(self._directory / "rabbitmq-env.conf"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._directory / "advanced.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._directory / "enabled_plugins"),
+        }
+        try:
+            with (self._directory / "output").open("ab") as output:
+                return subprocess.Popen(
+                    command,
+                    env=environment | variables,
+                    cwd=self._directory,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                )
+        except OSError as error:
+            raise PerfError(f"cannot run {command[0]}: {error.strerror}") from error
+
+    def _enable_tls(self) -> dict[str, object]:
+        certificate, key = make_certificate(self._directory)
+        port = self._port + TLS_OFFSET
+        self.tls_address = Address(LOOPBACK, port, tls=tls_context({"cacertfile": str(certificate)}))
+        return {
+            "listeners.ssl.default": f"{LOOPBACK}:{port}",
+            "ssl_options.cacertfile": certificate,
+            "ssl_options.certfile": certificate,
+            "ssl_options.keyfile": key,
+            "ssl_options.verify": "verify_none",
+            "ssl_options.fail_if_no_peer_cert": "false",
+        }
+
+
+class Leveret(Node):
+    def _settings(self) -> dict[str, object]:
+        return {"workers": self._setup.workers} if self._setup.workers else {}
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        return self._spawn([str(Path(sys.executable).with_name("leveret-server"))])
+
+
+class RabbitMQ(Node):
+    _epmd: subprocess.Popen[bytes] | None = None
+
+    def _settings(self) -> dict[str, object]:
+        return {"distribution.listener.interface": LOOPBACK}
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        home = self._setup.rabbitmq_home
+        assert home is not None
+        # The second is where Debian and conda keep the script that their wrappers call.
+        folders = [home / "sbin", home / "lib/rabbitmq/sbin", home / "bin"]
+        server = shutil.which("rabbitmq-server", path=os.pathsep.join(map(str, folders)))
+        if server is None:
+            raise PerfError(f"no rabbitmq-server in {', '.join(map(str, folders))}")
+        plugins = "[rabbitmq_management].\n" if self._management else "[].\n"
+        (self._directory / "enabled_plugins").write_text(plugins)
+        variables = {
+            "PATH": os.pathsep.join([str(home / "bin"), os.environ.get("PATH", os.defpath)]),
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": str(self._port + EPMD_OFFSET),
+            "RABBITMQ_DIST_PORT": str(self._port + CLUSTER_OFFSET),
+        }
+        # Left to itself, Erlang would start its port mapper as a daemon that outlives the run.
+        self._epmd = self._epmd or self._spawn(["epmd"], **variables)
+        return self._spawn([server], **variables)
+
+    def stop(self) -> None:
+        # Its data is about to be deleted, and a clean stop takes seconds.
+        self.kill()
+        if self._epmd:
+            self._epmd.kill()
+            self._epmd.wait()
+
+
+BROKERS: dict[str, type[Leveret] | type[RabbitMQ]] = {"leveret": Leveret, "rabbitmq": RabbitMQ}
+
+
+@contextmanager
+def temporary_node(
+    setup: Setup, broker: str, *, tls: bool = False, management: bool = False
+) -> Iterator[Node]:
+    """A node that is ready to start. Nothing of it remains afterwards."""
+    with tempfile.TemporaryDirectory(prefix="leveret-perf-", dir=setup.parent_directory) as directory:
+        node = BROKERS[broker](setup, Path(directory), tls=tls, management=management)
+        try:
+            yield node
+        finally:
+            node.stop()
+
+
+def make_certificate(directory: Path) -> tuple[Path, Path]:
+    """A self-signed certificate for loopback, and its key."""
+    certificate, key = directory / "certificate.pem", directory / "key.pem"
+    command = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-days",
+        "2",
+        "-subj",
+        "/CN=localhost",
+    ]
+    command += ["-addext", f"subjectAltName=IP:{LOOPBACK}", "-out", str(certificate), "-keyout", str(key)]
+    try:
+        subprocess.run(command, check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise PerfError(f"TLS needs the openssl command to make a certificate: {error}") from error
+    return certificate, key
+
+
+def _signal_all(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _holds_resources(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _free_base_port() -> int:
+    offsets = (0, TLS_OFFSET, EPMD_OFFSET, MANAGEMENT_OFFSET, CLUSTER_OFFSET)
+    for port in random.SystemRandom().sample(BASE_PORTS, len(BASE_PORTS)):
+        with suppress(OSError):
+            for offset in offsets:
+                socket.create_server((LOOPBACK, port + offset)).close()
+            return port
+    raise PerfError(f"no free port between {BASE_PORTS.start} and {BASE_PORTS.stop}")
