@@ -1,0 +1,61 @@
+"""The store's only way to a disk: one flat directory. The crash simulation puts its own in its place."""
+
+import os
+from pathlib import Path
+from typing import Final
+
+from broker.native._c import lib
+
+FILE_MODE: Final = 0o600
+
+
+def check(errno: int) -> None:
+    if errno:
+        raise OSError(errno, os.strerror(errno))
+
+
+class Disk:
+    """Every method raises OSError. Reads, writes and file syncs are made from C, through `calls`."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.calls = lib.disk_system_calls()
+
+    def make_directory(self) -> None:
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def sizes(self) -> dict[str, int]:
+        with os.scandir(self.directory) as found:
+            return {file.name: file.stat().st_size for file in found}
+
+    def open_to_read(self, name: str) -> int:
+        return os.open(self.directory / name, os.O_RDONLY)
+
+    def open_to_write(self, name: str, *, direct: bool) -> int:
+        """Creates the file, or opens it as it is to be overwritten."""
+        fd = os.open(self.directory / name, os.O_WRONLY | os.O_CREAT, FILE_MODE)
+        if direct:
+            lib.disk_prefer_direct(fd)
+        return fd
+
+    def close(self, fd: int) -> None:
+        os.close(fd)
+
+    def allocate(self, fd: int, size: int) -> None:
+        os.posix_fallocate(fd, 0, size)
+
+    def rename(self, name: str, new_name: str) -> None:
+        os.rename(self.directory / name, self.directory / new_name)
+
+    def unlink(self, name: str) -> None:
+        (self.directory / name).unlink(missing_ok=True)
+
+    def sync(self, fd: int) -> None:
+        check(-self.calls.sync(fd))
+
+    def sync_directory(self, *, parent: bool = False) -> None:
+        fd = os.open(self.directory.parent if parent else self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

@@ -1,0 +1,49 @@
+"""Sets of log indexes: packed ranges, and masks. native/index_set.h describes both."""
+
+from broker.native._c import ffi, lib
+from broker.native.batch import Batch
+
+
+def next_in_ranges(ranges: bytes, start: int) -> int:
+    index: int = lib.ranges_next(ranges, len(ranges), start)
+    return index
+
+
+def end_of_ranges(ranges: bytes) -> int:
+    end: int = lib.ranges_end(ranges, len(ranges))
+    return end
+
+
+def drop_ranges(entries: Batch, ranges: bytes) -> None:
+    lib.ranges_drop_entries(ranges, len(ranges), entries._c)
+
+
+def full_mask(first: int, end: int) -> bytes:
+    whole, rest = divmod(end - first, 8)
+    return b"\xff" * whole + (bytes([(1 << rest) - 1]) if rest else b"")
+
+
+def mask_of(entries: Batch, first: int, end: int) -> bytes:
+    mask = bytearray((end - first + 7) // 8)
+    lib.mask_set_entries(ffi.from_buffer("uint8_t[]", mask), first, end, entries._c)
+    return bytes(mask)
+
+
+def mask_without(mask: bytes, first: int, end: int, ranges: bytes) -> tuple[bytes, int]:
+    """The new mask, and how many indexes left it."""
+    if len(mask) * 8 < end - first:
+        raise ValueError("the mask is shorter than its span")
+    changed = bytearray(mask)
+    cleared: int = lib.mask_clear(ffi.from_buffer("uint8_t[]", changed), first, end, ranges, len(ranges))
+    return bytes(changed), cleared
+
+
+def set_returns(entries: Batch, counts: bytes) -> None:
+    lib.returns_set_entries(counts, len(counts), entries._c)
+
+
+def table_with_returns(table: bytes, first: int, end: int, counts: bytes) -> bytes:
+    """An empty table stands for one of zeros."""
+    changed = bytearray(table.ljust(2 * (end - first), b"\0"))
+    touched = lib.returns_set_table(counts, len(counts), ffi.from_buffer("uint8_t[]", changed), first, end)
+    return bytes(changed) if touched else table

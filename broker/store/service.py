@@ -1,0 +1,271 @@
+"""A message store as workers see it. broker.ipc.store_protocol is the contract."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from broker.ipc.store_protocol import INDEX_RANGE, READ_LIMITS, RETURN_COUNT, FromStore, RecordSink, ToStore
+from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
+from broker.native.disk import Disk
+from broker.native.stored_entry import Selection, admit, hand_out
+from broker.store.damage import logger
+from broker.store.directory import Role
+from broker.store.engine import Engine
+from broker.store.recovery import recover, sync_recovered
+from broker.store.trimming import Job
+from broker.store.upkeep import Upkeep
+
+RETRY_SECONDS: Final = 0.5
+READ_ENTRIES_MAX: Final = 65536
+READ_SIZE_MAX: Final = 4 << 20
+
+
+class StoreStatistics(msgspec.Struct, frozen=True):
+    syncs: int
+    sync_seconds: float
+    entries_written: int
+    bytes_written: int
+    files: int
+    live_bytes: int  # In .idx and .rdq files, as is the garbage. Both trail settles by about a second.
+    garbage_bytes: int
+    failing: str | None
+
+
+class StoreService:
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        durable: bool,
+        embed_below: int,
+        file_size_limit: int,
+        max_journal_entries: int,
+        live_queues: set[int] | None,
+        disk: Disk | None = None,
+    ) -> None:
+        """Raises StoreRefused for a newer format, and OSError if the directory cannot be read."""
+        self._path = directory
+        self._flag = IN_PERSISTENT if durable else IN_TRANSIENT
+        self._engine = engine = Engine(
+            disk or Disk(directory),
+            durable=durable,
+            embed_below=embed_below,
+            file_size_limit=max(1, file_size_limit),
+        )
+        try:
+            replay_from = recover(engine.directory, engine.index)
+        except BaseException:
+            engine.close()
+            raise
+        self._upkeep = Upkeep(engine, replay_from, max(1, max_journal_entries))
+        self._owed: dict[RecordSink, int] = {}  # The sequence number that the next SAFE is to carry.
+        self._appending: set[RecordSink] = set()  # Those with entries that are not saved yet.
+        self._has_barrier = False
+        self._failure: str | None = None
+        self._sinks: set[RecordSink] = set()
+        self._repair: Job | None = None
+        self._retry_at: float | None = None
+        self._unanswered: list[tuple[RecordSink, Callable[[], None]]] = []
+        self._is_recovery_synced = False
+        if live_queues is not None:
+            for queue in engine.index.queues() - live_queues:
+                engine.delete(queue)
+        try:
+            self._sync_recovered()
+            engine.reserve.refill()
+            engine.journal.open()
+        except OSError as error:
+            self._fail(error)
+
+    def handle(
+        self, sink: RecordSink, operation: int, a: int, b: int, c: int, d: int, payload: bytes, entries: Batch
+    ) -> None:
+        """Raises ValueError, and changes nothing, if the record breaks the protocol."""
+        if sink not in self._sinks:
+            self._sinks.add(sink)
+            if self._failure:
+                sink.send(FromStore.FAILING)
+        engine = self._engine
+        if operation == ToStore.APPEND:
+            if entries:
+                engine.index.append(b, entries, admit(entries), engine.index.arrived)
+                self._appending.add(sink)
+        elif operation == ToStore.SETTLE:
+            engine.settle(b, _whole_items(payload, INDEX_RANGE.size))
+        elif operation == ToStore.READ:
+            if len(payload) != READ_LIMITS.size:
+                raise ValueError(f"a READ has {len(payload)} bytes of limits")
+            count, size = READ_LIMITS.unpack(payload)
+            wanted = Selection(c, d, min(max(1, count), READ_ENTRIES_MAX), min(max(1, size), READ_SIZE_MAX))
+            self._answer(sink, partial(self._read, sink, a, b, wanted))
+            return
+        elif operation == ToStore.OPEN:
+            self._answer(sink, partial(self._open, sink, a, b))
+            return
+        elif operation == ToStore.RETURNS:
+            engine.set_returns(b, _whole_items(payload, RETURN_COUNT.size))
+        elif operation == ToStore.DELETE:
+            engine.delete(b)
+        elif operation == ToStore.BARRIER:
+            self._has_barrier = True
+        else:
+            raise ValueError(f"a store has no operation {operation}")
+        self._owed[sink] = a
+        self._upkeep.has_news = True
+
+    def forget(self, sink: RecordSink) -> None:
+        self._sinks.discard(sink)
+        self._appending.discard(sink)
+        self._owed.pop(sink, None)
+        self._unanswered = [request for request in self._unanswered if request[0] is not sink]
+
+    def commit(self) -> None:
+        if not self._owed:
+            return
+        if self._failure is None:
+            try:
+                self._save()
+            except OSError as error:
+                self._fail(error)
+        if self._failure is not None and self._is_recovery_synced:
+            with suppress(OSError):
+                self._save_changes()
+
+    def work(self, now: float) -> float | None:
+        if self._failure or self._unanswered:
+            if self._retry_at is None:
+                self._retry_at = now + RETRY_SECONDS
+            if self._repair is None and now >= self._retry_at:
+                self._retry_at = None
+                self._answer_again()
+                if self._failure is None:
+                    return 0
+                self._repair = self._try_to_resume()
+            if self._repair is not None:
+                if next(self._repair, None) is None:
+                    self._repair = self._retry_at = None
+                return 0
+        retry_in = None if self._retry_at is None else max(0, self._retry_at - now)
+        if self._failure:
+            return retry_in
+        try:
+            if self._owed or self._engine.index.arrived:
+                self._save()
+            wait = self._upkeep.step(now)
+        except OSError as error:
+            self._fail(error)
+            return RETRY_SECONDS
+        return retry_in if wait is None else wait if retry_in is None else min(wait, retry_in)
+
+    def close(self) -> None:
+        self._has_barrier = True
+        try:
+            if self._failure:
+                self._save_changes()
+            else:
+                self._save()
+        except OSError as error:
+            logger.error("%s: the last changes could not be saved: %s", self._path, error)
+        self._engine.close()
+
+    def statistics(self) -> StoreStatistics:
+        directory = self._engine.directory
+        data = directory.having(Role.INDEX, Role.BODIES)
+        dead = set(self._upkeep.trimmer.dead_files())
+        # A file that only the journal refers to has no summary yet.
+        live = sum(min(file.size, file.referenced or file.size) for file in data if file not in dead)
+        return StoreStatistics(
+            syncs=directory.syncs,
+            sync_seconds=directory.sync_seconds,
+            entries_written=self._engine.entries_written,
+            bytes_written=directory.bytes_written,
+            files=len(directory.files),
+            live_bytes=live,
+            garbage_bytes=sum(file.size for file in data) - live,
+            failing=self._failure,
+        )
+
+    def _save(self) -> None:
+        if self._engine.index.arrived:
+            self._engine.save_arrived()
+        else:
+            self._engine.journal.commit({}, sync=self._has_barrier)
+        self._has_barrier = False
+        self._appending.clear()
+        for sink, sequence in self._owed.items():
+            sink.send(FromStore.SAFE, sequence)
+        self._owed.clear()
+
+    def _save_changes(self) -> None:
+        """While writes fail, the reserve takes everything but entries."""
+        self._engine.journal.commit({}, sync=self._has_barrier)
+        self._has_barrier = False
+        if not self._engine.index.arrived:
+            self._appending.clear()
+        for sink in [sink for sink in self._owed if sink not in self._appending]:
+            sink.send(FromStore.SAFE, self._owed.pop(sink))
+
+    def _sync_recovered(self) -> None:
+        if not self._is_recovery_synced:
+            sync_recovered(self._engine.directory)
+            self._is_recovery_synced = True
+
+    def _fail(self, error: OSError) -> None:
+        self._failure = error.strerror or str(error)
+        logger.error("%s: %s. Publishes are refused until writing works again.", self._path, self._failure)
+        self._engine.reserve.in_use = True
+        self._upkeep.abort()
+        for sink in self._sinks:
+            sink.send(FromStore.FAILING)
+
+    def _try_to_resume(self) -> Job:
+        engine, trimmer = self._engine, self._upkeep.trimmer
+        with suppress(OSError):
+            self._sync_recovered()
+            with suppress(OSError):
+                yield from trimmer.free_space()
+            engine.reserve.prove_room()
+            yield from trimmer.trim(busy=False)
+            engine.reserve.prove_room()
+            self._save()
+            self._failure = None
+            engine.reserve.in_use = False
+            logger.warning("%s: writing works again", self._path)
+            for sink in self._sinks:
+                sink.send(FromStore.RESUMED)
+
+    def _answer(self, sink: RecordSink, reply: Callable[[], None]) -> None:
+        """A read error may pass, so it is never taken for damage: the request waits."""
+        try:
+            reply()
+        except OSError as error:
+            if not self._unanswered:
+                logger.error("%s: reading fails, and will be tried again: %s", self._path, error)
+            self._unanswered.append((sink, reply))
+
+    def _answer_again(self) -> None:
+        requests, self._unanswered = self._unanswered, []
+        for sink, reply in requests:
+            try:
+                reply()
+            except OSError:
+                self._unanswered.append((sink, reply))
+
+    def _read(self, sink: RecordSink, request: int, log: int, wanted: Selection) -> None:
+        entries, end = self._engine.read(log, wanted) if wanted.first < wanted.end else (Batch(), wanted.end)
+        hand_out(entries, self._flag)
+        sink.send_entries(FromStore.LOADED, request, end, entries)
+
+    def _open(self, sink: RecordSink, request: int, queue: int) -> None:
+        index = self._engine.index
+        sink.send(FromStore.OPENED, request, payload=b"".join(map(index.summary, index.logs_of(queue))))
+
+
+def _whole_items(payload: bytes, item_size: int) -> bytes:
+    if len(payload) % item_size:
+        raise ValueError(f"a payload of {len(payload)} bytes is not a list of {item_size}-byte items")
+    return payload

@@ -1,0 +1,16 @@
+/* The three calls through which the store's C code reaches a disk. A simulation supplies its own.
+ * Each returns -errno on failure. */
+#pragma once
+#include "bytes.h"
+
+/* python: begin */
+typedef struct {
+    int64_t (*read)(int fd, void *into, size_t size, uint64_t offset); /* Short only at the file's end. */
+    int (*write)(int fd, const void *data, size_t size, uint64_t offset); /* All of it, or an error. */
+    int (*sync)(int fd);
+} disk_calls;
+
+const disk_calls *disk_system_calls(void);
+/* Writes on `fd` bypass the page cache from now on, if its file system can do that. */
+void disk_prefer_direct(int fd);
+/* python: end */

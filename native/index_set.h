@@ -1,0 +1,22 @@
+/* Sets of log indexes, in the two forms that the store meets.
+ * Ranges are packed [first, end) pairs as workers send them: in any order, and not aligned.
+ * A mask has one bit for each index in [first, end). */
+#pragma once
+#include "batch.h"
+
+/* python: begin */
+/* The lowest index in the ranges that is at least `from`, or UINT64_MAX. */
+uint64_t ranges_next(const char *ranges, size_t size, uint64_t from);
+uint64_t ranges_end(const char *ranges, size_t size);
+void ranges_drop_entries(const char *ranges, size_t size, batch *from);
+
+/* Returns how many bits were set before. */
+uint64_t mask_clear(uint8_t *mask, uint64_t first, uint64_t end, const char *ranges, size_t size);
+void mask_set_entries(uint8_t *mask, uint64_t first, uint64_t end, batch *b);
+
+/* `counts` are packed (index, returns) pairs. A table has 16 bits for each index in [first, end). */
+void returns_set_entries(const char *counts, size_t size, batch *b);
+bool returns_set_table(const char *counts, size_t size, uint8_t *table, uint64_t first, uint64_t end);
+/* python: end */
+
+static inline bool mask_has(const uint8_t *mask, uint64_t bit) { return mask[bit / 8] >> (bit % 8) & 1; }
