@@ -1,9 +1,21 @@
-"""Builds a node's settings."""
+"""Finds a node's configuration files and builds its settings from them."""
+
+import glob
+import os
 
 import msgspec
 
-from broker.config.environment import Environment
-from broker.config.settings import Listener, Management, Settings
+from broker.config.choices import Choices
+from broker.config.conf_file import ConfReader
+from broker.config.environment import ERLANG_ARGUMENT_NAMES, PREFIX, Environment
+from broker.config.errors import ConfigError, Origin
+from broker.config.files import read_text
+from broker.config.plugins import load_plugins
+from broker.config.resolve import resolve
+from broker.config.settings import Settings
+from broker.config.terms import parse_file
+
+_INERT_VARIABLES = ("SASL_LOGS", "PLUGINS_DIR", "PLUGINS_EXPAND_DIR", "DIST_PORT", "ERLANG_COOKIE")
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -13,6 +25,79 @@ class Loaded(msgspec.Struct, frozen=True):
 
 
 def load_settings(environment: Environment) -> Loaded:
-    listener = Listener(environment.node_ip_address, environment.node_port)
-    settings = Settings(tcp_listeners=(listener,), management=Management(listeners=()))
-    return Loaded(settings, ("configuration files are not read yet",))
+    """Later wins: the main file, conf.d by name, advanced.config, `-rabbit` arguments, variables.
+
+    Raises ConfigError at the first mistake.
+    """
+    choices = Choices()
+    main_file = _main_file(environment, choices)
+    reader = ConfReader({PREFIX + "NODENAME": environment.node_name} | environment.variables)
+    files = []
+    if main_file.endswith(".config"):
+        files += _read_classic(main_file, choices)
+    else:
+        reader.read(main_file)
+    for path in _further_files(environment.config_files):
+        reader.read(path)
+    choices.add_entries(reader.entries.values())
+    files += reader.paths
+    files += _read_classic(environment.advanced_config_file, choices)
+    _read_variables(environment, choices)
+    settings = resolve(choices, load_plugins(environment), environment)
+    return Loaded(settings, tuple(choices.notices), tuple(files))
+
+
+def _main_file(environment: Environment, choices: Choices) -> str:
+    named = environment.config_file
+    if not named or named.endswith((".conf", ".config")):
+        found = [named] if _may_exist(named) else []
+    else:
+        # RabbitMQ too prefers the classic format when there are both.
+        found = [path for path in (f"{named}.config", f"{named}.conf") if _may_exist(path)]
+        if not found and os.path.isfile(named):
+            found = [named]
+    if len(found) > 1:
+        choices.notice(f"{found[1]} is not read, because {found[0]} exists; remove one of them")
+    if not found and environment.get("CONFIG_FILE"):
+        choices.notice(f"there is no configuration file at {named}", Origin(PREFIX + "CONFIG_FILE"))
+    return found[0] if found else ""
+
+
+def _may_exist(path: str) -> bool:
+    """A file in a directory that we may not enter must be reported, not taken for missing."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
+    return True
+
+
+def _further_files(location: str) -> list[str]:
+    if not os.path.isdir(location):
+        return [location] if _may_exist(location) else sorted(glob.glob(location))
+    try:
+        names = sorted(os.listdir(location))
+    except OSError as error:
+        raise ConfigError(f"cannot be read: {error.strerror}", Origin(location)) from error
+    return [os.path.join(location, name) for name in names if name.endswith(".conf") and name[0] != "."]
+
+
+def _read_classic(path: str, choices: Choices) -> list[str]:
+    """The path in a list, if there was such a file."""
+    text = read_text(path)
+    if text is None:
+        return []
+    if (term := parse_file(text, path)) is not None:
+        choices.add_applications(term, path)
+    return [path]
+
+
+def _read_variables(environment: Environment, choices: Choices) -> None:
+    for name in ERLANG_ARGUMENT_NAMES:
+        choices.add_arguments(environment.get(name) or "", PREFIX + name)
+    for name in ("DEFAULT_VHOST", "DEFAULT_USER", "DEFAULT_PASS"):
+        if value := environment.get(name):
+            choices.add_term(("rabbit", name.lower()), value, Origin(PREFIX + name))
+    for name in _INERT_VARIABLES:
+        if environment.get(name):
+            choices.notice(f"{PREFIX}{name} has no effect in Leveret")

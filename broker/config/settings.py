@@ -29,6 +29,7 @@ MESSAGE_SIZE_MAX = 512 * MIB
 WORKERS_MAX = 64
 MANAGEMENT_PORT = 15672
 PROMETHEUS_PORT = 15692
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency", "none")
 LOOPBACK = "127.0.0.1"
 DEFAULT_PLUGINS = frozenset({"rabbitmq_management"})
 

@@ -8,6 +8,12 @@ from broker.config.settings import SslOptions
 VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
 
 
+class OptionError(ConfigError):
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(f"{key}: {cause}")
+        self.option = key.rpartition(".")[2]
+
+
 def is_tls13_suite(cipher: str) -> bool:
     return cipher.startswith(("TLS_AES_", "TLS_CHACHA20_"))
 
@@ -31,34 +37,38 @@ def server_context(options: SslOptions, section: str = "ssl_options") -> ssl.SSL
         try:
             context.load_dh_params(options.dhfile)
         except ssl.SSLError as error:
-            raise ConfigError(f"{section}.dhfile: {options.dhfile} holds no usable DH parameters") from error
+            raise OptionError(
+                f"{section}.dhfile", f"{options.dhfile} holds no usable DH parameters"
+            ) from error
     return context
 
 
 def _choose_protocols(context: ssl.SSLContext, options: SslOptions, section: str) -> None:
     versions = {VERSIONS[name] for name in options.versions if name in VERSIONS}
     if not versions:
-        raise ConfigError(f"{section}.versions: list tlsv1.2 or tlsv1.3; older versions are not offered")
+        raise OptionError(f"{section}.versions", "list tlsv1.2 or tlsv1.3; older versions are not offered")
     tls12_ciphers = [cipher for cipher in options.ciphers if not is_tls13_suite(cipher)]
     if tls12_ciphers:
         try:
             context.set_ciphers(":".join([*tls12_ciphers, "!aNULL", "!eNULL"]))
         except ssl.SSLError as error:
-            raise ConfigError(f"{section}.ciphers: OpenSSL has none of {', '.join(tls12_ciphers)}") from error
+            raise OptionError(
+                f"{section}.ciphers", f"OpenSSL has none of {', '.join(tls12_ciphers)}"
+            ) from error
     # A version is offered only if the list leaves it a cipher suite.
     if options.ciphers and not tls12_ciphers:
         versions.discard(ssl.TLSVersion.TLSv1_2)
     if options.ciphers and len(tls12_ciphers) == len(options.ciphers):
         versions.discard(ssl.TLSVersion.TLSv1_3)
     if not versions:
-        raise ConfigError(f"{section}.ciphers: none of them works with {' or '.join(options.versions)}")
+        raise OptionError(f"{section}.ciphers", f"none of them works with {' or '.join(options.versions)}")
     context.minimum_version = min(versions)
     context.maximum_version = max(versions)
 
 
 def _load_identity(context: ssl.SSLContext, options: SslOptions, section: str) -> None:
     if not options.certfile:
-        raise ConfigError(f"a TLS listener needs {section}.certfile and {section}.keyfile")
+        raise OptionError(f"{section}.certfile", "a TLS listener needs a certificate and its key")
     keyfile = options.keyfile or options.certfile
     _require_readable(options.certfile, f"{section}.certfile")
     _require_readable(keyfile, f"{section}.keyfile")
@@ -70,7 +80,7 @@ def _load_identity(context: ssl.SSLContext, options: SslOptions, section: str) -
         nonlocal key_is_encrypted
         key_is_encrypted = True
         if options.password is None:
-            raise ConfigError(f"{section}.keyfile: {keyfile} is encrypted; set {section}.password")
+            raise OptionError(f"{section}.keyfile", f"{keyfile} is encrypted; set {section}.password")
         return options.password
 
     try:
@@ -78,14 +88,14 @@ def _load_identity(context: ssl.SSLContext, options: SslOptions, section: str) -
     except (OSError, ValueError) as error:
         reason = getattr(error, "reason", None)
         if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            cause = f"keyfile: {keyfile} is not the key of the certificate in {options.certfile}"
+            option, cause = "keyfile", f"{keyfile} is not the key of the certificate in {options.certfile}"
         elif reason in ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK"):
-            cause = f"certfile: the key or signature of {options.certfile} is too weak ({reason})"
+            option, cause = "certfile", f"the key or signature of {options.certfile} is too weak ({reason})"
         elif key_is_encrypted:
-            cause = f"password does not open {keyfile}"
+            option, cause = "password", f"it does not open {keyfile}"
         else:
-            cause = f"keyfile: {keyfile} holds no private key in PEM format"
-        raise ConfigError(f"{section}.{cause}") from error
+            option, cause = "keyfile", f"{keyfile} holds no private key in PEM format"
+        raise OptionError(f"{section}.{option}", cause) from error
 
 
 def _trust_clients(context: ssl.SSLContext, options: SslOptions, section: str) -> None:
@@ -96,7 +106,7 @@ def _trust_clients(context: ssl.SSLContext, options: SslOptions, section: str) -
     if options.verify != "verify_peer":
         return
     if not options.cacertfile:
-        raise ConfigError(f"{section}.verify = verify_peer needs {section}.cacertfile")
+        raise OptionError(f"{section}.verify", f"verify_peer needs {section}.cacertfile")
     context.verify_mode = ssl.CERT_REQUIRED if options.fail_if_no_peer_cert else ssl.CERT_OPTIONAL
     context.sslobject_class = _limiting_depth(options.depth)
 
@@ -126,11 +136,11 @@ def _require_readable(path: str, key: str) -> None:
         with open(path, "rb"):
             pass
     except OSError as error:
-        raise ConfigError(f"{key}: cannot read {path}: {error.strerror}") from error
+        raise OptionError(key, f"cannot read {path}: {error.strerror}") from error
 
 
 def _load_certificates(context: ssl.SSLContext, path: str, key: str) -> None:
     try:
         context.load_verify_locations(path)
     except ssl.SSLError as error:
-        raise ConfigError(f"{key}: {path} holds no certificate in PEM format") from error
+        raise OptionError(key, f"{path} holds no certificate in PEM format") from error

@@ -1,0 +1,327 @@
+"""Every setting: its spellings, its type and its meaning.
+
+Parsing, validation, `environment` and the reference in docs/configuration.rst all follow this table.
+Defaults are those of `Settings`.
+"""
+
+from broker.config.compound_kinds import (
+    ClusterNodes,
+    DefaultUsers,
+    DiskLimit,
+    Linger,
+    ListOf,
+    MemoryWatermark,
+    NameSet,
+    PermissionSet,
+    Properties,
+)
+from broker.config.http_table import MANAGEMENT, PROMETHEUS
+from broker.config.kinds import (
+    INT32_MAX,
+    Choice,
+    Endpoint,
+    FrameSize,
+    Integer,
+    LogFile,
+    Name,
+    Only,
+    Ratio,
+    RotationTime,
+    Secret,
+    Size,
+)
+from broker.config.rows import FLAG, INTERNAL_BACKEND, PATH, TLS_VERSIONS, row, tls_rows
+from broker.config.settings import LOG_LEVELS, MESSAGE_SIZE_MAX, MIB, WORKERS_MAX
+from broker.config.terms import Atom, Binary
+
+_LEVEL = Choice(*LOG_LEVELS)
+_LEVEL.description = "level"
+_FORMAT = Choice("plaintext", "json")
+_MILLISECONDS = Integer(1, unit="milliseconds", infinity=INT32_MAX)
+_LOG_CATEGORIES = ("connection", "channel", "queue", "store", "node")
+
+
+_NETWORK = [
+    row(
+        "tcp_listeners",
+        ListOf(Endpoint(), "listeners.tcp"),
+        "AMQP listeners, in place of the environment's. ``listeners.tcp = none`` turns them off.",
+        "listeners.tcp.<n> listeners.tcp",
+    ),
+    row(
+        "ssl_listeners",
+        ListOf(Endpoint(), "listeners.ssl"),
+        "AMQP over TLS.",
+        "listeners.ssl.<n> listeners.ssl",
+    ),
+    row(
+        "num_acceptors",
+        Integer(1, 65535),
+        "Acceptor processes, at most one for each worker.",
+        "num_acceptors.tcp",
+        "rabbit.num_tcp_acceptors",
+    ),
+    row(
+        "~num_acceptors.ssl",
+        Integer(1, 65535),
+        "The larger of the two counts.",
+        None,
+        "rabbit.num_ssl_acceptors",
+    ),
+    row("tcp_listen_options.backlog", Integer(1), "Connections that may wait to be accepted."),
+    row("tcp_listen_options.nodelay", FLAG, "Send small frames at once."),
+    row("tcp_listen_options.keepalive", FLAG, "Let the kernel probe idle peers."),
+    row("tcp_listen_options.sndbuf", Size(1, INT32_MAX), "Unset, the kernel tunes the send buffer."),
+    row("tcp_listen_options.recbuf", Size(1, INT32_MAX), "Likewise the receive buffer."),
+    row(
+        "tcp_listen_options.linger",
+        Linger(),
+        "``SO_LINGER`` on client sockets.",
+        "tcp_listen_options.linger.on tcp_listen_options.linger.timeout",
+    ),
+    row("proxy_protocol", FLAG, "Every AMQP connection must begin with a PROXY header."),
+    row("reverse_dns_lookups", FLAG, "Show peers by host name."),
+]
+
+_TLS = [
+    row("ssl_options.versions", TLS_VERSIONS, "", "", "ssl.versions ssl.protocol_version"),
+    *tls_rows("ssl_options", "ssl_options", "rabbit.ssl_options", documented=True),
+    row("ssl_handshake_timeout", _MILLISECONDS, "Time allowed for the TLS handshake."),
+    row(
+        "ssl_cert_login_from",
+        Choice(
+            "distinguished_name",
+            "common_name",
+            "subject_alternative_name",
+            aliases={"subject_alt_name": "subject_alternative_name"},
+        ),
+        "The part of a certificate that names the user for EXTERNAL.",
+    ),
+    row(
+        "ssl_cert_login_san_type",
+        Choice("dns", "ip", "email", "uri", "other_name"),
+        "Which alternative name.",
+    ),
+    row("ssl_cert_login_san_index", Integer(0, 65535), "Which of several of that type."),
+]
+
+_PROTOCOL = [
+    row("heartbeat", Integer(0, 65535, "seconds"), "Offered to clients; 0 is off."),
+    row("frame_max", FrameSize(), "Offered to clients; at least 4096, or 0 for no limit."),
+    row("channel_max", Integer(0, 65535), "Channels on a connection; 0 is no limit."),
+    row("max_message_size", Size(1, MESSAGE_SIZE_MAX), "The largest body; at most 512 MiB."),
+    row("handshake_timeout", _MILLISECONDS, "Time allowed for the AMQP handshake."),
+    row(
+        "consumer_timeout",
+        Integer(1, 2**53, "milliseconds", undefined=None, infinity=None, false=None),
+        "Close a channel that leaves a delivery unacknowledged for this long.",
+    ),
+    row("channel_operation_timeout", _MILLISECONDS, "How long a channel waits for a queue."),
+    row(
+        "default_queue_type",
+        Choice(
+            "classic",
+            "quorum",
+            "stream",
+            aliases={f"rabbit_{name}_queue": name for name in ("classic", "quorum", "stream")},
+        ),
+        "For a queue declared without ``x-queue-type``.",
+    ),
+    row("server_properties", Properties(), "Added to ``connection.start``. Erlang terms only.", keys=""),
+    row("trace_vhosts", ListOf(Name()), "Vhosts that start with tracing on. Erlang terms only.", keys=""),
+]
+
+_RESOURCES = [
+    row("workers", Integer(0, WORKERS_MAX, auto=0), "Worker processes; 0 is one for each usable core."),
+    row(
+        "vm_memory_high_watermark",
+        MemoryWatermark(),
+        "Publishers are blocked above it. If both are set, ``absolute`` counts.",
+        "vm_memory_high_watermark.relative vm_memory_high_watermark.absolute",
+    ),
+    row(
+        "vm_memory_high_watermark_paging_ratio",
+        Ratio(),
+        "Bodies move to disk at this share of the watermark.",
+    ),
+    row("total_memory_available_override_value", Size(1), "Stands in for the RAM or cgroup limit."),
+    row(
+        "disk_free_limit",
+        DiskLimit(),
+        "Publishers are blocked below it. If both are set, ``absolute`` counts.",
+        "disk_free_limit.absolute disk_free_limit.relative",
+    ),
+    row(
+        "queue_index_embed_msgs_below",
+        Size(0, 16 * MIB, binary=True),
+        "A smaller message is kept in its queue's index; at most 16 MiB.",
+    ),
+    row("queue_index_max_journal_entries", Integer(1), "Journal entries before the indexes are written."),
+    row("msg_store_file_size_limit", Size(4096, 2048 * MIB, binary=True), "Of one message store file."),
+    row("collect_statistics_interval", _MILLISECONDS, "The sampling period of rates."),
+]
+
+_ACCESS = [
+    row("default_vhost", Name(), "Made at the first start, unless definitions are loaded."),
+    row("default_user", Name(), "Likewise."),
+    row("default_pass", Secret(), "The default user's password; ``guest`` unless set."),
+    row("default_user_tags", NameSet(Atom), "The default user's tags.", "default_user_tags.<tag>"),
+    row(
+        "default_permissions",
+        PermissionSet(),
+        "The default user's permissions in the default vhost.",
+        "default_permissions.configure default_permissions.write default_permissions.read",
+    ),
+    row(
+        "default_users",
+        DefaultUsers(),
+        "Further users, made with each vhost that matches. Tags are separated by commas.",
+        " ".join(f"default_users.<name>.{field}" for field in DefaultUsers.FIELDS),
+    ),
+    row(
+        "loopback_users",
+        NameSet(Binary, "loopback_users"),
+        "Users who may log in only from this host. Any line replaces the default; ``none`` empties it.",
+        "loopback_users.<user> loopback_users",
+    ),
+    row(
+        "auth_mechanisms",
+        ListOf(Choice("PLAIN", "AMQPLAIN", "EXTERNAL", "ANONYMOUS")),
+        "Offered in this order. ANONYMOUS is accepted here but not offered.",
+        "auth_mechanisms.<n>",
+    ),
+    row(
+        "~auth_backends",
+        INTERNAL_BACKEND,
+        "LDAP, HTTP and OAuth 2 are not supported.",
+        "auth_backends.<n> auth_backends.<n>.authn auth_backends.<n>.authz",
+    ),
+    row(
+        "password_hashing_module",
+        Choice(*(f"rabbit_password_hashing_{name}" for name in ("sha256", "sha512", "md5"))),
+        "For passwords set from now on.",
+    ),
+    row(
+        "~credential_validator.validation_backend",
+        Only("Leveret cannot enforce rules for passwords", "rabbit_credential_validator_accept_everything"),
+        "Rules for passwords are not supported.",
+    ),
+    row(
+        "load_definitions",
+        PATH,
+        "A JSON export, or a directory of them, imported at every start.",
+        "load_definitions definitions.local.path management.load_definitions",
+        "rabbit.load_definitions rabbit.definitions.local_path rabbitmq_management.load_definitions",
+    ),
+    row(
+        "~definitions.import_backend",
+        Only(
+            "Leveret loads definitions from local files only",
+            "local_filesystem",
+            "local",
+            "rabbit_definitions_import_local_filesystem",
+            "rabbitmq_definitions_import_local_filesystem",
+        ),
+        "Definitions are not fetched over HTTP.",
+    ),
+]
+
+_LOG = [
+    row(
+        "log.file",
+        LogFile(),
+        "By default ``<node>.log``. Relative to the log directory.",
+        None,
+        "rabbit.log.file.file",
+    ),
+    row("~log.dir", PATH, "The log directory, unless ``RABBITMQ_LOG_BASE`` is set.", None, "rabbit.log_root"),
+    row("log.console", FLAG, "Log to the console.", None, "rabbit.log.console.enabled"),
+    row(
+        "log.console_stream",
+        Choice("stdout", "stderr"),
+        "Which stream.",
+        "log.console.stdio",
+        "rabbit.log.console.stdio",
+    ),
+    row("log.exchange", FLAG, "Publish to ``amq.rabbitmq.log``.", None, "rabbit.log.exchange.enabled"),
+    row(
+        "log.level",
+        _LEVEL,
+        "Where no other is set.",
+        "log.default.level",
+        "rabbit.log.categories.default.level",
+    ),
+    *(
+        row(f"log.{name}_level", _LEVEL, "For this output.", f"log.{name}.level", f"rabbit.log.{name}.level")
+        for name in ("file", "console", "exchange")
+    ),
+    *(
+        row(
+            f"log.categories.{name}",
+            _LEVEL,
+            "For this category.",
+            f"log.{name}.level",
+            f"rabbit.log.categories.{name}.level rabbit.log_levels.{name}",
+        )
+        for name in _LOG_CATEGORIES
+    ),
+    *(
+        row(f"log.{name}_formatter", _FORMAT, "One record a line in either.", f"log.{name}.formatter", "")
+        for name in ("file", "console")
+    ),
+    row(
+        "log.rotation_size",
+        Size(),
+        "Rotate at this size; 0 is never.",
+        "log.file.rotation.size",
+        "rabbit.log.file.size",
+    ),
+    row(
+        "log.rotation_date",
+        RotationTime(str),
+        "Rotate daily (``$D0``), weekly (``$W0D23``), monthly (``$M1D0``) or hourly (``$H00``).",
+        "log.file.rotation.date",
+        "rabbit.log.file.date",
+    ),
+    row(
+        "log.rotation_count",
+        Integer(0, 10_000),
+        "Old files to keep; ``.0`` is the newest.",
+        "log.file.rotation.count",
+        "rabbit.log.file.count",
+    ),
+]
+
+_CLUSTER = [
+    row("cluster_name", Name(), "Sent to clients; by default the node's name."),
+    row(
+        "~cluster_nodes",
+        ClusterNodes(),
+        "May name only this node.",
+        "cluster_formation.classic_config.nodes.<n>",
+    ),
+    row(
+        "~cluster_formation.peer_discovery_backend",
+        Only(
+            "Leveret has no clustering, and the nodes that this discovers would run as separate brokers",
+            "classic_config",
+            "classic",
+            "config",
+            "rabbit_peer_discovery_classic_config",
+        ),
+        "There is no clustering.",
+    ),
+]
+
+SECTIONS = {
+    "Listeners": _NETWORK,
+    "TLS": _TLS,
+    "Protocol": _PROTOCOL,
+    "Processes, memory and disk": _RESOURCES,
+    "Users and definitions": _ACCESS,
+    "Logging": _LOG,
+    "Management": MANAGEMENT,
+    "Prometheus": PROMETHEUS,
+    "Cluster": _CLUSTER,
+}
+TABLE = [setting for section in SECTIONS.values() for setting in section]
