@@ -128,7 +128,7 @@ def _with_fresh_keys(load: Load) -> Load:
 
 def render(comparison: Comparison, workloads: list[Workload]) -> str:
     products = " and ".join(results.product for results in comparison.brokers.values())
-    method = f"median of {comparison.repeats} runs of {comparison.seconds:g} s after a warm-up"
+    method = f"median of {comparison.repeats} × {comparison.seconds:g} s after a warm-up"
     sections = [f"{products} on {comparison.machine}; {method}."]
     for group in ("main", "untidy"):
         if chosen := [workload for workload in workloads if workload in GROUPS[group]]:

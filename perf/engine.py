@@ -1,6 +1,7 @@
 """The Python face of the C traffic loop."""
 
 import os
+import signal
 import ssl
 import time
 from dataclasses import fields
@@ -13,6 +14,7 @@ from perf.load import Load
 from perf.templates import Template, body_size
 from perf.totals import Histogram, Totals
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 TLS_RECORD_SIZE = 16384
 COUNTERS = [field.name for field in fields(Totals) if field.type is int]
 
@@ -61,17 +63,22 @@ class Engine:
     def run(self, seconds: float) -> bool:
         """Move traffic for at most that long. True when nothing is left to do."""
         began, cpu_began = time.monotonic(), time.thread_time()
-        try:
-            status = lib.perf_run(self._engine, int((began + seconds) * 1e9))
-        finally:
-            self._seconds += time.monotonic() - began
-            self._cpu_seconds += time.thread_time() - cpu_began
-        if status not in (lib.PERF_RUNNING, lib.PERF_FINISHED):
+        # Held back, because a KeyboardInterrupt raised inside a TLS callback could not pass through C.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        status = lib.perf_run(self._engine, int((began + seconds) * 1e9))
+        self._seconds += time.monotonic() - began
+        self._cpu_seconds += time.thread_time() - cpu_began
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if self.failed:
             raise PerfError(self._explain_fault())
         return bool(status == lib.PERF_FINISHED)
 
     def stop_publishing(self) -> None:
         lib.perf_stop(self._engine)
+
+    @property
+    def failed(self) -> bool:
+        return bool(lib.perf_fault_of(self._engine).status != lib.PERF_RUNNING)
 
     @property
     def seconds(self) -> float:

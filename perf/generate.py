@@ -166,13 +166,14 @@ def generate(
         with Client(address) as client:
             declare(client, load)
     with Traffic(address, load) as traffic:
+        silent_s = 0.0
         try:
-            _follow(traffic, load, seconds or math.inf, interval_s, say)
+            silent_s = _follow(traffic, load, seconds or math.inf, interval_s, say)
         except KeyboardInterrupt:
             say("interrupted")
         measured = traffic.totals()
         traffic.stop_publishing()
-        settled = traffic.run(0 if load.consume_rate else DRAIN_S, stall_s=SILENCE_S)
+        settled = traffic.run(0 if load.consume_rate else DRAIN_S, stall_s=SILENCE_S - silent_s)
         backlog_remains = not settled and (bool(load.consume_rate) or _moves(traffic))
         final = traffic.totals()
     for line in _summary(load, measured, final):
@@ -203,17 +204,19 @@ def _moves(traffic: Traffic) -> bool:
 
 def _follow(
     traffic: Traffic, load: Load, seconds: float, interval_s: float, say: Callable[[str], None]
-) -> None:
+) -> float:
+    """Print progress. Returns how long nothing has come since the last message was sent."""
     last = traffic.totals()
     silent_s = 0.0
     while last.seconds < seconds and silent_s < SILENCE_S:
         if traffic.run(min(interval_s, seconds - last.seconds)):
-            return
+            break
         now = traffic.totals()
         span, last = now - last, now
         say(_progress(load, span, now.seconds))
         all_sent = 0 < load.publish_limit * len(load.publishers) == now.published
         silent_s = silent_s + span.seconds if all_sent and not span.received + span.confirmed else 0
+    return silent_s
 
 
 def _progress(load: Load, span: Totals, at_s: float) -> str:

@@ -45,7 +45,7 @@ def soak(
             declare(admin, steady)
         with in_background(node.address, steady) as traffic:
             began = time.monotonic()
-            while not samples or samples[-1].seconds < seconds:
+            while not traffic.failed and (not samples or samples[-1].seconds < seconds):
                 cycle = next(cycles)
                 _churn(node.address, cycle)
                 time.sleep(max(0, began + cycle * CYCLE_S - time.monotonic()))

@@ -47,6 +47,10 @@ class Traffic:
     def __exit__(self, error_type: object, *_: object) -> None:
         close_all(self._clients, politely=error_type is None)
 
+    @property
+    def failed(self) -> bool:
+        return self._engine.failed
+
     def totals(self) -> Totals:
         return self._engine.totals()
 

@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     enum { AWAIT_METHOD, AWAIT_HEADER, AWAIT_BODY } awaits;
     bool returned, redelivered;
+    bool bulky; /* Its frames are worth skipping, and so, probably, are the next message's. */
     uint64_t tag, size, size_seen;
     size_t frame_left; /* Of the current body frame, with its end byte. */
     stamp stamp;

@@ -5,6 +5,8 @@
 
 /* A paced consumer that fell behind, or waited for messages, may catch up by this much. */
 enum { CATCH_UP_NS = 10000000 };
+/* Of a body frame this large only the edges are read. The kernel drops the rest without a copy. */
+enum { BULKY_FRAME_SIZE = 64 * 1024, EDGE_SIZE = 1024, BULKY_FRAMES_PER_TURN = 16 };
 
 static uint32_t get32(const uint8_t *at) {
     uint32_t value;
@@ -201,6 +203,7 @@ static size_t parse(perf_engine *engine, peer *p, const uint8_t *input, size_t i
         if (valid && frame[0] == FRAME_BODY) {
             valid = a->awaits == AWAIT_BODY && size <= a->size - a->size_seen;
             a->frame_left = size + 1;
+            if (!a->size_seen) a->bulky = size >= BULKY_FRAME_SIZE && !p->role.tls;
             used += FRAME_PREFIX;
         } else if (valid) {
             if (available <= FRAME_PREFIX + size) break;
@@ -216,12 +219,26 @@ static size_t parse(perf_engine *engine, peer *p, const uint8_t *input, size_t i
     return used;
 }
 
-/* The bytes read, 0 when there are none yet, or -1 at the end of the stream. */
-static int64_t read_some(perf_engine *engine, peer *p, uint8_t *into) {
-    if (p->role.tls) return engine->plan.tls_receive(p->role.tls, into, BATCH_SIZE);
-    ssize_t size = recv(p->role.fd, into, BATCH_SIZE, 0);
-    if (size > 0) return size;
-    return size < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -1;
+/* The bytes taken, or 0 when there are none yet or the stream has ended. */
+static size_t read_some(perf_engine *engine, peer *p, uint8_t *into, size_t size, int flags) {
+    int64_t taken;
+    if (p->role.tls) {
+        if ((taken = engine->plan.tls_receive(p->role.tls, into, size)) >= 0) return (size_t)taken;
+    } else {
+        if ((taken = recv(p->role.fd, into, size, flags)) > 0) return (size_t)taken;
+        if (taken < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
+    }
+    perf_fail(engine, PERF_HUNG_UP);
+    return 0;
+}
+
+/* Returns whether it reached the frame's end byte. */
+static bool skip_body(perf_engine *engine, peer *p) {
+    arrival *a = &p->arrival;
+    size_t skipped = read_some(engine, p, engine->input, a->frame_left - 1, MSG_TRUNC);
+    a->size_seen += skipped;
+    a->frame_left -= skipped;
+    return a->frame_left == 1;
 }
 
 static void parse_unread(perf_engine *engine, peer *p) {
@@ -230,24 +247,26 @@ static void parse_unread(perf_engine *engine, peer *p) {
     memmove(p->unread.bytes, p->unread.bytes + used, p->unread.size);
 }
 
-/* All peers read into one buffer, which therefore stays in the cache. */
-static void parse_socket(perf_engine *engine, peer *p) {
+/* All peers read into one buffer, which therefore stays in the cache. True if more is worth reading now. */
+static bool parse_socket(perf_engine *engine, peer *p) {
+    const arrival *a = &p->arrival;
+    if (a->bulky && a->frame_left > 1 && a->size_seen >= sizeof(stamp) && !skip_body(engine, p)) return false;
     size_t size = p->unread.size;
-    int64_t read_size = read_some(engine, p, engine->input + size);
-    if (read_size < 0) perf_fail(engine, PERF_HUNG_UP);
-    if (read_size <= 0) return;
+    size_t read_size = read_some(engine, p, engine->input + size, a->bulky ? EDGE_SIZE : BATCH_SIZE, 0);
+    if (!read_size) return false;
     if (size) memcpy(engine->input, p->unread.bytes, size);
-    size += (size_t)read_size;
+    size += read_size;
     size_t used = parse(engine, p, engine->input, size);
     p->unread.size = 0;
-    if (used == size) return;
-    uint8_t *into = perf_extend(engine, &p->unread, size - used);
+    uint8_t *into = used < size ? perf_extend(engine, &p->unread, size - used) : NULL;
     if (into) memcpy(into, engine->input + used, size - used);
+    return a->bulky && read_size >= EDGE_SIZE;
 }
 
 void perf_receive(perf_engine *engine, peer *p) {
     if (p->unread.size) parse_unread(engine, p);
-    if (!p->paused && engine->fault.status == PERF_RUNNING) parse_socket(engine, p);
+    for (int turn = 0; turn < BULKY_FRAMES_PER_TURN; turn++)
+        if (p->paused || engine->fault.status != PERF_RUNNING || !parse_socket(engine, p)) break;
     if (!p->unflushed) perf_flush(engine, p);
     perf_watch(engine, p);
 }
