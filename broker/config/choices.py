@@ -47,6 +47,8 @@ class Choices:
         for entry in entries:
             if setting := keys.find_setting(entry.words):
                 grouped.setdefault(setting, []).append(entry)
+                if entry.in_double_quotes:
+                    self.notice(f"the double quotes are part of the value of {entry.key}", entry.origin)
                 if entry.cut_by_comment:
                     self.notice(
                         f"the value of {entry.key} ends at the #; single quotes would keep it", entry.origin

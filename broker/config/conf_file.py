@@ -27,6 +27,10 @@ class Entry(NamedTuple):
     cut_by_comment: bool = False  # A '#' touches the value, and may have been meant as part of it.
 
     @property
+    def in_double_quotes(self) -> bool:
+        return len(self.text) > 2 and self.text[0] == self.text[-1] == '"'
+
+    @property
     def words(self) -> tuple[str, ...]:
         """The parts of the key. A dot after a backslash does not divide it."""
         return tuple(word.replace("\\.", ".") for word in re.split(r"(?<!\\)\.", self.key))

@@ -35,7 +35,10 @@ def run_env_file(path: str, script: str, variables: Mapping[str, str]) -> dict[s
         origin = Origin(path, min(int(line), len(script.splitlines())))
         # The shell goes on after "NODE_PORT = 5673", and the node would start without the setting.
         if cause.endswith("not found"):
-            raise ConfigError(f"{cause} (this is a shell script: write NAME=value, with no spaces)", origin)
+            # The command is not named: after "DEFAULT_PASS= secret", it is the password.
+            raise ConfigError(
+                "no such command or file; a variable is set as NAME=value, with no spaces", origin
+            )
         if not finished:
             raise ConfigError(cause, origin)
     if not finished:

@@ -93,7 +93,7 @@ def read_environment(process_variables: Mapping[str, str]) -> Environment:
         node_port=_node_port(setting("NODE_PORT")),
         node_ip_address="" if setting("NODE_IP_ADDRESS") == "auto" else setting("NODE_IP_ADDRESS"),
         data_dir=data_dir,
-        log_file=None if setting("LOGS") == "-" else log_file,
+        log_file=None if setting("LOGS") in ("-", "-stderr") else log_file,
         pid_file=path("PID_FILE", f"{data_dir}.pid"),
         config_file=path("CONFIG_FILE", f"{config_dir}/rabbitmq"),
         config_files=path("CONFIG_FILES", f"{config_dir}/conf.d"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 from broker.config.errors import suggestion
@@ -67,6 +68,7 @@ def suggest_key(words: Words) -> str:
     return suggestion(key, [*ours, *_INERT.spellings(words)])
 
 
+@lru_cache(maxsize=64)
 def suggest_classic(path: Words) -> str:
     siblings = {known[-1] for known in (*CLASSIC, *CLASSIC_SECTIONS) if known[:-1] == path[:-1]}
     return suggestion(path[-1], sorted(siblings), cutoff=0.88)

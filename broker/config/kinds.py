@@ -43,7 +43,8 @@ def located(entry: Entry, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(entry.text)
     except ValueError as error:
-        raise ConfigError(f"{entry.key}: {error}", entry.origin) from error
+        advice = "; remove the double quotes" if entry.in_double_quotes else ""
+        raise ConfigError(f"{entry.key}: {error}{advice}", entry.origin) from error
 
 
 def term_text(term: Term) -> str:
@@ -194,7 +195,7 @@ class Path(Text):
         if not text:
             raise ValueError("the path is empty")
         if text.startswith('"'):
-            raise ValueError("double quotes would be part of the path; remove them")
+            raise ValueError("the path starts with a quote")
         return os.path.abspath(super().parse(text))
 
     def from_term(self, term: Term) -> Any:

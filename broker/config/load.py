@@ -33,7 +33,7 @@ def load_settings(environment: Environment) -> Loaded:
     main_file = _main_file(environment, choices)
     reader = ConfReader({PREFIX + "NODENAME": environment.node_name} | environment.variables)
     files = []
-    if main_file.endswith(".config"):
+    if main_file.lower().endswith(".config"):
         files += _read_classic(main_file, choices)
     else:
         reader.read(main_file)
@@ -49,7 +49,7 @@ def load_settings(environment: Environment) -> Loaded:
 
 def _main_file(environment: Environment, choices: Choices) -> str:
     named = environment.config_file
-    if not named or named.endswith((".conf", ".config")):
+    if not named or named.lower().endswith((".conf", ".config")):
         found = [named] if _may_exist(named) else []
     else:
         # RabbitMQ too prefers the classic format when there are both.

@@ -76,6 +76,8 @@ class _Resolver:
             "management.listeners": self._http_listeners("management", settings),
             "prometheus.listeners": self._http_listeners("prometheus", settings),
         }
+        if self._environment.get("LOGS") == "-stderr":
+            derived["log.console_stream"] = "stderr"
         for field, value in derived.items():
             settings = _with_field(settings, field, value)
         return settings
@@ -196,12 +198,14 @@ class _Resolver:
     def _http_tls(self, listener: str, section: str, fallback: SslOptions | None = None) -> SslOptions:
         given = self._under(f"{listener}.options")
         options = fallback if fallback and not given else SslOptions(**given)
-        self._check_tls(options, section, f"{listener}.options", f"{listener}.port")
+        self._check_tls(options, section, f"{listener}.options", listener)
         return options
 
     def _check_tls(self, options: SslOptions, section: str, field: str, listener_field: str) -> None:
         def origin(option: str) -> Origin | None:
-            return self._origins.get(f"{field}.{option}") or self._origins.get(listener_field)
+            """The option's own line, else one that asked for the listener."""
+            others = (place for name, place in self._origins.items() if name.startswith(listener_field))
+            return self._origins.get(f"{field}.{option}") or next(others, None)
 
         if self._values.get(f"{field}.fail_if_no_peer_cert") and options.verify != "verify_peer":
             raise ConfigError(

@@ -1,11 +1,14 @@
 """Turns ssl_options into a server's TLS context."""
 
+import hashlib
 import ssl
+from collections import OrderedDict
 
 from broker.config.errors import ConfigError
 from broker.config.settings import SslOptions
 
 VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
+_REMEMBERED_CLIENTS_MAX = 32_768  # More than the sessions that OpenSSL keeps.
 
 
 class OptionError(ConfigError):
@@ -113,20 +116,27 @@ def _trust_clients(context: ssl.SSLContext, options: SslOptions, section: str) -
 
 def _limiting_depth(depth: int) -> type[ssl.SSLObject]:
     """Python has no setting for the depth, so it is checked once the handshake is done."""
+    # A resumed session comes with no chain, and may be one that was refused here.
+    accepted: OrderedDict[bytes, None] = OrderedDict()
 
     class DepthLimited(ssl.SSLObject):
         def do_handshake(self) -> None:
             super().do_handshake()
-            if self.getpeercert(binary_form=True) is None:
+            certificate = self.getpeercert(binary_form=True)
+            if certificate is None:
                 return
+            fingerprint = hashlib.sha256(certificate).digest()
             chain = self._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # Public from 3.13.
-            # A resumed session has no chain. It was checked when it began: OpenSSL forgets the
-            # session of a connection that is dropped with no shutdown, as a refused one is.
             # Neither the client's own certificate nor the root counts.
-            if chain and len(chain) - 2 > depth:
+            is_allowed = len(chain) - 2 <= depth if chain else fingerprint in accepted
+            if not is_allowed:
                 raise ssl.SSLCertVerificationError(
                     ssl.SSL_ERROR_SSL, f"the client's certificate chain is longer than depth {depth} allows"
                 )
+            accepted[fingerprint] = None
+            accepted.move_to_end(fingerprint)
+            if len(accepted) > _REMEMBERED_CLIENTS_MAX:
+                accepted.popitem(last=False)
 
     return DepthLimited
 
