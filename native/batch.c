@@ -231,6 +231,11 @@ unsigned batch_top_priority(batch *b, unsigned absent) {
     return (unsigned)top;
 }
 
+void batch_move_flagged(batch *to, batch *from, unsigned message_flags) {
+    EACH(e, from) if (e->message && e->message->head.flags & message_flags) extract(to, from, e);
+    batch_squeeze(from);
+}
+
 void batch_move_returned(batch *to, batch *from, unsigned returns_min) {
     EACH(e, from) if (e->returns >= returns_min) extract(to, from, e);
     batch_squeeze(from);
@@ -362,6 +367,13 @@ uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs) {
         pairs[2 * count - 1] = e->index + 1;
     }
     return count;
+}
+
+uint64_t batch_resident_size(const batch *b) {
+    uint64_t size = 0;
+    for (uint64_t i = 0; i < used(b); i++)
+        if (batch_slot(b, i)->message) size += batch_slot(b, i)->size;
+    return size;
 }
 
 void batch_strip(batch *b) {

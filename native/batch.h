@@ -61,6 +61,7 @@ uint64_t batch_copy_unstored(batch *to, batch *from, unsigned message_flags, uns
 /* Moves the entries whose priority (`absent` if they have none) is in [lowest, highest]. */
 void batch_move_priorities(batch *to, batch *from, unsigned lowest, unsigned highest, unsigned absent);
 unsigned batch_top_priority(batch *b, unsigned absent);
+void batch_move_flagged(batch *to, batch *from, unsigned message_flags);
 void batch_move_returned(batch *to, batch *from, unsigned returns_min);
 
 /* Move [first, end) out of a batch sorted by that key, and return how many. `to` may be NULL. */
@@ -86,6 +87,7 @@ batch_totals batch_measure(batch *b, unsigned flag);
  * `pairs` has room for one pair an entry. */
 uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs);
 
+uint64_t batch_resident_size(const batch *b); /* Of the entries that have their bodies. */
 void batch_strip(batch *b); /* Lets go of the bodies that a store has. */
 /* Gives bodies back from `loaded`, which holds all that the store with `store_flag` has in
  * [first, end). Entries that it should have covered and does not are dropped; returns how many. */

@@ -15,6 +15,7 @@ USER_ID: Final[int] = lib.MESSAGE_USER_ID
 MORE_KEYS: Final[int] = lib.MESSAGE_MORE_KEYS
 DIRECT_REPLY: Final[int] = lib.MESSAGE_DIRECT_REPLY
 EXPIRES: Final[int] = lib.MESSAGE_EXPIRES
+HAS_PRIORITY: Final[int] = lib.MESSAGE_HAS_PRIORITY
 ODD_EXPIRATION: Final[int] = lib.MESSAGE_ODD_EXPIRATION
 
 # What a queue noted about its entry.
@@ -163,6 +164,9 @@ class Batch:
         priority: int = lib.batch_top_priority(self._c, absent)
         return priority
 
+    def move_flagged(self, to: "Batch", message_flags: int) -> None:
+        lib.batch_move_flagged(to._c, self._c, message_flags)
+
     def move_returned(self, to: "Batch", returns_min: int) -> None:
         lib.batch_move_returned(to._c, self._c, returns_min)
 
@@ -205,6 +209,10 @@ class Batch:
         """Packed [first, end) pairs of unsigned 64-bit indexes."""
         pairs = ffi.new("uint64_t[]", 2 * self._c.count)
         return bytes(ffi.buffer(pairs, 16 * lib.batch_ranges(self._c, flag, pairs)))
+
+    def resident_size(self) -> int:
+        size: int = lib.batch_resident_size(self._c)
+        return size
 
     def strip(self) -> None:
         lib.batch_strip(self._c)

@@ -25,6 +25,10 @@ class RouteCache:
         self._outboxes: list[Batch] = []
         self._tallies: set[Tally] = set()
 
+    @property
+    def remembers(self) -> bool:
+        return bool(self._c.plans_size)
+
     def forget(self) -> None:
         lib.routes_forget(self._c)
         self._outboxes.clear()
