@@ -1,0 +1,165 @@
+"""All definitions, indexed for look-up. The supervisor holds the original and each worker a copy."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from broker.amqp.errors import NotFound, missing
+from broker.definitions import patterns
+from broker.definitions.records import (
+    DELAY,
+    Binding,
+    Change,
+    Exchange,
+    GlobalParameter,
+    InVhost,
+    Parameter,
+    Permission,
+    Policy,
+    Queue,
+    Record,
+    TopicPermission,
+    User,
+    Vhost,
+)
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def _set(index: dict[K, V], key: K, record: V, removed: bool) -> V | None:
+    previous = index.get(key)
+    if removed:
+        index.pop(key, None)
+    else:
+        index[key] = record
+    return previous
+
+
+def _set_member(index: dict[K, dict[V, None]], key: K, member: V, removed: bool) -> bool:
+    """Returns whether it was a member before."""
+    members = index.setdefault(key, {})
+    was_member = member in members
+    _set(members, member, None, removed)
+    if not members:
+        del index[key]
+    return was_member
+
+
+class VhostCatalog:
+    def __init__(self, record: Vhost) -> None:
+        self.record = record
+        self.name = record.name
+        self.permissions: dict[str, Permission] = {}
+        self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
+        self.exchanges: dict[str, Exchange] = {}
+        self.queues: dict[str, Queue] = {}
+        self.delays: dict[str, Queue] = {}
+        self.bindings_from: dict[str, dict[Binding, None]] = {}
+        self.bindings_to: dict[tuple[str, str], dict[Binding, None]] = {}  # By type and name.
+        self.policies: dict[tuple[str, bool], Policy] = {}  # By name, and whether it is an operator's.
+        self.parameters: dict[tuple[str, str], Parameter] = {}  # By component and name.
+
+    def exchange(self, name: str) -> Exchange:
+        if found := self.exchanges.get(name):
+            return found
+        raise missing("exchange", name, self.name)
+
+    def queue(self, name: str) -> Queue:
+        if found := self.queues.get(name):
+            return found
+        raise missing("queue", name, self.name)
+
+    def bindings(self) -> Iterator[Binding]:
+        """Not the default exchange's, which are implied."""
+        for from_one in self.bindings_from.values():
+            yield from from_one
+
+    def policy_for(self, subject: Queue | Exchange, *, operator: bool = False) -> Policy | None:
+        kinds = ("exchanges",) if isinstance(subject, Exchange) else ("queues", f"{subject.type}_queues")
+        matching = (
+            policy
+            for policy in self.policies.values()
+            if policy.operator == operator
+            and policy.apply_to in ("all", *kinds)
+            and subject.name
+            and patterns.matches(policy.pattern, subject.name)
+        )
+        return min(matching, key=lambda policy: (-policy.priority, policy.name), default=None)
+
+    def records(self) -> Iterator[InVhost]:
+        """Each comes after those that it refers to."""
+        yield from self.permissions.values()
+        yield from self.topic_permissions.values()
+        yield from self.policies.values()
+        yield from self.parameters.values()
+        yield from self.exchanges.values()
+        yield from self.delays.values()
+        yield from self.queues.values()
+        yield from self.bindings()
+
+    def _apply(self, record: InVhost, removed: bool) -> Record | None:
+        match record:
+            case Queue():
+                return _set(
+                    self.delays if record.type == DELAY else self.queues, record.name, record, removed
+                )
+            case Binding():
+                _set_member(self.bindings_to, (record.destination_type, record.destination), record, removed)
+                return record if _set_member(self.bindings_from, record.source, record, removed) else None
+            case Exchange():
+                return _set(self.exchanges, record.name, record, removed)
+            case Permission():
+                return _set(self.permissions, record.user, record, removed)
+            case TopicPermission():
+                return _set(self.topic_permissions, (record.user, record.exchange), record, removed)
+            case Policy():
+                return _set(self.policies, (record.name, record.operator), record, removed)
+            case Parameter():
+                return _set(self.parameters, (record.component, record.name), record, removed)
+
+
+class Catalog:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.vhosts: dict[str, VhostCatalog] = {}
+        self.users: dict[str, User] = {}
+        self.global_parameters: dict[str, GlobalParameter] = {}
+        self.queues_by_id: dict[int, Queue] = {}
+        self.exclusive_queues: dict[int, dict[Queue, None]] = {}  # By connection id.
+        for record in records:
+            self.apply(Change(record))
+
+    def vhost(self, name: str) -> VhostCatalog:
+        if found := self.vhosts.get(name):
+            return found
+        raise NotFound(f"vhost '{name}' not found")
+
+    def records(self) -> Iterator[Record]:
+        """Each comes after those that it refers to."""
+        yield from self.global_parameters.values()
+        yield from self.users.values()
+        for vhost in self.vhosts.values():
+            yield vhost.record
+            yield from vhost.records()
+
+    def apply(self, change: Change) -> Change:
+        """Returns the change that undoes it."""
+        record, removed = change.record, change.removed
+        previous: Record | None
+        match record:
+            case User():
+                previous = _set(self.users, record.name, record, removed)
+            case GlobalParameter():
+                previous = _set(self.global_parameters, record.name, record, removed)
+            case Vhost():
+                existing = self.vhosts.get(record.name)
+                previous = existing.record if existing else None
+                vhost = existing or VhostCatalog(record)
+                vhost.record = record
+                _set(self.vhosts, record.name, vhost, removed)
+            case _:
+                previous = self.vhosts[record.vhost]._apply(record, removed)
+        if isinstance(record, Queue):
+            _set(self.queues_by_id, record.id, record, removed)
+            if record.exclusive_to:
+                _set_member(self.exclusive_queues, record.exclusive_to, record, removed)
+        return Change(previous) if previous else Change(record, removed=True)

@@ -1,0 +1,24 @@
+"""Password hashes in RabbitMQ's form: four bytes of salt, then H(salt + password)."""
+
+import hashlib
+import hmac
+import secrets
+from typing import Final
+
+from broker.definitions.records import User
+
+SALT_SIZE: Final = 4
+ALGORITHMS: Final = {f"rabbit_password_hashing_{name}": name for name in ("sha256", "sha512", "md5")}
+_NOBODY: Final = User("")
+
+
+def hash_password(password: bytes, algorithm: str, salt: bytes = b"") -> bytes:
+    salt = salt or secrets.token_bytes(SALT_SIZE)
+    return salt + hashlib.new(ALGORITHMS[algorithm], salt + password).digest()
+
+
+def is_password_of(user: User | None, password: bytes) -> bool:
+    """Does the same work for an unknown user, so that timing does not reveal names."""
+    user = user or _NOBODY
+    offered = hash_password(password, user.hashing_algorithm, user.password_hash[:SALT_SIZE])
+    return hmac.compare_digest(offered, user.password_hash) and bool(password)

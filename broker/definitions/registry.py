@@ -1,0 +1,121 @@
+"""The only writer of definitions. It runs in the supervisor."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+
+from broker.amqp.errors import PreconditionFailed, ResourceError
+from broker.definitions.catalog import Catalog
+from broker.definitions.edit import Edit, Placement
+from broker.definitions.records import Change
+from broker.definitions.storage import DefinitionStorage, StorageError
+from broker.ipc.trio_control import wait_for
+from broker.scheduling import Future
+
+log = logging.getLogger("leveret.node")
+T = TypeVar("T")
+
+# Is told of committed changes, in order, and returns once it has acted on them.
+Watcher = Callable[[list[Change]], Awaitable[None]]
+
+
+class _Proposal:
+    def __init__(self, rule: Callable[[Edit], Any]) -> None:
+        self.rule = rule
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.outcome: Future[Any] = Future()
+
+    def finish(self) -> None:
+        if self.error:
+            self.outcome.fail(self.error)
+        else:
+            self.outcome.resolve(self.result)
+
+
+class Registry:
+    def __init__(self, storage: DefinitionStorage, workers: int) -> None:
+        self._storage = storage
+        self._placement = Placement(workers)
+        self._revision, records = storage.snapshot()
+        self.catalog = Catalog()
+        loading = Edit(self.catalog, self._placement)
+        for record in records:
+            loading.put(record)
+        self.watchers: list[Watcher] = []
+        # Held from a group's first change until the watchers have it: a snapshot needs it.
+        self.settled = trio.Lock()
+        self._propose, self._proposals = trio.open_memory_channel[_Proposal](math.inf)
+
+    @property
+    def is_blank(self) -> bool:
+        return self._revision == 0
+
+    def propose(self, rule: Callable[[Edit], T]) -> Future[T]:
+        """Rules run in the order proposed. One that raises changes nothing. The result comes once
+        the changes are stored and in force everywhere."""
+        proposal = _Proposal(rule)
+        self._propose.send_nowait(proposal)
+        return proposal.outcome
+
+    async def change(self, rule: Callable[[Edit], T]) -> T:
+        return await wait_for(self.propose(rule))
+
+    async def run(self) -> None:
+        """A group is whatever was proposed during the last commit."""
+        async for first in self._proposals:
+            async with self.settled:
+                waiting = self._proposals.statistics().current_buffer_used
+                group = [first, *(self._proposals.receive_nowait() for _ in range(waiting))]
+                await self._commit(group)
+            for proposal in group:
+                proposal.finish()
+
+    def _try(self, proposal: _Proposal) -> Edit:
+        edit = Edit(self.catalog, self._placement)
+        try:
+            proposal.result = proposal.rule(edit)
+            _require_encodable(edit.changes)
+        except Exception as error:
+            edit.roll_back()
+            proposal.error = error
+        return edit
+
+    async def _commit(self, group: list[_Proposal]) -> None:
+        edits = [self._try(proposal) for proposal in group]
+        changes = [change for edit in edits for change in edit.changes]
+        if stored := [change for change in changes if change.record.stored]:
+            try:
+                self._revision = await trio.to_thread.run_sync(
+                    self._storage.compare_and_swap, self._revision, stored
+                )
+            except StorageError as error:
+                return await self._after_failure(group, edits, error)
+        if changes:
+            for watcher in self.watchers:
+                await watcher(changes)
+        return None
+
+    async def _after_failure(self, group: list[_Proposal], edits: list[Edit], error: StorageError) -> None:
+        for edit in reversed(edits):
+            edit.roll_back()
+        if len(group) == 1:
+            log.error("a definition change was refused: %s", error)
+            group[0].error = ResourceError(f"definitions cannot be stored: {error.__cause__ or error}")
+            return
+        # Those that need no disk, such as exclusive queues, must not fail with the rest.
+        for proposal in group:
+            proposal.error = None
+            await self._commit([proposal])
+
+
+def _require_encodable(changes: list[Change]) -> None:
+    """What cannot reach the disk and the workers must not be in the catalog either."""
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(changes), type=list[Change])
+    except (msgspec.MsgspecError, UnicodeError, OverflowError, TypeError, RecursionError) as error:
+        raise PreconditionFailed(f"a name or value cannot be stored: {error}") from error
