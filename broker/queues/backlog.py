@@ -1,0 +1,167 @@
+"""A queue's ready messages: a lane for each priority in use, and what goes to disk."""
+
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from broker.definitions.queue_settings import QueueSettings
+from broker.definitions.records import QUORUM, Queue
+from broker.ipc.store_protocol import LANE_BITS, log_id
+from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, Batch
+from broker.queues.context import QueueContext
+from broker.queues.deduplication import Deduplication
+from broker.queues.lane import Lane
+from broker.queues.storage import EPOCH, LANE_SHIFT, READ_SIZE, QueueStorage
+
+# How much of a lane stays in memory before the rest goes to disk.
+HEAD_SIZE_CONSUMED: Final = 24 << 20
+HEAD_SIZE_UNCONSUMED: Final = 8 << 20
+# A quorum queue has two priorities, and serves this many high messages for each normal one.
+QUORUM_HIGH_PRIORITY: Final = 5
+QUORUM_HIGH_SHARE: Final = 2
+
+
+class Backlog:
+    __slots__ = (
+        *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed"),
+        *("_context", "_record", "_on_loaded", "_top_lane", "_lazy", "_high_streak"),
+    )
+
+    def __init__(
+        self, context: QueueContext, record: Queue, max_priority: int, on_loaded: Callable[[], None]
+    ) -> None:
+        self._context = context
+        self._record = record
+        self._on_loaded = on_loaded
+        self._top_lane = 1 if record.type == QUORUM else max_priority
+        self._lazy = False
+        self._high_streak = 0
+        self.storage = QueueStorage(context, record)
+        self.lanes = [Lane(0, self.storage, on_loaded)]  # The highest priority first.
+        self.deduplication: Deduplication | None = None
+        self.ttl_ms = NEVER
+        self.may_expire = False
+        self.consumed = False
+
+    def configure(self, settings: QueueSettings) -> None:
+        self._lazy = settings.queue_mode == "lazy"
+        self.ttl_ms = NEVER if settings.message_ttl is None else settings.message_ttl
+        self.may_expire |= self.ttl_ms != NEVER
+        self.deduplication = (
+            (self.deduplication or Deduplication()) if settings.message_deduplication else None
+        )
+        for lane in self.lanes:
+            lane.unloaded_deadline_ms = 0
+        if self._lazy:
+            self.page_out()
+
+    async def recover(self, delivered_marks: Mapping[int, int]) -> None:
+        """Without a mark from a clean stop, all of a log may have been delivered."""
+        for summary in await self.storage.open():
+            lane = self.lane(summary.log % (1 << LANE_BITS))
+            lane.recover(self._context.persistent, summary, delivered_marks.get(summary.log, ALL))
+            self.may_expire |= summary.messages > 0
+            if self.deduplication:
+                await self.storage.scan(summary, self.deduplication.remember)
+
+    def delivered_marks(self) -> dict[int, int]:
+        return {
+            log_id(self._record.id, lane.number): lane.delivered_below for lane in self.lanes if lane.count
+        }
+
+    def lane(self, number: int) -> Lane:
+        for lane in self.lanes:
+            if lane.number == number:
+                return lane
+        lane = Lane(number, self.storage, self._on_loaded)
+        self.lanes = sorted([*self.lanes, lane], key=lambda one: -one.number)
+        self.storage.single_lane = False
+        return lane
+
+    @property
+    def count(self) -> int:
+        return sum(lane.count for lane in self.lanes)
+
+    @property
+    def body_size(self) -> int:
+        return sum(lane.body_size for lane in self.lanes)
+
+    def next_lane(self) -> tuple[Lane | None, int]:
+        """The lane whose turn it is, and how many it may give."""
+        lanes = [lane for lane in self.lanes if lane.fresh or lane.returned or lane.spills]
+        if len(lanes) < 2 or self._record.type != QUORUM:
+            return (lanes[0] if lanes else None), ALL
+        left = QUORUM_HIGH_SHARE - self._high_streak
+        return (lanes[0], left) if left > 0 else (lanes[1], 1)
+
+    def note_taken(self, lane: Lane, count: int) -> None:
+        self._high_streak = self._high_streak + count if lane.number else 0
+
+    def is_blocked_by_disk(self, messages: Batch) -> bool:
+        """Whether these would have to go to a store whose writes fail."""
+        if self._context.persistent.failing and self.storage.keeps_any(messages.stamp(0, 0, 0)):
+            return True
+        return self._context.transient.failing and any(self._is_full(lane) for lane in self.lanes)
+
+    def add(self, messages: Batch, count: int) -> None:
+        """Empties `messages`."""
+        lane, now_ms = self.lanes[-1], self._context.scheduler.unix_ms
+        flags = messages.stamp(lane.next_index, EPOCH, now_ms)
+        if flags & EXPIRES:
+            self.may_expire = True
+        if not (self._top_lane and flags & HAS_PRIORITY):
+            return self._admit(lane, messages, count, flags)
+        part = Batch()
+        while messages:
+            number, lowest = self._lane_of(messages.top_priority(0))
+            messages.move_priorities(part, lowest, 255, 0)
+            lane = self.lane(number)
+            self._admit(lane, part, len(part), part.stamp(lane.next_index, EPOCH, now_ms))
+        return None
+
+    def _lane_of(self, priority: int) -> tuple[int, int]:
+        """Its lane, and the lowest priority in that lane."""
+        if self._record.type == QUORUM:
+            return (1, QUORUM_HIGH_PRIORITY) if priority >= QUORUM_HIGH_PRIORITY else (0, 0)
+        return min(priority, self._top_lane), min(priority, self._top_lane)
+
+    def _admit(self, lane: Lane, entries: Batch, count: int, flags: int) -> None:
+        lane.next_index += count
+        if self.deduplication:
+            self.deduplication.remember(entries)
+        if self.storage.keeps_any(flags):
+            self.storage.keep(lane.number, entries)
+        if self._is_full(lane):
+            lane.spill(entries, self.ttl_ms)
+        else:
+            entries.move_to(lane.fresh)
+
+    def _is_full(self, lane: Lane) -> bool:
+        if lane.spills:
+            return True
+        if self._lazy or self._context.short_of_memory:
+            return not self.consumed or lane.fresh.size >= READ_SIZE
+        return lane.fresh.size >= (HEAD_SIZE_CONSUMED if self.consumed else HEAD_SIZE_UNCONSUMED)
+
+    def read_ahead(self, lane: Lane) -> None:
+        if lane.fresh.size < (1 if self._context.short_of_memory else 2 * READ_SIZE):
+            lane.load()
+
+    def retire(self, entries: Batch) -> None:
+        """Empties `entries`, which leave the queue for good."""
+        if self.deduplication:
+            self.deduplication.forget(entries)
+        self.storage.settle(entries)
+
+    def purge(self) -> int:
+        count = self.count
+        for lane in self.lanes:
+            if self.deduplication and lane.spills:
+                first = min(spill.next_index for spill in lane.spills.values())
+                self.deduplication.forget_range(first, (lane.number + 1) << LANE_SHIFT)
+            self.retire(lane.purge())
+        return count
+
+    def page_out(self) -> None:
+        if not self._context.transient.failing:
+            for lane in self.lanes:
+                lane.page_out(self.ttl_ms)

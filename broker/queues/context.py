@@ -1,0 +1,34 @@
+"""What all the queues of one worker share."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from broker.definitions.records import Queue
+from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Envelope
+from broker.queues.links import QueueLink
+from broker.queues.store_client import StoreClient
+from broker.scheduling import Future, Scheduler
+
+
+class Directory(Protocol):
+    """How a queue finds others, for the messages that it passes on."""
+
+    def resolve(self, vhost: str, exchange: str, envelope: Envelope) -> list[Queue] | None:
+        """None if there is no such exchange."""
+
+    def link_to(self, queue: Queue) -> QueueLink: ...
+
+
+@dataclass
+class QueueContext:
+    scheduler: Scheduler
+    directory: Directory
+    # Removes a queue's definition, and resolves once that is in force. Fails with an AmqpError.
+    undeclare: Callable[[Queue], Future[None]]
+    persistent: StoreClient = field(default_factory=lambda: StoreClient(IN_PERSISTENT))
+    transient: StoreClient = field(default_factory=lambda: StoreClient(IN_TRANSIENT))
+    started: bool = False
+    short_of_memory: bool = False
+    dead_lettered: Counter[str] = field(default_factory=Counter)  # By reason.

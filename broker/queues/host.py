@@ -1,0 +1,220 @@
+"""All the queues that one worker owns. It is also the link to them for that worker's own channels."""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from broker.amqp.errors import AmqpError, PreconditionFailed, ResourceError
+from broker.definitions.queue_settings import QueueSettings
+from broker.definitions.records import DELAY, Queue
+from broker.native.batch import ALL, Batch
+from broker.native.client import REQUEUE
+from broker.queues import links
+from broker.queues.consumers import Consumer
+from broker.queues.context import QueueContext
+from broker.queues.counters import QueueCounters
+from broker.queues.delay import DelayQueue
+from broker.queues.links import ConsumerSink, Counts, Notice, QueueGone, QueueRequest, Receipt
+from broker.queues.queue import MessageQueue
+from broker.scheduling import Future, Timer, spawn
+
+log = logging.getLogger("leveret.queue")
+
+
+class QueueHost:
+    def __init__(self, context: QueueContext) -> None:
+        self.context = context
+        self.queues: dict[int, MessageQueue] = {}
+        self.delays: dict[int, DelayQueue] = {}
+        self.consumers: dict[int, Consumer] = {}
+        self.past_counters: dict[str, QueueCounters] = {}  # Of deleted queues, by type.
+        self._deleting: dict[int, Future[None]] = {}
+        self._idle_timers: dict[int, Timer] = {}
+
+    # What the definitions say
+
+    def add(self, record: Queue, settings: QueueSettings) -> None:
+        if record.type == DELAY:
+            self.delays[record.id] = DelayQueue(self.context, record)
+        else:
+            queue = self.queues[record.id] = MessageQueue(self.context, record, settings)
+            self._note_use(queue)
+
+    def configure(self, queue: MessageQueue, settings: QueueSettings) -> None:
+        if settings != queue.settings:
+            queue.configure(settings)
+            self._note_use(queue)
+
+    async def recover(self, delivered_marks: Mapping[int, int]) -> None:
+        opening = [spawn(delay.recover()) for delay in self.delays.values() if delay.record.stored]
+        opening += [
+            spawn(q.backlog.recover(delivered_marks)) for q in self.queues.values() if q.record.stored
+        ]
+        for opened in opening:
+            await opened
+
+    def start(self) -> None:
+        """Expiry and delays may begin now, since every other queue can be reached."""
+        self.context.started = True
+        for queue in self.queues.values():
+            queue.wake()
+        for delay in self.delays.values():
+            delay.schedule()
+
+    def remove(self, queue_id: int) -> None:
+        if delay := self.delays.pop(queue_id, None):
+            delay.remove()
+        elif queue := self.queues.pop(queue_id, None):
+            if timer := self._idle_timers.pop(queue_id, None):
+                timer.cancel()
+            self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
+            queue.remove(self._forget, QueueGone())
+
+    # The link
+
+    def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
+        queue = self.queues.get(queue_id) or self.delays.get(queue_id)
+        if queue:
+            queue.enqueue(messages, receipt)
+            return
+        messages.drop()  # As if they had come just before the delete.
+        if receipt:
+            receipt.part_done(True)
+
+    def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
+        if consumer := self.consumers.get(consumer_id):
+            consumer.queue.settle(consumer, first, end, outcome)
+            if consumer.cancelled and not consumer.held_count:
+                self._forget(consumer)
+
+    def credit(self, consumer_id: int, size: int) -> None:
+        if consumer := self.consumers.get(consumer_id):
+            consumer.window += size
+            consumer.queue.offer_turn(consumer)
+
+    def grant(self, consumer_id: int, count: int) -> None:
+        if (consumer := self.consumers.get(consumer_id)) and not consumer.cancelled:
+            consumer.granted, consumer.awaits_grant = count, False
+            consumer.queue.consumers.offer(consumer)
+            consumer.queue.serve()
+            consumer.granted = 0
+            consumer.sink.notify(Notice.GRANT_SPENT)
+
+    def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
+        return spawn(self._answer(request, sink), (AmqpError, QueueGone))
+
+    async def _answer(self, request: QueueRequest, sink: ConsumerSink | None) -> Counts:
+        match request:
+            case links.Cancel():
+                await self._cancel([request.consumer_id], requeue=False)
+            case links.Release():
+                await self._cancel(request.consumer_ids, requeue=True)
+            case links.SharePrefetch() | links.SetPrefetch():
+                self._set_prefetch(request)
+            case _:
+                if deleting := self._deleting.get(request.queue_id):
+                    await deleting
+                if not (queue := self.queues.get(request.queue_id)):
+                    raise QueueGone
+                return await self._answer_for(queue, request, sink)
+        return Counts()
+
+    async def _answer_for(
+        self, queue: MessageQueue, request: QueueRequest, sink: ConsumerSink | None
+    ) -> Counts:
+        if isinstance(request, links.Subscribe):
+            assert sink
+            consumer = Consumer(queue, request, sink)
+            queue.subscribe(consumer)
+            self.consumers[consumer.id] = consumer
+            self._note_use(queue)
+            return Counts()
+        if isinstance(request, links.Get):
+            assert sink
+            getter = Consumer(
+                queue, links.Subscribe(request.queue_id, request.consumer_id, request.no_ack), sink
+            )
+            self.consumers[getter.id] = getter
+            self._note_use(queue)
+            counts = await queue.get(getter)
+            if not getter.held_count:
+                self._forget(getter)
+            return counts
+        counts = queue.counts()
+        if isinstance(request, links.Count):
+            self._note_use(queue)
+        elif isinstance(request, links.Delete):
+            if request.if_unused and counts.consumers:
+                raise PreconditionFailed(f"{queue.record} in use")
+            if request.if_empty and counts.messages:
+                raise PreconditionFailed(f"{queue.record} not empty")
+            await self._delete(queue)
+        elif isinstance(request, links.Purge):
+            queue.backlog.purge()
+            # A purge is how room is made on a full disk, so it does not fail with the sync.
+            await queue.storage.sync()
+        elif not await queue.storage.sync():
+            raise ResourceError(f"{queue.record} cannot write to disk")
+        return counts
+
+    def _set_prefetch(self, request: links.SharePrefetch | links.SetPrefetch) -> None:
+        if not (consumer := self.consumers.get(request.consumer_id)) or consumer.no_ack:
+            return
+        if isinstance(request, links.SetPrefetch):
+            consumer.prefetch = request.prefetch or ALL
+        else:
+            consumer.shared, consumer.awaits_grant = request.shared, False
+        consumer.queue.consumers.rest(consumer)
+        consumer.queue.offer_turn(consumer)
+
+    async def _cancel(self, consumer_ids: Iterable[int], *, requeue: bool) -> None:
+        left: dict[MessageQueue, None] = {}
+        for consumer in filter(None, map(self.consumers.get, consumer_ids)):
+            if consumer in consumer.queue.consumers.members:
+                consumer.queue.unsubscribe(consumer)
+                left[consumer.queue] = None
+            consumer.cancelled = True
+            self.settle(consumer.id, 0, ALL if requeue else 0, REQUEUE)
+        deleting = []
+        for queue in left:
+            self._note_use(queue)
+            if queue.record.auto_delete and not queue.consumers.members:
+                deleting.append(self._delete(queue))
+        for deleted in deleting:
+            await deleted
+
+    def _forget(self, consumer: Consumer) -> None:
+        self.consumers.pop(consumer.id, None)
+        consumer.queue.holders.pop(consumer.id, None)
+
+    def _delete(self, queue: MessageQueue) -> Future[None]:
+        """Requests wait meanwhile, and then find the queue gone."""
+        queue_id = queue.record.id
+        if not (deleting := self._deleting.get(queue_id)):
+            deleting = self._deleting[queue_id] = self.context.undeclare(queue.record)
+            deleting.then(lambda: self._deleting.pop(queue_id))
+        return deleting
+
+    def _note_use(self, queue: MessageQueue) -> None:
+        if timer := self._idle_timers.pop(queue.record.id, None):
+            timer.cancel()
+        if queue.settings.expires and not queue.consumers.members:
+            timer = self.context.scheduler.later(queue.settings.expires / 1000, lambda: self._expire(queue))
+            self._idle_timers[queue.record.id] = timer
+
+    def _expire(self, queue: MessageQueue) -> None:
+        log.debug("%s was not used for %d ms, and is deleted", queue.record, queue.settings.expires)
+        self._note_use(queue)  # To try again, should the delete fail.
+        self._delete(queue)
+
+    # Memory
+
+    def page_out(self, size: int) -> None:
+        """Moves about `size` bytes of messages to disk, from the largest queues."""
+        by_size = sorted(
+            ((queue.memory(), queue_id) for queue_id, queue in self.queues.items()), reverse=True
+        )
+        for resident, queue_id in by_size:
+            if size <= 0 or not resident:
+                return
+            self.queues[queue_id].page_out()
+            size -= resident

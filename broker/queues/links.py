@@ -1,0 +1,129 @@
+"""The one interface between a channel and a queue, wherever the queue is.
+
+Calls on one link take effect in order, so a get, a purge or a count sees what was sent before it.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Final, NamedTuple, Protocol
+
+import msgspec
+
+from broker.native.batch import Batch
+from broker.scheduling import Future
+
+# How many bytes a queue may send to a consumer before it hears that the socket took them.
+DELIVERY_WINDOW: Final = 2 << 20
+
+
+class Receipt(Protocol):
+    def part_done(self, safe: bool, refused_tags: Sequence[int] = ()) -> None:
+        """One queue's answer. Unless `safe`, all its messages are in doubt. It has none of the refused."""
+
+
+class Notice(enum.IntEnum):
+    CANCELLED = 1  # The queue is gone.
+    WANTS_GRANT = 2  # It has messages for a consumer whose channel shares one prefetch count.
+    GRANT_SPENT = 3  # What the deliveries before this did not use of the grant is given back.
+
+
+class ConsumerSink(Protocol):
+    def deliver(self, messages: Batch, count: int, size: int) -> None:
+        """Empties `messages`. Both ends number a consumer's deliveries from 0."""
+
+    def notify(self, notice: Notice) -> None: ...
+
+
+class _Request(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Subscribe(_Request, frozen=True):
+    queue_id: int
+    consumer_id: int
+    no_ack: bool
+    prefetch: int = 0
+    shared_prefetch: bool = False
+    exclusive: bool = False
+    priority: int = 0
+
+
+class Get(_Request, frozen=True):
+    """A consumer of at most one message, which is delivered before the answer."""
+
+    queue_id: int
+    consumer_id: int
+    no_ack: bool
+
+
+class Cancel(_Request, frozen=True):
+    """No delivery follows the answer. What the consumer holds can still be settled."""
+
+    consumer_id: int
+
+
+class Release(_Request, frozen=True):
+    """Cancels, and requeues all that they hold."""
+
+    consumer_ids: list[int]
+
+
+class SharePrefetch(_Request, frozen=True):
+    consumer_id: int
+    shared: bool
+
+
+class SetPrefetch(_Request, frozen=True):
+    consumer_id: int
+    prefetch: int
+
+
+class Count(_Request, frozen=True):
+    """For a declare, so it counts as a use of the queue."""
+
+    queue_id: int
+
+
+class Purge(_Request, frozen=True):
+    queue_id: int
+
+
+class Delete(_Request, frozen=True):
+    queue_id: int
+    if_unused: bool = False
+    if_empty: bool = False
+
+
+class Sync(_Request, frozen=True):
+    """Answered once what was settled before it is on disk."""
+
+    queue_id: int
+
+
+QueueRequest = (
+    Subscribe | Get | Cancel | Release | SharePrefetch | SetPrefetch | Count | Purge | Delete | Sync
+)
+
+
+class Counts(NamedTuple):
+    messages: int = 0
+    consumers: int = 0
+
+
+class QueueGone(Exception):
+    """The queue was deleted while the request was on its way."""
+
+
+class QueueLink(Protocol):
+    def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
+        """Empties `messages`. With none, the receipt waits for what the queue took earlier."""
+
+    def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
+        """Subscribe and Get need a sink. Fails with an AmqpError or QueueGone."""
+
+    def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
+        """Of the consumer's deliveries in [first, end), those that it still holds."""
+
+    def credit(self, consumer_id: int, size: int) -> None: ...
+
+    def grant(self, consumer_id: int, count: int) -> None: ...

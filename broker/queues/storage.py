@@ -1,0 +1,145 @@
+"""One queue's messages in the two stores.
+
+A queue has a lane for each priority, and a log for each lane. An entry's index has its lane in the
+top bits, so that an entry whose body is on disk still tells where it belongs.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from broker.definitions.records import QUORUM, Queue
+from broker.ipc.store_protocol import INDEX_RANGE, RETURN_COUNT, ToStore, log_id
+from broker.native.batch import ALL, IN_PERSISTENT, IN_TRANSIENT, PERSISTENT, Batch
+from broker.queues.context import QueueContext
+from broker.queues.links import Receipt
+from broker.queues.store_client import Loaded, LogSummary, StoreClient
+from broker.scheduling import Future
+
+log = logging.getLogger("leveret.queue")
+
+LANE_SHIFT: Final = 48
+EPOCH: Final = 1  # A queue with one replica never changes its leader.
+READ_SIZE: Final = 1 << 20
+
+
+def by_lane(entries: Batch) -> Iterator[tuple[int, Batch]]:
+    """Empties `entries` into one sorted batch for each lane."""
+    ordered = Batch()
+    entries.merge_into(ordered)
+    while ordered:
+        lane = ordered.entry().log_index >> LANE_SHIFT
+        yield lane, ordered.take(ordered.count_below((lane + 1) << LANE_SHIFT))
+
+
+class QueueStorage:
+    __slots__ = ("_context", "_queue", "_kept_flags", "_last_appends", "in_use", "single_lane")
+
+    def __init__(self, context: QueueContext, queue: Queue) -> None:
+        self._context = context
+        self._queue = queue
+        # A message must have these to outlive a restart. None: nothing does.
+        self._kept_flags = (0 if queue.type == QUORUM else PERSISTENT) if queue.stored else None
+        self._last_appends: dict[StoreClient, int] = {}  # Sequence numbers, until they are safe.
+        self.in_use: tuple[StoreClient, ...] = ()
+        self.single_lane = True
+
+    def store_with(self, entry_flags: int) -> StoreClient:
+        return self._context.persistent if entry_flags & IN_PERSISTENT else self._context.transient
+
+    async def open(self) -> list[LogSummary]:
+        summaries = await self._context.persistent.open(self._queue.id)
+        if summaries:
+            self._use(self._context.persistent)
+        return summaries
+
+    def _use(self, store: StoreClient) -> None:
+        if store not in self.in_use:
+            self.in_use += (store,)
+
+    def keeps_any(self, message_flags: int) -> bool:
+        return self._kept_flags is not None and message_flags & self._kept_flags == self._kept_flags
+
+    def keep(self, lane: int, entries: Batch) -> None:
+        """Writes those that must outlive a restart."""
+        assert self._kept_flags is not None
+        copies = Batch()
+        if entries.copy_unstored(copies, self._kept_flags, IN_PERSISTENT):
+            self._append(self._context.persistent, lane, copies)
+
+    def spill(self, entries: Batch) -> None:
+        """Writes those that no store has yet, so that their bodies can leave memory."""
+        copies = Batch()
+        entries.copy_unstored(copies, 0, IN_TRANSIENT)
+        for lane, part in by_lane(copies):
+            self._append(self._context.transient, lane, part)
+
+    def _append(self, store: StoreClient, lane: int, entries: Batch) -> None:
+        self._use(store)
+        self._last_appends[store] = store.change(ToStore.APPEND, log_id(self._queue.id, lane), entries)
+
+    def confirm(self, receipt: Receipt, refused_tags: list[int] | tuple[()] = ()) -> None:
+        """Answers once the stores have all that was written so far, which is also what gives credit."""
+        for store, sequence in self._last_appends.items():
+            if sequence > store.safe_sequence:
+                return self._confirm_after(receipt, refused_tags, list(self._last_appends.items()))
+        return receipt.part_done(True, refused_tags)
+
+    def _confirm_after(
+        self, receipt: Receipt, refused_tags: list[int] | tuple[()], waits: list[tuple[StoreClient, int]]
+    ) -> None:
+        store, sequence = waits.pop()
+
+        def on_answer(safe: bool) -> None:
+            if safe and waits:
+                self._confirm_after(receipt, refused_tags, waits)
+            else:
+                receipt.part_done(safe, refused_tags)
+
+        store.when_safe(sequence, on_answer)
+
+    def settle(self, entries: Batch) -> None:
+        """Empties `entries`, for good."""
+        for lane, part in ((0, entries),) if self.single_lane else by_lane(entries):
+            for store in self.in_use:
+                if ranges := part.ranges(store.flag):
+                    store.change(ToStore.SETTLE, log_id(self._queue.id, lane), ranges)
+            part.drop()
+
+    def settle_range(self, store: StoreClient, lane: int, first: int, end: int) -> None:
+        store.change(ToStore.SETTLE, log_id(self._queue.id, lane), INDEX_RANGE.pack(first, end))
+
+    def record_returns(self, lane: int, entries: Batch) -> None:
+        counts = (entries.entry(position) for position in range(len(entries)))
+        if payload := b"".join(RETURN_COUNT.pack(entry.log_index, entry.returns) for entry in counts):
+            self._context.persistent.change(ToStore.RETURNS, log_id(self._queue.id, lane), payload)
+
+    def read(self, store: StoreClient, first: int, end: int, count_max: int = ALL) -> Future[Loaded]:
+        return store.read(log_id(self._queue.id, first >> LANE_SHIFT), first, end, count_max, READ_SIZE)
+
+    async def restore(self, entries: Batch) -> None:
+        """Gives bodies back to the front of a sorted batch of one lane, which may change meanwhile."""
+        front = entries.entry()
+        store = self.store_with(front.flags)
+        end = entries.entry(len(entries) - 1).log_index + 1
+        loaded, next_index = await self.read(store, front.log_index, end)
+        self.report_lost(entries.fill(loaded, store.flag, front.log_index, next_index))
+
+    async def scan(self, summary: LogSummary, visit: Callable[[Batch], None]) -> None:
+        """Shows all of a recovered log, a piece at a time."""
+        at = summary.log % 256 << LANE_SHIFT
+        while at < summary.end_index:
+            entries, at = await self.read(self._context.persistent, at, summary.end_index)
+            visit(entries)
+
+    def report_lost(self, count: int) -> None:
+        if count:
+            log.error("%s lost %d messages that were damaged on disk", self._queue, count)
+
+    async def sync(self) -> bool:
+        return self._context.persistent not in self.in_use or await self._context.persistent.sync()
+
+    def delete(self) -> None:
+        for store in self.in_use:
+            store.change(ToStore.DELETE, self._queue.id)
+        self.in_use = ()

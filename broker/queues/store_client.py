@@ -1,0 +1,122 @@
+"""A worker's end of its link to one message store. See `broker.ipc.store_protocol`."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+from broker.ipc.store_protocol import LOG_SUMMARY, READ_LIMITS, FromStore, RecordSink, ToStore
+from broker.native.batch import Batch
+from broker.scheduling import Future, spawn
+
+READS_MAX: Final = 8  # At once, so that thousands of queues do not all have a read on its way.
+
+
+class LogSummary(NamedTuple):
+    log: int
+    end_index: int
+    messages: int
+    size: int
+    body_size: int
+
+
+class Loaded(NamedTuple):
+    entries: Batch
+    next_index: int
+
+
+class StoreClient:
+    def __init__(self, flag: int) -> None:
+        self.flag = flag  # What marks an entry as being in this store.
+        self.failing = False
+        self.sequence = 0
+        self.safe_sequence = 0
+        self._sink: RecordSink | None = None
+        self._unsafe: deque[tuple[int, ToStore, int, Batch | bytes]] = deque()
+        self._waiters: deque[tuple[int, Callable[[bool], object]]] = deque()
+        self._questions: dict[int, tuple[tuple[Any, ...], Future[Any]]] = {}
+        self._question_numbers = itertools.count(1)
+        self._reads = 0
+        self._read_turns: deque[Future[None]] = deque()
+        self._outgoing = Batch()
+
+    def connect(self, sink: RecordSink) -> None:
+        """To a store that has just started, and may have missed anything that it did not call safe."""
+        self._sink = sink
+        self.failing = False
+        for change in self._unsafe:
+            self._send_change(*change)
+        for record, _ in self._questions.values():
+            sink.send(*record)
+
+    def change(self, operation: ToStore, subject: int, content: Batch | bytes = b"") -> int:
+        """Keeps `content`. Returns the change's sequence number."""
+        self.sequence += 1
+        self._unsafe.append((self.sequence, operation, subject, content))
+        self._send_change(self.sequence, operation, subject, content)
+        return self.sequence
+
+    def _send_change(self, sequence: int, operation: ToStore, subject: int, content: Batch | bytes) -> None:
+        if not self._sink:
+            return
+        if isinstance(content, bytes):
+            self._sink.send(operation, sequence, subject, 0, 0, content)
+        else:
+            content.copy_to(self._outgoing)
+            self._sink.send_entries(operation, sequence, subject, self._outgoing)
+
+    def when_safe(self, sequence: int, callback: Callable[[bool], object]) -> None:
+        """Calls back with False if the store begins to fail first."""
+        if sequence <= self.safe_sequence or self.failing:
+            callback(sequence <= self.safe_sequence)
+        else:
+            self._waiters.append((sequence, callback))
+
+    def sync(self) -> Future[bool]:
+        synced: Future[bool] = Future()
+        self.when_safe(self.change(ToStore.BARRIER, 0), synced.resolve)
+        return synced
+
+    def open(self, queue_id: int) -> Future[list[LogSummary]]:
+        return self._ask(ToStore.OPEN, queue_id)
+
+    def read(self, log: int, first: int, end: int, count_max: int, size_max: int) -> Future[Loaded]:
+        return spawn(self._read(log, first, end, READ_LIMITS.pack(count_max, size_max)))
+
+    async def _read(self, log: int, first: int, end: int, limits: bytes) -> Loaded:
+        if self._reads == READS_MAX:
+            self._read_turns.append(Future())
+            await self._read_turns[-1]
+        self._reads += 1
+        loaded: Loaded = await self._ask(ToStore.READ, log, first, end, limits)
+        self._reads -= 1
+        if self._read_turns:
+            self._read_turns.popleft().resolve(None)
+        return loaded
+
+    def _ask(self, operation: ToStore, *arguments: Any) -> Future[Any]:
+        number = next(self._question_numbers)
+        record: tuple[Any, ...] = (operation, number, *arguments)
+        answer: Future[Any] = Future()
+        self._questions[number] = (record, answer)
+        if self._sink:
+            self._sink.send(*record)
+        return answer
+
+    def on_record(self, operation: int, a: int, b: int, payload: bytes, entries: Batch, count: int) -> None:
+        """Takes `count` from the front of `entries`."""
+        if operation == FromStore.SAFE:
+            self.safe_sequence = a
+            while self._unsafe and self._unsafe[0][0] <= a:
+                self._unsafe.popleft()
+            while self._waiters and self._waiters[0][0] <= a:
+                self._waiters.popleft()[1](True)
+        elif operation == FromStore.LOADED:
+            self._questions.pop(a)[1].resolve(Loaded(entries.take(count), b))
+        elif operation == FromStore.OPENED:
+            self._questions.pop(a)[1].resolve([LogSummary(*one) for one in LOG_SUMMARY.iter_unpack(payload)])
+        else:
+            self.failing = operation == FromStore.FAILING
+            while self.failing and self._waiters:
+                sequence, callback = self._waiters.popleft()
+                callback(sequence <= self.safe_sequence)
