@@ -1,0 +1,1 @@
+"""Connections and channels, at the worker that holds the socket. Nothing here reads a clock."""

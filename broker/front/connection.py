@@ -1,0 +1,397 @@
+"""One client's connection: hands each event to its channel, in order, and sees the closing through."""
+
+import enum
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Final
+
+from pamqp import commands
+from pamqp.base import Frame as Method
+from pamqp.commands import Basic
+
+from broker.amqp import methods
+from broker.amqp.errors import AmqpError, ChannelError, CommandInvalid, InternalError, NotAllowed
+from broker.definitions.catalog import VhostCatalog
+from broker.definitions.passwords import is_password_of
+from broker.definitions.requests import DeleteExclusiveQueues
+from broker.front import faults, handshake
+from broker.front.channel import Channel, ChannelGone
+from broker.front.context import FrontContext
+from broker.front.flow import Flow, Parked
+from broker.front.heartbeats import Heartbeats
+from broker.front.transport import Transport, TransportError
+from broker.native import poller
+from broker.native.batch import Batch
+from broker.native.client import ACK, MULTIPLE, ClientSocket, Fault, ScanMode
+from broker.native.poller import METHOD, PUBLISH, SETTLE, Handler
+from broker.scheduling import Future, Timer, spawn
+
+log = logging.getLogger("leveret.connection")
+
+CLOSE_OK_WAIT_S: Final = 3.0
+LINGER_S: Final = 30.0  # For a slow client to read what was sent before the end.
+
+
+class Phase(enum.IntEnum):
+    STARTING = 0
+    OPEN = 1
+    CLOSING = 2  # Its channels are released, and a close or a close-ok is still to pass.
+    HUNG_UP = 3  # Nothing more is read or written.
+    GONE = 4
+
+
+class Connection:
+    __slots__ = (
+        *("context", "id", "socket", "transport", "flow", "channels", "phase", "expected", "connected_at_ms"),
+        *("user", "vhost", "mechanism", "client_properties", "capabilities", "expects_live_prefetch"),
+        *("heartbeat", "frame_max", "channel_max", "owns_queues", "_timer", "_when_idle", "_released"),
+    )
+
+    def __init__(
+        self, context: FrontContext, transport: Transport, open_socket: Callable[[Handler], ClientSocket]
+    ) -> None:
+        self.context, self.transport = context, transport
+        self.id = next(context.ids)
+        self.socket = open_socket(self.on_event)
+        self.flow = Flow(self)
+        self.channels: dict[int, Channel] = {}
+        self.phase = Phase.STARTING
+        self.expected: type[Method] | None = None
+        self.connected_at_ms = context.scheduler.unix_ms
+        self.user = self.mechanism = ""
+        self.vhost: VhostCatalog | None = None
+        self.client_properties = b""
+        self.capabilities: tuple[str, ...] = ()
+        self.expects_live_prefetch = self.owns_queues = False
+        self.heartbeat = self.frame_max = self.channel_max = 0
+        self._timer: Timer | None = None
+        self._when_idle: Callable[[], object] | None = None
+        self._released: Future[None] | None = None
+        self.socket.set_limits(handshake.FRAME_SIZE_BEFORE_TUNING, 0)
+        self.socket.set_filtered(transport.is_filtered)
+        settings = context.settings
+        self._await_handshake(settings.ssl_handshake_timeout if transport.tls else settings.handshake_timeout)
+        context.connections[self.id] = self
+        context.on_connections_changed()
+
+    @property
+    def name(self) -> str:
+        return f"{self.transport.peer} -> {self.transport.local}"
+
+    def __str__(self) -> str:
+        who = f", vhost: '{self.vhost.name}', user: '{self.user}'" if self.vhost else ""
+        return f"connection ({self.name}{who})"
+
+    @property
+    def is_writable(self) -> bool:
+        return self.phase < Phase.HUNG_UP
+
+    def can(self, capability: str) -> bool:
+        return capability in self.capabilities
+
+    def send(self, method: type[Method], channel: int = 0, **fields: Any) -> None:
+        if self.is_writable:
+            frame = methods.encode(channel, method, **fields)
+            self.socket.write(frame)
+            self.flow.note_replies(len(frame))
+
+    def set_timer(self, delay_s: float | None, callback: Callable[[], object] = lambda: None) -> None:
+        """A connection needs one at a time: for the handshake, for heartbeats, or for the closing."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if delay_s is None else self.context.scheduler.later(delay_s, callback)
+
+    def _await_handshake(self, timeout_ms: int) -> None:
+        self.set_timer(timeout_ms / 1000, lambda: self.abort(f"handshake_timeout after {timeout_ms} ms"))
+
+    def opened(self) -> None:
+        if self.phase != Phase.STARTING:
+            return
+        self.phase = Phase.OPEN
+        self.socket.set_mode(ScanMode.OPEN)
+        self.socket.hold_large_publishes(bool(self.context.alarms))
+        self.set_timer(None)
+        if self.heartbeat:
+            Heartbeats(self)
+        self.send(commands.Connection.OpenOk)
+        self.context.counters.connections_opened += 1
+        log.info("%s is open", self)
+
+    # Events
+
+    def on_event(self, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
+        if kind > METHOD and kind != poller.FAULT:
+            return self._on_socket_event(kind, payload)
+        messages, flow = self.socket.published, self.flow
+        if a in flow.parked and not flow.may_overtake(a, kind):
+            return flow.park(
+                a, Parked(kind, b, c, d, count, payload, messages.take(count) if count else None)
+            )
+        if count and self.context.alarms and self.phase == Phase.OPEN:
+            flow.park(a, Parked(kind, b, c, d, count, payload, messages.take(count)))
+            return flow.block(a)
+        return self._act(kind, a, b, c, d, count, payload, messages)
+
+    def _act(
+        self, kind: int, number: int, b: int, c: int, d: int, count: int, payload: bytes, messages: Batch
+    ) -> None:
+        channel = self.channels.get(number)
+        try:
+            if kind == METHOD:
+                self._on_method(number, channel, payload)
+            elif kind == poller.FAULT:
+                self._on_fault(number, Fault(b), c, d)
+            elif not channel or channel.released:
+                messages.drop(count)
+                if not channel:
+                    raise ChannelError("expected 'channel.open'")
+            elif kind == PUBLISH:
+                channel.publisher.publish(messages, count, b)
+            else:
+                channel.consumers.on_settle(b, c, d)
+        except Exception as error:
+            settle = Basic.Ack if d & ~MULTIPLE == ACK else Basic.Nack
+            index = {METHOD: int.from_bytes(payload[:4]), SETTLE: settle.index}.get(kind, Basic.Publish.index)
+            self._refuse(error, number, index)
+
+    def _refuse(self, error: Exception, number: int, method_index: int) -> None:
+        if isinstance(error, ChannelGone):
+            return
+        if not isinstance(error, AmqpError):
+            log.error("%s met a fault in Leveret", self, exc_info=error)
+            error = InternalError("see the broker's log")
+        if (channel := self.channels.get(number)) and not error.closes_connection:
+            channel.fail(error, method_index)
+        else:
+            self.close(error, method_index)
+
+    def _on_fault(self, number: int, fault: Fault, first: int, second: int) -> None:
+        error = faults.error_for(fault, number, first, second)
+        if fault == Fault.BODY_TOO_LARGE:
+            raise error
+        self.close(error)
+        if fault in faults.FRAMING_LOST:
+            self.hang_up()
+
+    def _on_socket_event(self, kind: int, payload: bytes) -> None:
+        if kind == poller.DRAINED:
+            self._on_drained()
+        elif kind == poller.FILTER_IN:
+            self._unwrap(payload)
+        elif kind == poller.FILTER_OUT:
+            self.transport.send(self.socket, payload)
+        elif kind == poller.PROTOCOL_HEADER:
+            if self.transport.tls:
+                self._await_handshake(self.context.settings.handshake_timeout)
+            handshake.on_protocol_header(self, payload)
+        elif kind == poller.LARGE_PUBLISH:
+            self.flow.block(None)
+            self.on_alarms()  # The alarm may have ended earlier in this turn.
+        elif kind == poller.CLOSED or self.flow.told_blocked:
+            self._on_client_gone()
+
+    def _unwrap(self, data: bytes) -> None:
+        try:
+            if self.is_writable:
+                self.transport.receive(self.socket, data)
+        except TransportError as error:
+            self.abort(str(error))
+
+    def _on_method(self, number: int, channel: Channel | None, payload: bytes) -> None:
+        if not self.is_writable:
+            return
+        method = methods.decode(payload)
+        if not number:
+            self._on_connection_method(method)
+        elif self.phase == Phase.STARTING:
+            raise ChannelError(f"unexpected '{methods.label(method)}' before the connection is open")
+        elif self.phase != Phase.OPEN:
+            return
+        elif isinstance(method, commands.Channel.Close | commands.Channel.CloseOk):
+            self._run(self._close_channel(number, channel, method), number, method)
+        elif not channel:
+            self._run(self._open_channel(number, method), number, method)
+        elif isinstance(method, commands.Channel.Open) and not channel.released:
+            raise ChannelError("second 'channel.open' seen")
+        elif not channel.released:
+            self._run(channel.handle(method), number, method)
+
+    def _on_connection_method(self, method: Method) -> None:
+        if isinstance(method, commands.Connection.Close):
+            self._once_idle(lambda: self.release().then(self._answer_close))
+        elif self.phase == Phase.CLOSING:
+            if isinstance(method, commands.Connection.CloseOk):
+                self.hang_up()
+        elif self.phase == Phase.STARTING:
+            self._run(handshake.on_method(self, method), 0, method)
+        elif isinstance(method, commands.Connection.UpdateSecret):
+            self._update_secret(method)
+        else:
+            raise CommandInvalid(f"unexpected method '{methods.label(method)}' on channel 0")
+
+    def _update_secret(self, method: Any) -> None:
+        if not is_password_of(self.context.switchboard.catalog.users.get(self.user), method.new_secret):
+            raise NotAllowed("New secret was refused by one of the backends")
+        self.send(commands.Connection.UpdateSecretOk)
+
+    # Waiting
+
+    def _run(self, handler: Coroutine[Future[Any], None, None], number: int, method: Method) -> None:
+        """The channel's later events wait until the handler is done."""
+        outcome = spawn(handler, Exception)
+        waits = not outcome.done
+        if waits:
+            self.flow.parked.setdefault(number, deque())
+
+        def on_done() -> None:
+            if outcome.error:
+                self._refuse(outcome.error, number, method.index)
+            if waits:
+                self.context.scheduler.soon(lambda: self._resume(number))
+
+        outcome.then(on_done)
+
+    def _resume(self, number: int, *, despite_alarms: bool = False) -> None:
+        flow = self.flow
+        waiting = flow.parked.pop(number, None)
+        while waiting and self.phase <= Phase.OPEN:
+            if number in flow.parked or (waiting[0].messages and self.context.alarms and not despite_alarms):
+                by_alarm, flow.parked[number] = number not in flow.parked, waiting
+                if by_alarm:
+                    flow.block(number)
+                break
+            event = waiting.popleft()
+            flow.unparked(event)
+            self._act(event.kind, number, *event[1:6], event.messages or self.socket.published)
+        if self._when_idle and not flow.parked:
+            self._once_idle(self._when_idle)
+
+    def _once_idle(self, callback: Callable[[], object]) -> None:
+        """What a client sent before it closed is acted on first."""
+        self._when_idle = callback if self.flow.parked else None
+        if not self._when_idle:
+            callback()
+
+    def on_alarms(self) -> None:
+        if self.phase == Phase.OPEN:
+            self.socket.hold_large_publishes(bool(self.context.alarms))
+            for number in () if self.context.alarms else self.flow.unblock():
+                self._resume(number)
+
+    # Channels
+
+    async def _open_channel(self, number: int, method: Method) -> None:
+        if not isinstance(method, commands.Channel.Open):
+            raise ChannelError("expected 'channel.open'")
+        if number > self.channel_max:
+            raise NotAllowed(
+                f"channel number {number} is above the negotiated channel_max ({self.channel_max})"
+            )
+        channel = self.channels[number] = Channel(self, number)
+        self.context.counters.channels_opened += 1
+        user = self.context.switchboard.catalog.users.get(self.user)
+        if user and (limit := user.limits.get("max-channels", -1)) >= 0:
+            *_, channels = await channel.wait(self.context.count_usage(channel.vhost.name, self.user))
+            if channels > limit:
+                raise NotAllowed(
+                    f"number of channels opened for user '{self.user}' has reached "
+                    f"the maximum allowed user limit of ({limit})"
+                )
+        channel.send(commands.Channel.OpenOk)
+
+    async def _close_channel(self, number: int, channel: Channel | None, method: Method) -> None:
+        asked_by_client = isinstance(method, commands.Channel.Close)
+        # If both sides close at once, each answers the other, and the client's answer finds nothing.
+        if channel and (asked_by_client or channel.released):
+            await channel.finish()
+            self._drop_channel(number)
+        if asked_by_client and self.phase == Phase.OPEN:
+            self.send(commands.Channel.CloseOk, number)
+
+    def _drop_channel(self, number: int) -> None:
+        if channel := self.channels.pop(number, None):
+            self.context.counters.channels_closed += 1
+            self.context.past_publishes.add(channel.publisher.counters)
+
+    # Closing
+
+    def release(self) -> Future[None]:
+        """Lets go of channels and exclusive queues. Resolves once other clients can see that."""
+        if not self._released:
+            was_open, self.phase = self.phase == Phase.OPEN, max(self.phase, Phase.CLOSING)
+            self.context.counters.connections_closed += was_open
+            self.socket.set_mode(ScanMode.CLOSING)
+            self.flow.stop()
+            self._released = spawn(self._release_all())
+        return self._released
+
+    async def _release_all(self) -> None:
+        finishing = [spawn(channel.finish()) for channel in self.channels.values()]
+        for number in list(self.channels):
+            self._drop_channel(number)
+        if self.owns_queues:
+            finishing.append(self.context.amend(DeleteExclusiveQueues(self.id)))
+        for finished in finishing:
+            try:
+                await finished
+            except AmqpError as error:
+                log.warning("the exclusive queues of %s could not be deleted: %s", self, error)
+
+    def _answer_close(self) -> None:
+        if self.is_writable:
+            log.info("%s is closed by the client", self)
+            self.send(commands.Connection.CloseOk)
+            self.hang_up()
+
+    def close(self, error: AmqpError, method_index: int = 0) -> None:
+        if self.phase > Phase.OPEN:
+            return
+        log.warning("%s is closed: %s", self, error.reply_text)
+        self.release()
+        self.socket.write(methods.encode_close(0, error, method_index))
+        self.set_timer(CLOSE_OK_WAIT_S, self.hang_up)
+
+    def hang_up(self) -> None:
+        """Closing the socket at once would send a reset, which can destroy what it has yet to read."""
+        if self.is_writable:
+            self.release()
+            self.phase = Phase.HUNG_UP
+            self.socket.watch_drain(0)
+            self.set_timer(LINGER_S, self.destroy)
+
+    def _on_drained(self) -> None:
+        if self.is_writable:
+            return self.flow.on_drained()
+        if self.socket.backlog:
+            return self.socket.watch_drain(0)
+        self.transport.say_goodbye(self.socket)
+        self.socket.finish()
+        return self.set_timer(CLOSE_OK_WAIT_S, self.destroy)
+
+    def _on_client_gone(self) -> None:
+        if self.flow.acks_overtook:
+            # It acked on the strength of these publishes, so they must not be dropped.
+            for number in list(self.flow.held_by_alarm):
+                self._resume(number, despite_alarms=True)
+        reason = "client unexpectedly closed TCP connection" if self.phase == Phase.OPEN else None
+        if self.flow.told_blocked:
+            self.abort(reason)
+        else:
+            self._once_idle(lambda: self.abort(reason if self.phase == Phase.OPEN else None))
+
+    def abort(self, reason: str | None) -> None:
+        # A load balancer's check connects and says nothing, which is not worth a line.
+        if reason and self.phase != Phase.GONE and self.socket.traffic().bytes_in:
+            log.warning("%s is closed: %s", self, reason)
+        self.destroy()
+
+    def destroy(self) -> None:
+        if self.phase == Phase.GONE:
+            return
+        self.release()
+        self.phase = Phase.GONE
+        self.set_timer(None)
+        self.socket.close()
+        del self.context.connections[self.id]
+        self.context.on_connections_changed()

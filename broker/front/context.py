@@ -1,0 +1,44 @@
+"""What all the connections of one worker share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Final
+
+from broker.config.settings import Settings
+from broker.definitions.requests import Amendment
+from broker.front.switchboard import Switchboard
+from broker.queues.host import QueueHost
+from broker.reports import FrontCounters, PublishCounters
+from broker.scheduling import Future, Scheduler
+
+if TYPE_CHECKING:
+    from broker.front.connection import Connection
+
+# Ids of connections and consumers have the serial number of the process that made them above these
+# bits, so they are unique in the node, also across restarts of a worker.
+LOCAL_ID_BITS: Final = 40
+
+
+@dataclass
+class FrontContext:
+    settings: Settings
+    node_name: str
+    worker: int
+    ids: Iterator[int]
+    scheduler: Scheduler
+    switchboard: Switchboard
+    host: QueueHost
+    # Resolves once the change is in force in every worker. Fails with an AmqpError.
+    amend: Callable[[Amendment], Future[None]]
+    # Over all workers: a vhost's connections, and a user's connections and channels.
+    count_usage: Callable[[str, str], Future[tuple[int, int, int]]]
+    on_connections_changed: Callable[[], None] = lambda: None
+    connections: dict[int, "Connection"] = field(default_factory=dict)
+    alarms: tuple[str, ...] = ()  # "memory", "disk"
+    counters: FrontCounters = field(default_factory=FrontCounters)
+    past_publishes: PublishCounters = field(default_factory=PublishCounters)  # Of closed channels.
+
+    @property
+    def cluster_name(self) -> str:
+        parameter = self.switchboard.catalog.global_parameters.get("cluster_name")
+        return str(parameter.value) if parameter else self.settings.cluster_name or self.node_name

@@ -1,0 +1,162 @@
+"""One connection's flow control: when it is read, what waits meanwhile, and when consumers get credit."""
+
+from collections import deque
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from pamqp import commands
+
+from broker.native.batch import Batch
+from broker.native.poller import PUBLISH, SETTLE
+
+if TYPE_CHECKING:
+    from broker.front.connection import Connection
+    from broker.front.subscription import Subscription
+
+PUBLISH_CREDIT: Final = 4 << 20  # Bytes that queues and stores have yet to answer for.
+PARKED_SIZE_MAX: Final = 512 << 10
+PARKED_EVENT_SIZE: Final = 200
+# Consumers get credit while the socket has less than this to send.
+SEND_BACKLOG_FOR_CREDIT: Final = 1 << 20
+# Replies and returns need no credit, so a client that reads none of them is itself not read.
+UNREAD_REPLIES_MAX: Final = 8 << 20
+FLOW_SHOWN_S: Final = 1.0
+
+
+class Parked(NamedTuple):
+    kind: int
+    b: int
+    c: int
+    d: int
+    count_: int
+    payload: bytes
+    messages: Batch | None
+
+    @property
+    def size(self) -> int:
+        return PARKED_EVENT_SIZE + (self.b if self.kind == PUBLISH else len(self.payload))
+
+
+class Flow:
+    __slots__ = (
+        *("parked", "held_by_alarm", "told_blocked", "acks_overtook", "paused"),
+        *("_connection", "_in_flight", "_parked_size", "_reasons", "_owing", "_flow_until_s", "_reply_size"),
+    )
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+        # A channel is in here while it waits, with what has come for it since.
+        self.parked: dict[int, deque[Parked]] = {}
+        # Those that wait for an alarm to end, and whether only publishes wait behind it.
+        self.held_by_alarm: dict[int, bool] = {}
+        self.told_blocked = False
+        self.acks_overtook = False
+        self.paused = False
+        self._in_flight = 0
+        self._parked_size = 0
+        self._reply_size = 0
+        self._reasons: set[str] = set()
+        self._owing: dict[Subscription, None] = {}
+        self._flow_until_s = 0.0
+
+    @property
+    def state(self) -> str:
+        context = self._connection.context
+        if context.alarms:
+            return "blocked" if self.told_blocked else "blocking"
+        return (
+            "flow"
+            if "credit" in self._reasons or context.scheduler.elapsed_s < self._flow_until_s
+            else "running"
+        )
+
+    def _pause(self, reason: str, paused: bool) -> None:
+        (self._reasons.add if paused else self._reasons.discard)(reason)
+        if self._connection.is_writable and (self.paused or self._reasons):
+            self.paused = bool(self._reasons)
+            self._connection.socket.pause(self.paused)
+
+    # Publishers
+
+    def charge(self, size: int) -> None:
+        self._in_flight += size
+        if self._in_flight > PUBLISH_CREDIT:
+            self._pause("credit", True)
+
+    def refund(self, size: int) -> None:
+        self._in_flight -= size
+        if self.paused and self._in_flight <= PUBLISH_CREDIT * 3 // 4 and "credit" in self._reasons:
+            self._flow_until_s = self._connection.context.scheduler.elapsed_s + FLOW_SHOWN_S
+            self._pause("credit", False)
+
+    def park(self, channel: int, event: Parked) -> None:
+        self.parked.setdefault(channel, deque()).append(event)
+        if event.kind != PUBLISH and channel in self.held_by_alarm:
+            self.held_by_alarm[channel] = False
+        self._parked_size += event.size
+        if self._parked_size > PARKED_SIZE_MAX:
+            self._pause("parked", True)
+
+    def unparked(self, event: Parked) -> None:
+        self._parked_size -= event.size
+        if self.paused and self._parked_size <= PARKED_SIZE_MAX // 2:
+            self._pause("parked", False)
+
+    def may_overtake(self, channel: int, kind: int) -> bool:
+        """Acks pass publishes that an alarm holds, since acks are what ends an alarm."""
+        found = self._connection.channels.get(channel)
+        if kind != SETTLE or not self.held_by_alarm.get(channel) or not found or found.publisher.transaction:
+            return False
+        self.acks_overtook = True
+        return True
+
+    def block(self, channel: int | None) -> None:
+        """For a publish under an alarm. Without a channel it is a large one, which stays unread."""
+        if channel is None:
+            self._pause("large", True)
+        else:
+            self.held_by_alarm[channel] = all(event.kind == PUBLISH for event in self.parked[channel])
+        if not self.told_blocked and self._connection.can("connection.blocked"):
+            reason = " & ".join(f"low on {alarm}" for alarm in self._connection.context.alarms)
+            self._connection.send(commands.Connection.Blocked, reason=reason)
+        self.told_blocked = True
+
+    def unblock(self) -> list[int]:
+        """Returns the channels that may go on."""
+        if self.told_blocked and self._connection.can("connection.blocked"):
+            self._connection.send(commands.Connection.Unblocked)
+        self.told_blocked = self.acks_overtook = False
+        self._pause("large", False)
+        channels, self.held_by_alarm = list(self.held_by_alarm), {}
+        return channels
+
+    # Consumers
+
+    def credit_when_drained(self, subscription: "Subscription") -> None:
+        self._owing[subscription] = None
+        self._connection.socket.watch_drain(SEND_BACKLOG_FOR_CREDIT)
+
+    def note_replies(self, size: int) -> None:
+        """Counts what was written that needs no credit, since the socket last drained."""
+        self._reply_size += size
+        if self._reply_size > SEND_BACKLOG_FOR_CREDIT:
+            self._connection.socket.watch_drain(SEND_BACKLOG_FOR_CREDIT)
+            if self._reply_size > UNREAD_REPLIES_MAX:
+                self._pause("unread", True)
+
+    def on_drained(self) -> None:
+        self._reply_size = 0
+        if self.paused:
+            self._pause("unread", False)
+        owing, self._owing = self._owing, {}
+        for subscription in owing:
+            subscription.give_credit()
+
+    def stop(self) -> None:
+        """The connection is closing: it must be read to see that through, and nothing parked matters."""
+        self.parked.clear()
+        self.held_by_alarm.clear()
+        self._owing.clear()
+        self._reasons.clear()
+        self._in_flight = -(2**62)
+        self.paused = False
+        self._connection.socket.pause(False)

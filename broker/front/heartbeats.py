@@ -1,0 +1,39 @@
+"""Keeps a quiet connection alive, and notices a dead one."""
+
+from typing import TYPE_CHECKING, Final
+
+from broker.amqp.methods import HEARTBEAT
+
+if TYPE_CHECKING:
+    from broker.front.connection import Connection
+
+SILENT_CHECKS_MAX: Final = 4  # Two checks to an interval, and two intervals of silence.
+
+
+class Heartbeats:
+    __slots__ = ("_bytes_in", "_bytes_out", "_connection", "_silent_checks")
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+        self._bytes_in = self._bytes_out = self._silent_checks = 0
+        connection.set_timer(connection.heartbeat / 2, self._check)
+
+    def _check(self) -> None:
+        connection = self._connection
+        traffic = connection.socket.traffic()
+        # Silence proves nothing while we are the ones who do not read, unless it does not read either.
+        excused = connection.flow.paused and (
+            traffic.bytes_out > self._bytes_out or not connection.socket.backlog
+        )
+        self._silent_checks = 0 if traffic.bytes_in > self._bytes_in or excused else self._silent_checks + 1
+        if self._silent_checks >= SILENT_CHECKS_MAX:
+            return connection.abort(f"missed heartbeats from client, timeout: {connection.heartbeat}s")
+        self._bytes_in, idle, self._bytes_out = (
+            traffic.bytes_in,
+            traffic.bytes_out == self._bytes_out,
+            traffic.bytes_out,
+        )
+        if idle and not connection.socket.backlog:
+            connection.socket.write(HEARTBEAT)
+            self._bytes_out += len(HEARTBEAT)
+        return connection.set_timer(connection.heartbeat / 2, self._check)

@@ -1,0 +1,188 @@
+"""A channel's publishes: checks, routing, returns, credit and confirms."""
+
+import struct
+from typing import TYPE_CHECKING, Final
+
+from pamqp.commands import Basic
+
+from broker.amqp import tables
+from broker.amqp.errors import AccessRefused, PreconditionFailed, Unimplemented
+from broker.amqp.properties import Properties
+from broker.definitions import access
+from broker.definitions.queue_settings import TTL_MS_MAX
+from broker.front import tracing
+from broker.front.confirms import Confirms, Run
+from broker.front.switchboard import Target, routing_keys
+from broker.native import batch
+from broker.native.batch import Batch, Envelope
+from broker.reports import PublishCounters
+
+if TYPE_CHECKING:
+    from broker.front.channel import Channel
+    from broker.front.transaction import Transaction
+
+# A message with any of these is looked at by itself, whatever is remembered of its route.
+NEEDS_A_LOOK: Final = (
+    batch.IMMEDIATE | batch.USER_ID | batch.MORE_KEYS | batch.DIRECT_REPLY | batch.ODD_EXPIRATION
+)
+# Without confirms, the queues are asked for a receipt only after this many bytes.
+BILLED_AFTER_SIZE: Final = 256 << 10
+_RETURN: Final = struct.pack(">IH", Basic.Return.index, 312) + tables.short_string(b"NO_ROUTE")
+_looked_at: Final = Batch()
+
+
+class Publisher:
+    __slots__ = (
+        *("confirms", "counters", "transaction", "reply_address"),
+        *("_channel", "_flow", "_switchboard", "_scope", "_next_tag", "_unbilled_size", "_unbilled_targets"),
+    )
+
+    def __init__(self, channel: "Channel") -> None:
+        self._channel = channel
+        self._flow = channel.connection.flow
+        self._switchboard = channel.context.switchboard
+        self._scope = self._switchboard.scope(channel.vhost.name, channel.user)
+        self.counters: PublishCounters = PublishCounters()
+        self.confirms: Confirms | None = None
+        self.transaction: Transaction | None = None
+        self.reply_address: str | None = None
+        self._next_tag = 1
+        self._unbilled_size = 0
+        self._unbilled_targets: set[Target] = set()
+
+    def select_confirms(self) -> None:
+        if not self.confirms:
+            channel = self._channel
+            self.confirms = Confirms(channel.number, channel.write, channel.context.scheduler, self.counters)
+            self._next_tag = 1
+
+    def publish(self, messages: Batch, count: int, size: int) -> None:
+        """Takes `count` from the front of `messages`, even if it raises."""
+        first = self._next_tag
+        placed = self._switchboard.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK)
+        self._next_tag = first + placed
+        if placed == count:
+            return self._send(first, size)
+        messages.move_to(_looked_at, count - placed)
+        try:
+            self._place_all(_looked_at)
+        finally:
+            self._send(first, size - _looked_at.drop())
+        return self._switchboard.trim()
+
+    def _place_all(self, messages: Batch) -> None:
+        cache = self._switchboard.cache
+        while messages:
+            self._place_one(messages)
+            self._next_tag += 1
+            self._next_tag += cache.scatter(self._scope, messages, batch.ALL, self._next_tag, NEEDS_A_LOOK)
+
+    def _place_one(self, messages: Batch) -> None:
+        vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
+        if envelope.flags & batch.IMMEDIATE:
+            raise Unimplemented("immediate=true")
+        name = tables.to_text(envelope.exchange)
+        access.require(vhost, user, "write", "exchange", name)
+        exchange = vhost.exchange(name)
+        if exchange.internal:
+            raise AccessRefused(f"cannot publish to internal {exchange}")
+        keys = routing_keys(envelope)
+        if vhost.topic_permissions:
+            for key in keys:
+                access.require_topic(vhost, user, "write", exchange, tables.to_text(key))
+        if envelope.flags & NEEDS_A_LOOK:
+            envelope = self._check_properties(messages, envelope)
+        queues, remember = self._switchboard.route(vhost, name, envelope, keys)
+        if vhost.record.tracing:
+            tracing.trace_publish(self._channel, messages, keys, queues)
+        remember = remember and len(keys) == 1 and not vhost.record.tracing
+        self._switchboard.place(self._scope, messages, self._next_tag, exchange, queues, remember)
+
+    def _check_properties(self, messages: Batch, envelope: Envelope) -> Envelope:
+        properties, flags, changed = Properties(envelope.properties), envelope.flags, False
+        if flags & batch.USER_ID:
+            self._check_user_id(tables.to_text(properties.values["user_id"]))
+        if flags & batch.ODD_EXPIRATION:
+            raise PreconditionFailed(
+                f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
+                f"it must be a whole number of milliseconds from 0 to {TTL_MS_MAX}"
+            )
+        if flags & batch.DIRECT_REPLY:
+            if not self.reply_address:
+                raise PreconditionFailed("fast reply consumer does not exist")
+            properties.values["reply_to"], changed = self.reply_address.encode(), True
+        if flags & batch.MORE_KEYS and "BCC" in (headers := properties.headers()):
+            del headers["BCC"]
+            properties.set_headers(headers)
+            changed = True
+        if not changed:
+            return envelope
+        messages.rewrite(0, envelope.exchange, envelope.key, properties.encode())
+        return messages.envelope()
+
+    def _check_user_id(self, claimed: str) -> None:
+        name = self._channel.user
+        user = self._switchboard.catalog.users.get(name)
+        if claimed != name and not (user and "impersonator" in user.tags):
+            raise PreconditionFailed(
+                f"user_id property set to '{claimed}' but authenticated user was '{name}'"
+            )
+
+    def _send(self, first: int, size: int) -> None:
+        """Empties the outboxes that this run filled."""
+        targets, touched = self._switchboard.targets, self._switchboard.cache.take_touched()
+        counters = self.counters
+        counters.published += self._next_tag - first
+        counters.size += size
+        run = None
+        if self.confirms:
+            run = self._charge(first, size, len(touched))
+            if touched:
+                self.confirms.runs.append(run)
+        elif self.transaction:
+            return self.transaction.hold([targets[number] for number in touched], size)
+        for number in touched:
+            target = targets[number]
+            if target.link:
+                target.link.enqueue(target.queue_id, target.outbox, run)
+                if not run:
+                    self._unbilled_targets.add(target)
+            else:
+                self.return_or_drop(target.outbox)
+                if run:
+                    run.part_done(True)
+        if not run:
+            self._unbilled_size += size
+            if self._unbilled_size > BILLED_AFTER_SIZE:
+                self._bill()
+        return None
+
+    def _charge(self, first: int, size: int, parts: int) -> Run:
+        if parts:
+            self._flow.charge(size)
+        return Run(first, self._next_tag, size, parts, self._on_done)
+
+    def _bill(self) -> None:
+        run = self._charge(self._next_tag, self._unbilled_size, len(self._unbilled_targets))
+        for target in self._unbilled_targets:
+            assert target.link
+            target.link.enqueue(target.queue_id, target.outbox, run)
+        self._unbilled_size = 0
+        self._unbilled_targets.clear()
+
+    def _on_done(self, run: Run) -> None:
+        self._flow.refund(run.size)
+        if self.confirms:
+            self.confirms.note_done()
+
+    def return_or_drop(self, unroutable: Batch) -> None:
+        """Empties `unroutable`."""
+        returned = Batch()
+        unroutable.move_flagged(returned, batch.MANDATORY)
+        if unroutable:
+            self.counters.last_unroutable = unroutable.envelope()[:2]
+            self.counters.dropped += len(unroutable)
+            unroutable.drop()
+        self.counters.returned += len(returned)
+        for _ in range(len(returned)):
+            self._channel.write_content(_RETURN, b"", returned)

@@ -1,0 +1,111 @@
+"""Joins routing to links: where messages go, remembered until a definition changes."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from broker.amqp import tables
+from broker.amqp.errors import PreconditionFailed
+from broker.amqp.properties import Properties
+from broker.definitions.catalog import Catalog, VhostCatalog
+from broker.definitions.records import Change, Exchange, Queue
+from broker.native.batch import MORE_KEYS, Batch, Envelope
+from broker.native.routes import RouteCache, Tally
+from broker.queues.links import QueueLink, Receipt
+from broker.routing.router import Route, Router
+
+# Beyond one for each declared queue. These are direct reply-to addresses, which nothing else clears.
+SPARE_TARGETS_MAX: Final = 10_000
+
+
+class Target:
+    """A queue as its publishers see it. The outbox is empty between runs."""
+
+    __slots__ = ("link", "number", "outbox", "queue_id")
+
+    def __init__(self, queue_id: int, link: QueueLink | None, cache: RouteCache) -> None:
+        self.queue_id = queue_id
+        self.link = link  # None: the target of what is unroutable.
+        self.outbox = Batch()
+        self.number = cache.add_outbox(self.outbox)
+
+
+def routing_keys(envelope: Envelope) -> list[bytes]:
+    keys = [envelope.key]
+    if envelope.flags & MORE_KEYS:
+        headers = Properties(envelope.properties).headers()
+        for name in filter(headers.__contains__, ("CC", "BCC")):
+            if headers[name].type != "A":
+                raise PreconditionFailed(f"invalid message: the {name} header must be an array of strings")
+            keys += [tables.to_bytes(item.value) for item in headers[name].value if item.type == "S"]
+    return keys
+
+
+class Switchboard:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.links: dict[int | None, QueueLink] = {}  # By the owner that they lead to.
+        self.cache = RouteCache()
+        self.targets: list[Target] = []  # By number.
+        self.tallies: dict[tuple[str, str], Tally] = {}  # By vhost and exchange.
+        self._router = Router()
+        self._by_queue_id: dict[int, Target] = {}
+        self._scopes: dict[tuple[str, str], int] = {}
+        self._forget()
+
+    def apply(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            self._router.note(change, self.catalog.apply(change))
+            if change.removed and isinstance(change.record, Exchange):
+                self.tallies.pop((change.record.vhost, change.record.name), None)
+        self._forget()
+
+    def _forget(self) -> None:
+        if len(self.targets) != 1 or self.cache.remembers:
+            self.cache.forget()
+            self._by_queue_id.clear()
+            self.targets[:] = [Target(0, None, self.cache)]
+
+    def trim(self) -> None:
+        """Call this only between runs."""
+        if len(self.targets) > len(self.catalog.queues_by_id) + SPARE_TARGETS_MAX:
+            self._forget()
+
+    def scope(self, vhost: str, user: str) -> int:
+        """A remembered route includes the permission to use it, so it holds for one user only."""
+        return self._scopes.setdefault((vhost, user), len(self._scopes))
+
+    def link_to(self, queue: Queue) -> QueueLink:
+        return self.links[queue.owner]
+
+    def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
+        route = self._router.route(vhost, exchange, keys, lambda: Properties(envelope.properties).headers())
+        if all(queue.owner in self.links for queue in route.queues):
+            return route
+        return Route([queue for queue in route.queues if queue.owner in self.links], route.by_key_alone)
+
+    def resolve(self, vhost: str, exchange: str, envelope: Envelope) -> list[Queue] | None:
+        found = self.catalog.vhosts.get(vhost)
+        if not found or exchange not in found.exchanges:
+            return None
+        return self.route(found, exchange, envelope, routing_keys(envelope)).queues
+
+    def place(
+        self, scope: int, messages: Batch, tag: int, exchange: Exchange, queues: list[Queue], remember: bool
+    ) -> None:
+        """Puts the first message in the outboxes of these queues."""
+        name = (exchange.vhost, exchange.name)
+        tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally())
+        numbers = [(self._by_queue_id.get(queue.id) or self._add_target(queue)).number for queue in queues]
+        self.cache.place(scope, messages, tag, numbers, tally, remember)
+
+    def _add_target(self, queue: Queue) -> Target:
+        target = self._by_queue_id[queue.id] = Target(queue.id, self.link_to(queue), self.cache)
+        self.targets.append(target)
+        return target
+
+    def send(self, messages: Batch, queues: Sequence[Queue], receipt: Receipt | None = None) -> None:
+        """For the broker's own messages, which need no permission and leave `messages` as it is."""
+        for queue in queues:
+            copies = Batch()
+            messages.copy_to(copies)
+            self.link_to(queue).enqueue(queue.id, copies, receipt)

@@ -1,0 +1,58 @@
+"""The firehose: copies of what a traced vhost takes and delivers, sent to amq.rabbitmq.trace."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from broker.amqp import tables
+from broker.amqp.properties import Properties
+from broker.definitions.accounts import TRACE_EXCHANGE
+from broker.definitions.records import Queue
+from broker.native.batch import REDELIVERED, Batch
+
+if TYPE_CHECKING:
+    from broker.front.channel import Channel
+
+
+def trace_publish(channel: "Channel", messages: Batch, keys: Sequence[bytes], queues: list[Queue]) -> None:
+    details = {"routing_keys": list(map(tables.to_text, keys)), "routed_queues": [q.name for q in queues]}
+    _trace(channel, messages, 0, b"publish." + messages.envelope().exchange, details)
+
+
+def trace_deliveries(channel: "Channel", messages: Batch, queue: str) -> None:
+    for position in range(len(messages)):
+        details = {"redelivered": int(bool(messages.entry(position).flags & REDELIVERED))}
+        _trace(channel, messages, position, b"deliver." + queue.encode(), details)
+
+
+def _trace(channel: "Channel", messages: Batch, position: int, key: bytes, details: dict[str, Any]) -> None:
+    envelope, switchboard = messages.envelope(position), channel.context.switchboard
+    if envelope.exchange == TRACE_EXCHANGE.encode() or TRACE_EXCHANGE not in channel.vhost.bindings_from:
+        return
+    original = Properties(envelope.properties)
+    shown = {name: tables.to_text(v) if isinstance(v, bytes) else v for name, v in original.values.items()}
+    if "headers" in shown:
+        shown["headers"] = original.headers()
+    properties = Properties()
+    properties.set_headers(
+        {
+            "exchange_name": tables.to_text(envelope.exchange),
+            "routing_keys": [tables.to_text(envelope.key)],
+            "properties": {
+                name: value % 2**63 if type(value) is int else value for name, value in shown.items()
+            },
+            "node": channel.context.node_name,
+            "vhost": channel.vhost.name,
+            "connection": channel.connection.name,
+            "channel": channel.number,
+            "user": channel.user,
+            **details,
+        }
+    )
+    copy = Batch()
+    try:
+        copy.add(TRACE_EXCHANGE.encode(), key[:255], properties.encode(), messages.body(position))
+    except ValueError:
+        return  # Its headers were nested to the limit already.
+    queues = switchboard.resolve(channel.vhost.name, TRACE_EXCHANGE, copy.envelope()) or []
+    # Later, because this may be called from the middle of a queue's dispatch.
+    channel.context.scheduler.soon(lambda: switchboard.send(copy, queues))

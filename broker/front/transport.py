@@ -1,0 +1,157 @@
+"""What may lie between a socket and AMQP: a PROXY protocol header, and then TLS."""
+
+import contextlib
+import ipaddress
+import re
+import socket
+import ssl
+import struct
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+from broker.native.client import ClientSocket
+from broker.reports import TlsReport
+
+_V2_SIGNATURE: Final = b"\r\n\r\n\0\r\nQUIT\n"
+_V2_ADDRESSES: Final = {1: struct.Struct(">4s4sHH"), 2: struct.Struct(">16s16sHH")}
+_V1_SIZE_MAX: Final = 107
+_ATTRIBUTE_NAMES: Final = {
+    "commonName": "CN",
+    "organizationName": "O",
+    "organizationalUnitName": "OU",
+    "countryName": "C",
+    "stateOrProvinceName": "ST",
+    "localityName": "L",
+    "domainComponent": "DC",
+    "userId": "UID",
+    "emailAddress": "EMAILADDRESS",
+    "streetAddress": "STREET",
+    "surname": "SN",
+    "givenName": "GIVENNAME",
+}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, host: str | bytes, port: int, *_: object) -> "Address":
+        ip = ipaddress.ip_address(host)
+        return cls(str(getattr(ip, "ipv4_mapped", None) or ip), port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback
+
+
+class TransportError(Exception):
+    pass
+
+
+class Transport:
+    def __init__(self, peer: Address, local: Address, tls: ssl.SSLContext | None, proxied: bool) -> None:
+        self.peer, self.local = peer, local
+        self.is_filtered = proxied or tls is not None
+        self.tls: ssl.SSLObject | None = None
+        self.is_secured = False
+        self._proxy_header = b"" if proxied else None
+        if tls:
+            self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+            self.tls = tls.wrap_bio(self._incoming, self._outgoing, server_side=True)
+
+    @classmethod
+    def of(cls, accepted: socket.socket, tls: ssl.SSLContext | None, proxied: bool) -> "Transport":
+        return cls(Address.of(*accepted.getpeername()), Address.of(*accepted.getsockname()), tls, proxied)
+
+    def receive(self, client: ClientSocket, data: bytes) -> None:
+        """Raises TransportError."""
+        if self._proxy_header is not None:
+            self._proxy_header += data
+            try:
+                size = self._read_proxy_header(self._proxy_header)
+            except (ValueError, struct.error) as error:
+                raise TransportError("proxy_protocol is on, and this is no PROXY header") from error
+            if not size:
+                return None
+            data, self._proxy_header = self._proxy_header[size:], None
+            client.set_filtered(self.tls is not None)
+        if not self.tls:
+            return client.feed(data)
+        self._incoming.write(data)
+        pieces = []
+        try:
+            if not self.is_secured:
+                self.tls.do_handshake()
+                self.is_secured = True
+            while piece := self.tls.read(1 << 14):
+                pieces.append(piece)
+        except (ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            pass
+        except ssl.SSLError as error:
+            raise TransportError(f"TLS failed: {error}") from error
+        finally:
+            if self._outgoing.pending:
+                client.write_wire(self._outgoing.read())
+        return client.feed(b"".join(pieces))
+
+    def send(self, client: ClientSocket, data: bytes) -> None:
+        if self.tls and self.is_secured:
+            # It fails only once the client has ended the session, which reading will report.
+            with contextlib.suppress(ssl.SSLError):
+                self.tls.write(data)
+            client.write_wire(self._outgoing.read())
+
+    def say_goodbye(self, client: ClientSocket) -> None:
+        if self.tls and self.is_secured:
+            with contextlib.suppress(ssl.SSLError):
+                self.tls.unwrap()
+            client.write_wire(self._outgoing.read())
+
+    def _read_proxy_header(self, data: bytes) -> int:
+        """Returns its size, or 0 if more must come."""
+        if _V2_SIGNATURE.startswith(data[:12]):
+            size = 16 + int.from_bytes(data[14:16])
+            if len(data) < size:
+                return 0
+            if data[12] not in (0x20, 0x21):
+                raise ValueError
+            # The other command is for the proxy's own connections, such as health checks.
+            if data[12] == 0x21:
+                if not (layout := _V2_ADDRESSES.get(data[13] >> 4)):
+                    raise ValueError
+                source, destination, source_port, port = layout.unpack_from(data[16:size])
+                self.peer, self.local = Address.of(source, source_port), Address.of(destination, port)
+            return size
+        line, ended, _ = data.partition(b"\r\n")
+        if not b"PROXY ".startswith(line[:6]) or len(line) > _V1_SIZE_MAX:
+            raise ValueError
+        if ended and not line.startswith(b"PROXY UNKNOWN"):
+            _, _, source, destination, source_port, port = line.decode().split(" ")
+            self.peer, self.local = Address.of(source, int(source_port)), Address.of(destination, int(port))
+        return len(line) + 2 if ended else 0
+
+    @property
+    def certificate(self) -> dict[str, Any]:
+        """The client's, and empty unless it was verified."""
+        return dict(self.tls.getpeercert() or {}) if self.tls and self.is_secured else {}
+
+    def tls_report(self) -> TlsReport | None:
+        if not (self.tls and self.is_secured):
+            return None
+        subject, issuer = (
+            distinguished_name(self.certificate.get(part, ())) for part in ("subject", "issuer")
+        )
+        return TlsReport((self.tls.version() or "").lower(), (self.tls.cipher() or [""])[0], subject, issuer)
+
+
+def distinguished_name(parts: Sequence[Sequence[tuple[str, str]]]) -> str:
+    """As in RFC 4514."""
+
+    def attribute(name: str, value: str) -> str:
+        return _ATTRIBUTE_NAMES.get(name, name) + "=" + re.sub(r'[,+"\\<>;]|^[ #]| $', r"\\\g<0>", value)
+
+    return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(parts))

@@ -1,0 +1,131 @@
+"""What workers tell about their queues and clients, when asked. Counters run from the worker's start."""
+
+import msgspec
+
+from broker.queues.counters import QueueCounters
+
+
+class _Report(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class FrontCounters(_Report):
+    connections_opened: int = 0
+    connections_closed: int = 0
+    channels_opened: int = 0
+    channels_closed: int = 0
+    queues_declared: int = 0
+
+
+class PublishCounters(_Report):
+    published: int = 0
+    size: int = 0
+    confirmed: int = 0
+    nacked: int = 0
+    returned: int = 0
+    dropped: int = 0  # Unroutable, and not mandatory.
+    last_unroutable: tuple[bytes, bytes] | None = None  # Exchange and key.
+
+    def add(self, other: "PublishCounters") -> None:
+        for name in self.__struct_fields__[:-1]:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.last_unroutable = other.last_unroutable or self.last_unroutable
+
+
+class DeliveryCounters(_Report):
+    delivered: int = 0
+    delivered_no_ack: int = 0
+    got: int = 0
+    got_no_ack: int = 0
+    acknowledged: int = 0
+    requeued: int = 0
+    rejected: int = 0
+
+
+class QueueReport(_Report):
+    id: int
+    ready: int
+    unacknowledged: int
+    ready_body_size: int
+    unacknowledged_body_size: int
+    ready_in_memory: int
+    memory: int
+    consumers: int
+    consumers_with_room: int
+    active_consumer: int | None  # With a single active consumer.
+    oldest_enqueued_ms: int | None  # Of the ready messages. None if there are none, or it is not known.
+    counters: QueueCounters
+
+
+class ConsumerReport(_Report):
+    id: int
+    tag: bytes
+    queue_id: int
+    queue: str
+    no_ack: bool
+    exclusive: bool
+    prefetch: int
+    arguments: bytes
+    unacknowledged: int
+    settled: int
+
+
+class ChannelReport(_Report):
+    connection: int
+    number: int
+    confirm: bool
+    transactional: bool
+    prefetch: int
+    global_prefetch: int
+    unacknowledged: int
+    unconfirmed: int
+    uncommitted: int
+    acks_uncommitted: int
+    publishes: PublishCounters
+    deliveries: DeliveryCounters
+    consumers: list[ConsumerReport]
+
+
+class TlsReport(_Report):
+    protocol: str
+    cipher: str
+    peer_subject: str
+    peer_issuer: str
+
+
+class ConnectionReport(_Report):
+    id: int
+    worker: int
+    name: str  # "peer -> local", as RabbitMQ names it.
+    state: str  # starting, running, flow, blocking, blocked or closing
+    vhost: str
+    user: str
+    mechanism: str
+    host: str
+    port: int
+    peer_host: str
+    peer_port: int
+    tls: TlsReport | None
+    connected_at_ms: int
+    heartbeat: int
+    frame_max: int
+    channel_max: int
+    client_properties: bytes
+    bytes_in: int
+    bytes_out: int
+    reads: int
+    writes: int
+    send_pending: int
+    channels: list[ChannelReport]
+
+
+class WorkerReport(_Report):
+    number: int
+    front: FrontCounters
+    publishes: PublishCounters  # Of the channels that have closed.
+    past_queues: dict[str, QueueCounters]  # Of the queues that were deleted, by type.
+    dead_lettered: dict[str, int]  # By reason.
+    exchanges: list[tuple[str, str, int, int]]  # vhost, name, messages in, messages out
+    message_memory: int
+    busy_s: float
+    ring_fill: dict[str, float]  # By the other process's name: how much of what we sent is unread.
