@@ -1,0 +1,114 @@
+"""Watches memory and disk space, and says when queues must page out and publishers must stop."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Final
+
+import psutil
+import trio
+
+from broker.config.settings import Limit, Settings
+from broker.node import machine
+
+log = logging.getLogger("leveret.node")
+
+# The next look comes before a node that fills memory or disk this fast could reach a limit.
+FILL_RATE: Final = 2e9  # Bytes a second.
+INTERVAL_MIN_S: Final = 0.02
+INTERVAL_MAX_S: Final = 2.0
+INTERVAL_WHILE_PAGING_S: Final = 0.1
+
+
+class Alarms:
+    def __init__(
+        self,
+        settings: Settings,
+        directory: Path,
+        pids: Callable[[], Iterable[int]],
+        on_alarms: Callable[[tuple[str, ...]], object],
+        on_excess: Callable[[int], object],
+    ) -> None:
+        self._directory, self._pids, self._on_alarms, self._on_excess = directory, pids, on_alarms, on_excess
+        self._paging_ratio = settings.vm_memory_high_watermark_paging_ratio
+        self.total_memory = machine.total_memory(settings)
+        self.active: tuple[str, ...] = ()
+        self.memory_watermark = settings.vm_memory_high_watermark
+        self.disk_limit = settings.disk_free_limit
+        self._excess = 0
+        self._changed = trio.Event()
+        self._log_limits()
+
+    @property
+    def memory_limit(self) -> int:
+        return self.memory_watermark.in_bytes(self.total_memory)
+
+    @property
+    def disk_free_limit(self) -> int:
+        return self.disk_limit.in_bytes(self.total_memory)
+
+    def set_limits(self, memory: Limit | None = None, disk: Limit | None = None) -> None:
+        self.memory_watermark, self.disk_limit = memory or self.memory_watermark, disk or self.disk_limit
+        self._log_limits()
+        self.check()
+        self._changed.set()
+
+    def _log_limits(self) -> None:
+        log.info(
+            "Memory high watermark set to %d MiB (%d bytes) of %d MiB (%d bytes) total",
+            *(self.memory_limit >> 20, self.memory_limit, self.total_memory >> 20, self.total_memory),
+        )
+        log.info("Disk free limit set to %dMB", self.disk_free_limit // 10**6)
+
+    def memory_by_pid(self, *, exact: bool = True) -> dict[int, int]:
+        """The exact figure counts shared pages once (PSS). The other is quick, and never lower (RSS)."""
+        used = {}
+        for pid in self._pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                used[pid] = process.memory_full_info().pss if exact else process.memory_info().rss
+        return used
+
+    def disk_free(self) -> int:
+        return shutil.disk_usage(self._directory).free
+
+    async def run(self) -> None:
+        while True:
+            self._changed = trio.Event()
+            with trio.move_on_after(self.check()):
+                await self._changed.wait()
+
+    def check(self) -> float:
+        """Returns the seconds until the next check."""
+        paging_level = int(self.memory_limit * min(self._paging_ratio, 1))
+        used = sum(self.memory_by_pid(exact=False).values())
+        if used > paging_level:
+            used = sum(self.memory_by_pid().values())
+        free = self.disk_free()
+        self._set_alarm(
+            "disk", free < self.disk_free_limit, f"{free} bytes free, limit {self.disk_free_limit}"
+        )
+        self._set_alarm("memory", used >= self.memory_limit, f"{used} bytes used, limit {self.memory_limit}")
+        # A watermark of 0 is how an operator stops publishing, and no reason to page.
+        excess = max(0, used - paging_level) if self.memory_limit else 0
+        if excess or self._excess:
+            self._excess = excess
+            self._on_excess(excess)
+        if self.active or excess:
+            return INTERVAL_WHILE_PAGING_S
+        room = min(paging_level - used, free - self.disk_free_limit)
+        return min(max(room / FILL_RATE, INTERVAL_MIN_S), INTERVAL_MAX_S)
+
+    def _set_alarm(self, name: str, raised: bool, figures: str) -> None:
+        if raised == (name in self.active):
+            return
+        self.active = tuple(sorted(set(self.active) ^ {name}))
+        if raised:
+            log.warning(
+                "%s resource limit alarm set: %s. Publishers are blocked until it clears", name, figures
+            )
+        else:
+            log.warning("%s resource limit alarm cleared: %s", name, figures)
+        self._on_alarms(self.active)

@@ -1,0 +1,253 @@
+"""The running broker, as the supervisor sees it: children, the links between them, and definitions."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Final, TypeVar
+
+import trio
+
+from broker.config.environment import Environment
+from broker.config.settings import Settings
+from broker.definitions import accounts, topology
+from broker.definitions.edit import Edit
+from broker.definitions.records import Change, Queue
+from broker.definitions.registry import Registry
+from broker.definitions.storage import SqliteStorage
+from broker.front.context import LOCAL_ID_BITS
+from broker.ipc import rings
+from broker.ipc.control import PeerGone, Request
+from broker.ipc.trio_control import wait_for
+from broker.node import listeners, machine, protocol
+from broker.node.alarms import Alarms
+from broker.node.children import Child
+from broker.node.data_directory import DataDirectory
+from broker.node.loads import create_load_table
+from broker.node.processes import Launcher
+from broker.scheduling import Future
+
+log = logging.getLogger("leveret.node")
+R = TypeVar("R")
+
+STOP_STEP_S: Final = 20.0  # A step of a clean stop that takes longer is given up. That loses nothing.
+
+
+def child_count(settings: Settings) -> int:
+    workers = machine.worker_count(settings)
+    return workers + rings.STORES + min(settings.num_acceptors, workers)
+
+
+async def gather(answers: Iterable[Future[R]]) -> list[R]:
+    """Leaves out those of processes that died meanwhile."""
+    results = []
+    for answer in list(answers):
+        with contextlib.suppress(PeerGone):
+            results.append(await wait_for(answer))
+    return results
+
+
+class Application:
+    def __init__(
+        self, settings: Settings, environment: Environment, directory: DataDirectory, launcher: Launcher
+    ) -> None:
+        self.settings, self.environment, self.directory = settings, environment, directory
+        self._launcher = launcher
+        count = machine.worker_count(settings)
+        self.workers = [Child(protocol.WORKER, number, self._set_up_worker) for number in range(count)]
+        self.stores = [
+            Child(role, 0, self._set_up_store)
+            for role in (protocol.PERSISTENT_STORE, protocol.TRANSIENT_STORE)
+        ]
+        acceptors = range(min(settings.num_acceptors, count))
+        self.acceptors = [Child(protocol.ACCEPTOR, number, self._set_up_acceptor) for number in acceptors]
+        self.children = [*self.stores, *self.workers, *self.acceptors]
+        self.listeners: list[listeners.Listening] = []
+        self.alarms = Alarms(
+            settings,
+            directory.path,
+            self.pids,
+            lambda alarms: self.tell(self.workers, protocol.SetAlarms(alarms)),
+            lambda excess: self.tell(self.workers, protocol.PageOut(excess)),
+        )
+        self.registry: Registry
+        self.nursery: trio.Nursery
+        self._scopes: dict[Child, trio.CancelScope] = {}
+        self._stop_asked = trio.Event()
+        self._listening = trio.Event()
+        self._delivered_marks: dict[int, int] = {}
+        self._load_table = -1
+        # Sockets wait in a worker's inbox, also while it is being restarted.
+        self._inboxes: list[tuple[socket.socket, socket.socket]] = []
+
+    def pids(self) -> list[int]:
+        return [os.getpid(), *(child.process.pid for child in self.children if child.process)]
+
+    def tell(self, children: Iterable[Child], request: Request[R]) -> list[Future[R]]:
+        return [child.control.channel.call(request) for child in children if child.control]
+
+    async def ask_workers(self, request: Request[R]) -> list[R]:
+        return await gather(self.tell(self.workers, request))
+
+    # Starting and stopping
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Has started once it listens, and returns after `stop`. Raises StartError or CrashLoop."""
+        with contextlib.ExitStack() as resources:
+            self._acquire(resources)
+            async with trio.open_nursery() as self.nursery:
+                await self._start()
+                task_status.started()
+                await self._stop_asked.wait()
+                await self._stop_in_order()
+                self.nursery.cancel_scope.cancel()
+
+    def stop(self) -> None:
+        self._stop_asked.set()
+
+    def _acquire(self, resources: contextlib.ExitStack) -> None:
+        settings = self.settings
+        for name, configured in (("amqp", settings.tcp_listeners), ("amqp/ssl", settings.ssl_listeners)):
+            for one in configured:
+                self.listeners.append(listeners.bind(name, one.host, one.port, settings.tcp_listen_options))
+                resources.enter_context(self.listeners[-1].socket)
+        storage = SqliteStorage(self.directory.definitions)
+        resources.callback(storage.close)
+        self.registry = Registry(storage, len(self.workers))
+        self.registry.watchers.append(self._spread)
+        self._load_table = create_load_table(len(self.workers))
+        resources.callback(os.close, self._load_table)
+        for _ in self.workers:
+            ends = socket.socketpair(type=socket.SOCK_DGRAM)
+            self._inboxes.append((resources.enter_context(ends[0]), resources.enter_context(ends[1])))
+
+    async def _start(self) -> None:
+        self.nursery.start_soon(self.registry.run)
+        if self.registry.is_blank and not self.settings.load_definitions:
+            await self.registry.change(lambda edit: accounts.add_defaults(edit, self.settings))
+        self.directory.empty_transient_store()
+        self._delivered_marks = self.directory.take_delivered_marks()
+        self.alarms.check()
+        for child in self.children:
+            self.start_child(child)
+        for child in (*self.stores, *self.workers):
+            await child.ready.wait()
+        for listener in self.listeners:
+            listener.listen(self.settings.tcp_listen_options.backlog)
+        self._listening.set()
+        for child in self.children:
+            await child.ready.wait()
+        self.nursery.start_soon(self.alarms.run)
+
+    def start_child(self, child: Child) -> None:
+        async def keep_running(scope: trio.CancelScope) -> None:
+            with scope:
+                await child.keep_running(self._launcher, self._boot)
+
+        self._scopes[child] = trio.CancelScope()
+        self.nursery.start_soon(keep_running, self._scopes[child], name=child.name)
+
+    def stop_child(self, child: Child) -> None:
+        self._scopes.pop(child).cancel()
+
+    def _boot(self, child: Child) -> protocol.Boot:
+        return protocol.Boot(
+            self.settings, self.environment, child.role, child.number, child.serial, len(self.workers)
+        )
+
+    async def _stop_in_order(self) -> None:
+        for child in self.children:
+            if child not in (*self.stores, *self.workers):
+                self.stop_child(child)
+        for listener in self.listeners:
+            listener.socket.close()
+        marks: dict[int, int] = {}
+        with trio.move_on_after(STOP_STEP_S):
+            await self.ask_workers(
+                protocol.StopServing("broker forced connection closure with reason 'shutdown'")
+            )
+            for of_worker in await self.ask_workers(protocol.Finish()):
+                marks.update(of_worker)
+        for worker in self.workers:
+            self.stop_child(worker)
+        with trio.move_on_after(STOP_STEP_S):
+            await gather(self.tell(self.stores, protocol.CloseStore()))
+        try:
+            self.directory.save_delivered_marks(marks)
+        except OSError as error:
+            log.warning("every stored message will come back flagged redelivered: %s", error)
+
+    # Setting children up
+
+    async def _set_up_acceptor(self, child: Child) -> None:
+        await self._listening.wait()
+        amqp = [one for one in self.listeners if one.protocol.startswith("amqp")]
+        sockets = [sending for sending, _ in self._inboxes] + [one.socket for one in amqp]
+        call = protocol.Accept([one.protocol == "amqp/ssl" for one in amqp])
+        await child.starting_control.ask(call, [self._load_table, *(one.fileno() for one in sockets)])
+        child.control = child.starting_control
+
+    async def _set_up_store(self, child: Child) -> None:
+        directory, live_queues = self.directory.transient_store, None
+        if child.role == protocol.PERSISTENT_STORE:
+            directory = self.directory.persistent_store
+            async with self.registry.settled:
+                live_queues = set(self.registry.catalog.queues_by_id)
+        await child.starting_control.ask(protocol.OpenStore(str(directory), live_queues))
+        child.control = child.starting_control
+        for worker in self.workers:
+            self._link(child, worker)
+
+    async def _set_up_worker(self, child: Child) -> None:
+        control = child.starting_control
+        control.channel.serve(protocol.Amend, lambda call: self.registry.propose(call.amendment))
+        control.serve(protocol.CountUsage, self._count_usage)
+        async with self.registry.settled:
+            marks = {} if child.restarts else self._delivered_marks
+            call = protocol.Load(
+                list(self.registry.catalog.records()), marks, self.alarms.active, child.restarts > 0
+            )
+            loaded = control.channel.call(call, [self._load_table, self._inboxes[child.number][1].fileno()])
+            child.control = control
+        for other in (*self.stores, *self.workers):
+            if other is not child:
+                self._link(child, other)
+        if child.restarts:
+            self.registry.propose(self._delete_orphans)
+        await wait_for(loaded)
+
+    def _link(self, one: Child, other: Child) -> None:
+        """If `other` is not up, it makes the link itself when it is."""
+        if not (one.control and other.control):
+            return
+        fds = rings.create_link(rings.link_size(len(self.workers)))
+        one.control.channel.call(protocol.Connect(other.role, other.number, True), fds)
+        other.control.channel.call(protocol.Connect(one.role, one.number, False), fds)
+        for fd in fds:
+            os.close(fd)
+
+    def _delete_orphans(self, edit: Edit) -> None:
+        """The exclusive queues of connections that died with their worker."""
+        living = {worker.serial for worker in self.workers}
+        for connection in list(edit.catalog.exclusive_queues):
+            if connection >> LOCAL_ID_BITS not in living:
+                topology.delete_exclusive_queues(edit, connection)
+
+    # Serving workers
+
+    async def _spread(self, changes: list[Change]) -> None:
+        new_queues: defaultdict[int | None, list[Queue]] = defaultdict(list)
+        for change in changes:
+            if isinstance(change.record, Queue) and not change.removed:
+                new_queues[change.record.owner].append(change.record)
+        hosting = [
+            self.tell([self.workers[owner or 0]], protocol.Host(queues))
+            for owner, queues in new_queues.items()
+        ]
+        await gather(answer for answers in hosting for answer in answers)
+        await self.ask_workers(protocol.Apply(changes))
+
+    async def _count_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
+        return tuple(map(sum, zip(*await self.ask_workers(call), strict=True)))

@@ -1,0 +1,83 @@
+"""Keeps one child process running."""
+
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Final
+
+import trio
+
+from broker.amqp.errors import AmqpError
+from broker.ipc.control import PeerGone
+from broker.ipc.trio_control import TrioControl
+from broker.node import protocol
+from broker.node.errors import CrashLoop, StartError
+from broker.node.processes import Launcher, Process
+
+log = logging.getLogger("leveret.node")
+
+CRASHES_MAX: Final = 5  # Of one child, within the window.
+CRASH_WINDOW_S: Final = 10.0
+_serials: Final = itertools.count(1)
+
+
+class Child:
+    """A place in the node, such as worker 1, which one process after another fills."""
+
+    def __init__(self, role: str, number: int, set_up: Callable[["Child"], Awaitable[None]]) -> None:
+        self.role, self.number = role, number
+        self.name = protocol.process_name(role, number)
+        self.process: Process | None = None
+        self.control: TrioControl | None = None  # Set once the process may be called by anyone.
+        self.starting_control: TrioControl
+        self.serial = 0
+        self.restarts = 0
+        self.ready = trio.Event()  # Its first process has been set up.
+        self._set_up = set_up
+
+    async def keep_running(self, launcher: Launcher, boot: Callable[["Child"], protocol.Boot]) -> None:
+        crashes: list[float] = []
+        while True:
+            ending = await self._run_once(launcher, boot)
+            now = trio.current_time()
+            crashes = [at for at in crashes if now - at < CRASH_WINDOW_S] + [now]
+            if len(crashes) > CRASHES_MAX:
+                raise CrashLoop(
+                    f"{self.name} ended {len(crashes)} times within {CRASH_WINDOW_S:.0f} s "
+                    f"(the last time it {ending}), so the node stops; its log has the causes"
+                )
+            log.error("%s %s, and is started again", self.name, ending)
+            self.restarts += 1
+
+    async def _run_once(self, launcher: Launcher, boot: Callable[["Child"], protocol.Boot]) -> str:
+        process = self.process = launcher.launch()
+        self.serial = next(_serials)
+        try:
+            await trio.to_thread.run_sync(_send_boot, process, boot(self), abandon_on_cancel=True)
+            control = self.starting_control = TrioControl(process.control)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._prepare)
+                await control.run()
+                nursery.cancel_scope.cancel()
+        finally:
+            self.process = self.control = None
+            process.kill()
+            with trio.CancelScope(shield=True):
+                ending = await process.reap()
+        return ending
+
+    async def _prepare(self) -> None:
+        try:
+            await self._set_up(self)
+        except PeerGone:
+            return
+        except (AmqpError, OSError) as error:
+            raise StartError(f"{self.name} cannot start: {error}") from error
+        self.ready.set()
+
+
+def _send_boot(process: Process, boot: protocol.Boot) -> None:
+    try:
+        protocol.send_boot(process.control, boot)
+    except ConnectionError:
+        return  # It has died already, which reading will show.

@@ -1,0 +1,111 @@
+"""The msg_store_persistent and msg_store_transient processes."""
+
+import socket
+from pathlib import Path
+
+from broker.amqp.errors import ResourceError
+from broker.native.batch import Batch, tune_allocator
+from broker.native.link import LinkBroken, RingLink
+from broker.native.poller import LINK_BROKEN
+from broker.node import child, protocol
+from broker.node.turns import TurnLoop
+from broker.scheduling import Timer
+from broker.store.errors import StoreRefused
+from broker.store.service import StoreService
+
+
+async def run(boot: protocol.Boot, connected: socket.socket) -> None:
+    tune_allocator()
+    await _StoreProcess(boot, connected).loop.run()
+
+
+class _StoreProcess:
+    def __init__(self, boot: protocol.Boot, connected: socket.socket) -> None:
+        self._boot = boot
+        self.loop = TurnLoop()
+        self._service: StoreService | None = None
+        self._links: dict[int, RingLink] = {}
+        self._entries = Batch()
+        self._commit_due = False
+        self._work_timer: Timer | None = None
+        self._work_at_s = 0.0
+        self._control = child.blocking_channel(connected)
+        self._control.serve(protocol.OpenStore, self._open)
+        self._control.serve(protocol.Connect, self._connect)
+        self._control.serve(protocol.CloseStore, lambda _: self._close())
+        self._control.serve(protocol.ReportStore, lambda _: self._opened().statistics())
+        self.loop.poller.watch(connected.fileno(), self._on_control)
+
+    def _on_control(self) -> None:
+        self._control.receive()
+        self.loop.stopped = self._control.closed
+
+    def _opened(self) -> StoreService:
+        if not self._service:
+            raise ResourceError(f"{self._boot.role} is not open")
+        return self._service
+
+    def _open(self, call: protocol.OpenStore) -> None:
+        settings = self._boot.settings
+        try:
+            self._service = StoreService(
+                Path(call.directory),
+                durable=self._boot.role == protocol.PERSISTENT_STORE,
+                embed_below=settings.queue_index_embed_msgs_below,
+                file_size_limit=settings.msg_store_file_size_limit,
+                max_journal_entries=settings.queue_index_max_journal_entries,
+                live_queues=call.live_queues,
+            )
+        except (StoreRefused, OSError) as error:
+            raise ResourceError(str(error)) from error
+        self._work_in(0)
+
+    def _connect(self, call: protocol.Connect) -> None:
+        service = self._opened()
+        self._disconnect(call.number)
+
+        def on_record(kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
+            if kind == LINK_BROKEN:
+                raise LinkBroken(f"from worker {call.number}")
+            if count:
+                link.received.move_to(self._entries, count)
+            service.handle(link, kind, a, b, c, d, payload, self._entries)
+            if not self._commit_due:
+                self._commit_due = True
+                self.loop.scheduler.soon(self._commit)
+
+        link = self._links[call.number] = RingLink(self.loop.poller, self._control.fds, call.first, on_record)
+
+    def _disconnect(self, worker: int) -> None:
+        """Nothing that a dead worker wrote is read once its successor can open its queues."""
+        if link := self._links.pop(worker, None):
+            self._opened().forget(link)
+            link.close()
+
+    def _commit(self) -> None:
+        self._commit_due = False
+        if self._service:
+            self.loop.poller.flush()  # Reads that are answered need not wait for the sync.
+            self._service.commit()
+            self.loop.poller.flush()
+            self._work()
+
+    def _work(self) -> None:
+        if self._service and (delay_s := self._service.work(self.loop.scheduler.elapsed_s)) is not None:
+            self._work_in(delay_s)
+
+    def _work_in(self, delay_s: float) -> None:
+        scheduler = self.loop.scheduler
+        delay_s = max(delay_s, 1e-6)  # Never in this turn, so that the rings are read between steps.
+        if self._work_timer and self._work_timer.callback:
+            if self._work_at_s <= scheduler.elapsed_s + delay_s:
+                return
+            self._work_timer.cancel()
+        self._work_at_s = scheduler.elapsed_s + delay_s
+        self._work_timer = scheduler.later(delay_s, self._work)
+
+    def _close(self) -> None:
+        for worker in list(self._links):
+            self._disconnect(worker)
+        self._opened().close()
+        self._service = None

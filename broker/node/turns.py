@@ -1,0 +1,54 @@
+"""The loop of a process on the message path: poll, act, flush."""
+
+import math
+import time
+from typing import Final
+
+import trio
+
+from broker.native.poller import Poller
+from broker.scheduling import Scheduler
+
+# A busy process waits in its own poll, since a pass through trio costs more than a turn.
+# It visits trio this often, and stays there once a wait of this length has brought nothing.
+VISIT_TRIO_MS: Final = 20
+
+
+class TurnLoop:
+    def __init__(self) -> None:
+        self.poller = Poller()
+        self.scheduler = Scheduler()
+        self.stopped = False
+        self._read_clocks()
+
+    def _read_clocks(self) -> None:
+        self.scheduler.elapsed_s = time.monotonic()
+        self.scheduler.unix_ms = time.time_ns() // 1_000_000
+
+    async def run(self) -> None:
+        while not self.stopped:
+            if self._run_turns() or not self.poller.prepare_to_sleep():
+                await trio.lowlevel.checkpoint()
+                continue
+            with trio.move_on_after(max(0.0, self.scheduler.next_deadline_s - time.monotonic())):
+                await trio.lowlevel.wait_readable(self.poller.fileno())
+
+    def _run_turns(self) -> bool:
+        """Returns whether it is still busy."""
+        poller, scheduler = self.poller, self.scheduler
+        monotonic, time_ns = time.monotonic, time.time_ns
+        visit_at = monotonic() + VISIT_TRIO_MS / 1000
+        timeout_ms = 0
+        while True:
+            found = poller.poll(timeout_ms)
+            now = scheduler.elapsed_s = monotonic()
+            scheduler.unix_ms = time_ns() // 1_000_000
+            if found:
+                poller.handle_events()
+            next_s = scheduler.run_due() - now
+            poller.flush()
+            if now > visit_at or self.stopped:
+                return bool(found) or self.stopped
+            timeout_ms = (
+                VISIT_TRIO_MS if next_s > 1 else min(VISIT_TRIO_MS, max(0, math.ceil(next_s * 1000 - 0.1)))
+            )

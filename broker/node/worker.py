@@ -1,0 +1,236 @@
+"""The worker process: owns connections and queues, and wires them to sockets, rings and the supervisor."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import resource
+import socket
+from collections.abc import Callable
+from typing import Final
+
+from broker.amqp.errors import AmqpError, ConnectionForced, NotFound
+from broker.config.tls import server_context
+from broker.definitions import requests
+from broker.definitions.catalog import Catalog, VhostCatalog
+from broker.definitions.queue_settings import effective_settings
+from broker.definitions.records import Change, Permission, Policy, Queue, User, Vhost
+from broker.front.connection import Connection
+from broker.front.context import LOCAL_ID_BITS, FrontContext
+from broker.front.switchboard import Switchboard
+from broker.front.transport import Transport
+from broker.ipc.store_protocol import ToStore
+from broker.native.batch import trim_allocator, tune_allocator
+from broker.native.client import ClientSocket
+from broker.node import child, protocol, worker_reports
+from broker.node.loads import LoadTable
+from broker.node.turns import TurnLoop
+from broker.node.worker_links import WorkerLinks
+from broker.queues.context import QueueContext
+from broker.queues.host import QueueHost
+from broker.queues.links import QueueGone
+from broker.scheduling import spawn
+
+log = logging.getLogger("leveret.node")
+
+SOCKETS_TAKEN_IN_A_TURN: Final = 32
+SPARE_DESCRIPTORS: Final = 400  # For rings and the log, however many clients come.
+GOODBYE_CHECKS: Final = 20
+GOODBYE_CHECK_S: Final = 0.01
+
+
+async def run(boot: protocol.Boot, connected: socket.socket) -> None:
+    tune_allocator()
+    await Worker(boot, connected).loop.run()
+
+
+class Worker:
+    def __init__(self, boot: protocol.Boot, connected: socket.socket) -> None:
+        self.number = boot.number
+        self.loop = TurnLoop()
+        self.control = control = child.blocking_channel(connected)
+        self.catalog = Catalog()
+        self.switchboard = Switchboard(self.catalog)
+        self.host = QueueHost(
+            QueueContext(
+                self.loop.scheduler,
+                self.switchboard,
+                lambda queue: control.call(protocol.Amend(requests.DeleteQueue(queue.id))),
+            )
+        )
+        self.switchboard.links[self.number] = self.host
+        self.front = FrontContext(
+            settings=boot.settings,
+            node_name=boot.environment.node_name,
+            worker=self.number,
+            ids=itertools.count(boot.serial << LOCAL_ID_BITS),
+            scheduler=self.loop.scheduler,
+            switchboard=self.switchboard,
+            host=self.host,
+            amend=lambda amendment: control.call(protocol.Amend(amendment)),
+            count_usage=lambda vhost, user: control.call(protocol.CountUsage(vhost, user)),
+        )
+        self.links = WorkerLinks(self.loop.poller, self.host, self.switchboard, boot.workers)
+        self._tls = server_context(boot.settings.ssl_options) if boot.settings.ssl_listeners else None
+        self._connections_max = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS)
+        self._stop_taking_sockets: Callable[[], None] = lambda: None
+        self._serve_calls()
+        self.loop.poller.watch(connected.fileno(), self._on_control)
+
+    def _serve_calls(self) -> None:
+        serve, front = self.control.serve, self.front
+        serve(protocol.Load, lambda call: spawn(self._load(call, *self.control.fds)))
+        serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
+        serve(protocol.Host, lambda call: self._host(call.queues))
+        serve(protocol.Apply, lambda call: self._apply(call.changes))
+        serve(protocol.SetAlarms, lambda call: self._set_alarms(call.alarms))
+        serve(protocol.PageOut, lambda call: self._page_out(call.excess))
+        serve(protocol.CloseConnections, lambda call: spawn(self._close_connections(call)))
+        serve(protocol.StopServing, lambda call: spawn(self._stop_serving(call.reason)))
+        serve(protocol.Finish, lambda _: spawn(self._finish()))
+        serve(protocol.ActOnQueue, lambda call: spawn(self._act_on_queue(call), AmqpError))
+        serve(protocol.CountUsage, lambda call: worker_reports.count_usage(front, call.vhost, call.user))
+        serve(protocol.ReportQueues, lambda call: worker_reports.report_queues(self.host, call.ids))
+        serve(protocol.ReportWorker, lambda _: worker_reports.report_worker(front, self.links))
+        serve(
+            protocol.ReportConnections,
+            lambda _: [
+                worker_reports.report_connection(one) for one in front.connections.values() if one.is_writable
+            ],
+        )
+
+    def _on_control(self) -> None:
+        self.control.receive()
+        self.loop.stopped = self.control.closed
+
+    # Starting and stopping
+
+    async def _load(self, call: protocol.Load, table_fd: int, inbox_fd: int) -> None:
+        self.switchboard.apply([Change(record) for record in call.records])
+        self.front.alarms = call.alarms
+        own = [queue for queue in self.catalog.queues_by_id.values() if queue.owner == self.number]
+        self._host(own)
+        for queue in own if call.replaces_another else ():
+            # What the last worker paged out has lost its place in the queue.
+            self.host.context.transient.change(ToStore.DELETE, queue.id)
+        await self.host.recover(call.delivered_marks)
+        await self.links.open_to_workers()
+        self.host.start()
+        loads, inbox = LoadTable(table_fd), socket.socket(fileno=inbox_fd)
+        inbox.setblocking(False)
+        self.front.on_connections_changed = lambda: loads.set_open(self.number, len(self.front.connections))
+        self.front.on_connections_changed()
+        self._stop_taking_sockets = self.loop.poller.watch(inbox_fd, lambda: self._take_sockets(inbox, loads))
+
+    async def _stop_serving(self, reason: str) -> None:
+        self._stop_taking_sockets()
+        await self._close_connections(protocol.CloseConnections(reason))
+        # A client that has yet to answer may not have read why it is closed.
+        for _ in range(GOODBYE_CHECKS):
+            if any(connection.is_writable for connection in self.front.connections.values()):
+                await self.loop.scheduler.sleep(GOODBYE_CHECK_S)
+
+    async def _finish(self) -> dict[int, int]:
+        await self.host.context.persistent.sync()
+        marks: dict[int, int] = {}
+        for queue in self.host.queues.values():
+            if queue.record.stored:
+                marks.update(queue.backlog.delivered_marks())
+        return marks
+
+    # Clients
+
+    def _take_sockets(self, inbox: socket.socket, loads: LoadTable) -> None:
+        for _ in range(SOCKETS_TAKEN_IN_A_TURN):
+            try:
+                uses_tls, fds, _, _ = socket.recv_fds(inbox, 1, 1)
+            except BlockingIOError:
+                return
+            for fd in fds:
+                self._open_connection(fd, bool(uses_tls[0]))
+            loads.note_taken(self.number)
+
+    def _open_connection(self, fd: int, uses_tls: bool) -> None:
+        if len(self.front.connections) >= self._connections_max:
+            log.warning("a connection is refused: the limit on open files allows %d", self._connections_max)
+            return os.close(fd)
+        # The client may have gone already.
+        with contextlib.suppress(OSError), socket.socket(fileno=fd) as accepted:
+            accepted.setblocking(False)
+            transport = Transport.of(
+                accepted, self._tls if uses_tls else None, self.front.settings.proxy_protocol
+            )
+            Connection(
+                self.front, transport, functools.partial(ClientSocket, self.loop.poller, accepted.detach())
+            )
+        return None
+
+    async def _close_connections(self, call: protocol.CloseConnections) -> int:
+        ids = None if call.ids is None else set(call.ids)
+        chosen = [
+            connection
+            for connection in self.front.connections.values()
+            if connection.is_writable
+            and (ids is None or connection.id in ids)
+            and call.user in (None, connection.user)
+            and call.vhost in (None, connection.vhost and connection.vhost.name)
+        ]
+        for connection in chosen:
+            connection.close(ConnectionForced(call.reason))
+        for connection in chosen:
+            await connection.release()
+        return len(chosen)
+
+    def _set_alarms(self, alarms: tuple[str, ...]) -> None:
+        self.front.alarms = alarms
+        for connection in list(self.front.connections.values()):
+            connection.on_alarms()
+
+    # Queues
+
+    def _host(self, queues: list[Queue]) -> None:
+        for queue in queues:
+            # Its vhost may be made by the same change, and its policies too: `_apply` sees to those.
+            vhost = self.catalog.vhosts.get(queue.vhost) or VhostCatalog(Vhost(queue.vhost))
+            self.host.add(queue, effective_settings(vhost, queue))
+
+    async def _act_on_queue(self, call: protocol.ActOnQueue) -> int:
+        try:
+            return (await self.host.request(call.request)).messages
+        except QueueGone:
+            raise NotFound("the queue has just been deleted") from None
+
+    def _page_out(self, excess: int) -> None:
+        self.host.context.short_of_memory = excess > 0
+        if excess:
+            self.host.page_out(excess)
+            trim_allocator()
+
+    # Definitions
+
+    def _apply(self, changes: list[Change]) -> None:
+        self.switchboard.apply(changes)
+        policed, permitted = set[str](), set[tuple[str, str]]()
+        for record, removed in ((change.record, change.removed) for change in changes):
+            if isinstance(record, Queue) and removed:
+                self.host.remove(record.id)
+            elif isinstance(record, Policy):
+                policed.add(record.vhost)
+            elif isinstance(record, Permission):
+                permitted.add((record.vhost, record.user))
+            elif isinstance(record, User) and removed:
+                call = protocol.CloseConnections(f"user '{record.name}' is deleted", user=record.name)
+                spawn(self._close_connections(call))
+            elif isinstance(record, Vhost) and removed:
+                call = protocol.CloseConnections(f"vhost '{record.name}' is down", vhost=record.name)
+                spawn(self._close_connections(call))
+        for queue in list(self.host.queues.values()) if policed else ():
+            if queue.record.vhost in policed and queue.record.id in self.catalog.queues_by_id:
+                self.host.configure(
+                    queue, effective_settings(self.catalog.vhosts[queue.record.vhost], queue.record)
+                )
+        for connection in self.front.connections.values() if permitted else ():
+            if connection.vhost and (connection.vhost.name, connection.user) in permitted:
+                for channel in connection.channels.values():
+                    channel.consumers.recheck_permissions()

@@ -1,0 +1,129 @@
+"""Reads a worker's state into reports. It runs only when someone asks."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from broker import reports
+from broker.front.channel import Channel
+from broker.front.connection import Connection, Phase
+from broker.front.context import FrontContext
+from broker.front.subscription import Subscription
+from broker.native.batch import message_memory
+from broker.node.worker_links import WorkerLinks
+from broker.queues.host import QueueHost
+from broker.queues.queue import MessageQueue
+
+
+def report_queues(host: QueueHost, ids: Iterable[int] | None) -> list[reports.QueueReport]:
+    chosen = host.queues.values() if ids is None else filter(None, map(host.queues.get, ids))
+    return [_report_queue(queue) for queue in chosen]
+
+
+def _report_queue(queue: MessageQueue) -> reports.QueueReport:
+    backlog, consumers, holders = queue.backlog, queue.consumers, queue.holders.values()
+    fronts = [front for lane in backlog.lanes if (front := lane.returned or lane.fresh)]
+    return reports.QueueReport(
+        id=queue.record.id,
+        ready=backlog.count,
+        unacknowledged=sum(holder.held_count for holder in holders),
+        ready_body_size=backlog.body_size,
+        unacknowledged_body_size=sum(holder.held.body_size for holder in holders),
+        ready_in_memory=sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes),
+        memory=queue.memory(),
+        consumers=len(consumers.members),
+        consumers_with_room=sum(consumer.in_rotation for consumer in consumers.members),
+        active_consumer=consumers.active.id if consumers.active else None,
+        oldest_enqueued_ms=min((front.entry().enqueued_ms for front in fronts), default=None),
+        counters=queue.counters,
+    )
+
+
+def report_connection(connection: Connection) -> reports.ConnectionReport:
+    transport, traffic = connection.transport, connection.socket.traffic()
+    states = {Phase.STARTING: "starting", Phase.OPEN: connection.flow.state}
+    return reports.ConnectionReport(
+        id=connection.id,
+        worker=connection.context.worker,
+        name=connection.name,
+        state=states.get(connection.phase, "closing"),
+        vhost=connection.vhost.name if connection.vhost else "",
+        user=connection.user,
+        mechanism=connection.mechanism,
+        host=transport.local.host,
+        port=transport.local.port,
+        peer_host=transport.peer.host,
+        peer_port=transport.peer.port,
+        tls=transport.tls_report(),
+        connected_at_ms=connection.connected_at_ms,
+        heartbeat=connection.heartbeat,
+        frame_max=connection.frame_max,
+        channel_max=connection.channel_max,
+        client_properties=connection.client_properties,
+        bytes_in=traffic.bytes_in,
+        bytes_out=traffic.bytes_out,
+        reads=traffic.reads,
+        writes=traffic.writes,
+        send_pending=connection.socket.backlog,
+        channels=[
+            _report_channel(channel) for channel in connection.channels.values() if not channel.released
+        ],
+    )
+
+
+def _report_channel(channel: Channel) -> reports.ChannelReport:
+    publisher, consumers, transaction = channel.publisher, channel.consumers, channel.publisher.transaction
+    held = Counter[Subscription]()
+    for run in channel.ledger:
+        held[run.subscription] += run.end - run.first
+    return reports.ChannelReport(
+        connection=channel.connection.id,
+        number=channel.number,
+        confirm=publisher.confirms is not None,
+        transactional=transaction is not None,
+        prefetch=consumers.prefetch,
+        global_prefetch=consumers.shared_prefetch,
+        unacknowledged=held.total(),
+        unconfirmed=publisher.confirms.unconfirmed if publisher.confirms else 0,
+        uncommitted=transaction.uncommitted if transaction else 0,
+        acks_uncommitted=sum(run.end - run.first for run, _ in transaction.settled) if transaction else 0,
+        publishes=publisher.counters,
+        deliveries=consumers.counters,
+        consumers=[_report_consumer(one, held[one]) for one in consumers.by_tag.values()],
+    )
+
+
+def _report_consumer(subscription: Subscription, unacknowledged: int) -> reports.ConsumerReport:
+    return reports.ConsumerReport(
+        id=subscription.id,
+        tag=subscription.tag,
+        queue_id=subscription.queue.id,
+        queue=subscription.queue.name,
+        no_ack=subscription.no_ack,
+        exclusive=subscription.exclusive,
+        prefetch=subscription.prefetch,
+        arguments=subscription.arguments,
+        unacknowledged=unacknowledged,
+        settled=subscription.settled,
+    )
+
+
+def report_worker(front: FrontContext, links: WorkerLinks) -> reports.WorkerReport:
+    return reports.WorkerReport(
+        number=front.worker,
+        front=front.counters,
+        publishes=front.past_publishes,
+        past_queues=front.host.past_counters,
+        dead_lettered=dict(front.host.context.dead_lettered),
+        exchanges=[(*name, *tally.read()) for name, tally in front.switchboard.tallies.items()],
+        message_memory=message_memory(),
+        busy_s=time.process_time(),
+        ring_fill={name: ring.unread / ring.capacity for name, ring in links.rings.items()},
+    )
+
+
+def count_usage(front: FrontContext, vhost: str, user: str) -> tuple[int, int, int]:
+    live = [one for one in front.connections.values() if one.vhost and one.phase <= Phase.OPEN]
+    of_user = [one for one in live if one.user == user]
+    of_vhost = sum(one.vhost is not None and one.vhost.name == vhost for one in live)
+    return of_vhost, len(of_user), sum(len(one.channels) for one in of_user)
