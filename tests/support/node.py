@@ -13,6 +13,7 @@ import pika
 import psutil
 
 from tests.support.waiting import PATIENCE_S, eventually
+from tests.support.wire import Wire
 
 BIN = Path(sys.executable).parent
 # A node also takes its port plus 10000, 10020, 20000, 21000 and 22000. Within this choice those never
@@ -65,6 +66,7 @@ class Node:
         self.process = None
         self._output = self.directory / "output.txt"
         self._connections = []
+        self._wires = []
 
     def launch(self):
         with self._output.open("w") as output:
@@ -98,6 +100,8 @@ class Node:
         for connection in self._connections:
             with contextlib.suppress(pika.exceptions.AMQPError):
                 connection.close()
+        for wire in self._wires:
+            wire.socket.close()
         self._claim.close()
 
     @property
@@ -131,6 +135,11 @@ class Node:
         if confirms:
             channel.confirm_delivery()
         return channel
+
+    def wire(self, **options):
+        """A bare-socket client with channel 1 open, which is closed with the node."""
+        self._wires.append(Wire(self.port))
+        return self._wires[-1].open(**options)
 
     def run(self, command, *arguments, stdin=None):
         return subprocess.run(
