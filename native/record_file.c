@@ -98,6 +98,9 @@ void appender_add(appender *a, stored_kind kind, const void *payload, size_t siz
 int appender_write(appender *a) {
     stored_head end = head_for(a, STORED_END, 0, 0);
     size_t used = a->size - a->buffer_offset, padded = (used + sizeof end + BLOCK - 1) / BLOCK * BLOCK;
+    if (a->buffer_offset + padded > a->prepared && padded <= a->prepare_size / 4)
+        padded = least(a->prepare_size, BUFFER_SIZE) / BLOCK * BLOCK;
+    a->prepared = most(a->prepared, a->buffer_offset + padded);
     memset(store_bytes(a->buffer + used, &end, sizeof end), 0, padded - used - sizeof end);
     write_buffer(a, padded);
     size_t finished = used / BLOCK * BLOCK;
@@ -122,8 +125,7 @@ void file_reader_free(file_reader *r) {
     r->capacity = r->window_size = 0;
 }
 
-/* The bytes at [offset, offset + size), or NULL if the file does not have them. */
-static const uint8_t *view(file_reader *r, uint64_t offset, uint64_t size) {
+const uint8_t *file_reader_view(file_reader *r, uint64_t offset, uint64_t size) {
     if (r->error || offset > r->end || size > r->end - offset) return NULL;
     if (offset < r->window_offset || offset + size > r->window_offset + r->window_size) {
         uint64_t wanted = least(most(size, READ_AHEAD), r->end - offset);
@@ -148,7 +150,7 @@ static bool is_head(const file_reader *r, const uint8_t *at, uint64_t offset, st
 
 static uint64_t next_head(file_reader *r, uint64_t offset) {
     stored_head head;
-    for (const uint8_t *at; (at = view(r, offset, sizeof head)); offset++)
+    for (const uint8_t *at; (at = file_reader_view(r, offset, sizeof head)); offset++)
         if (is_head(r, at, offset, &head)) return offset;
     return r->end;
 }
@@ -158,11 +160,11 @@ stored_kind file_reader_next(file_reader *r, stored_record *found) {
     *found = (stored_record){.kind = STORED_END, .offset = offset};
     if (offset == r->end) return found->kind;
     stored_head head;
-    const uint8_t *at = view(r, offset, sizeof head);
+    const uint8_t *at = file_reader_view(r, offset, sizeof head);
     if (at && is_head(r, at, offset, &head)) {
         if (head.kind == STORED_END) return found->kind;
         r->position = least(offset + sizeof head + head.size, r->end);
-        at = view(r, offset, sizeof head + head.size);
+        at = file_reader_view(r, offset, sizeof head + head.size);
         if (at && crc32c(0, at + sizeof head, head.size) == head.payload_crc) {
             *found = (stored_record){(stored_kind)head.kind, offset, head.size, at + sizeof head};
             return found->kind;

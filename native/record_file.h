@@ -31,6 +31,9 @@ typedef struct {
     uint32_t salt;
     uint64_t size; /* Where the next record goes. */
     uint64_t buffer_offset;
+    /* A sync is slower when the file has grown. So a small write that passes `prepared` is filled
+     * up with zeros to `prepare_size`, for the next ones to overwrite. */
+    uint64_t prepared, prepare_size;
     uint8_t *buffer;
 } appender;
 
@@ -61,6 +64,8 @@ void file_reader_start(file_reader *r, const disk_calls *disk, int fd, uint32_t 
                        uint64_t end);
 void file_reader_free(file_reader *r);
 stored_kind file_reader_next(file_reader *r, stored_record *found);
+/* Unchecked bytes, or NULL if the file does not have them. Valid until the reader's next call. */
+const uint8_t *file_reader_view(file_reader *r, uint64_t offset, uint64_t size);
 /* 0 if the file's head is damaged, or -errno. */
 int64_t file_version(const disk_calls *disk, int fd);
 /* python: end */

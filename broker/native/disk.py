@@ -9,6 +9,15 @@ from broker.native._c import lib
 FILE_MODE: Final = 0o600
 
 
+class ReadError(OSError):
+    """It says nothing about whether the disk can be written."""
+
+
+def check_read(errno: int) -> None:
+    if errno:
+        raise ReadError(errno, os.strerror(errno))
+
+
 def check(errno: int) -> None:
     if errno:
         raise OSError(errno, os.strerror(errno))

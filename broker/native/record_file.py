@@ -4,7 +4,7 @@ import enum
 from typing import Final
 
 from broker.native._c import ffi, lib
-from broker.native.disk import Disk, check
+from broker.native.disk import Disk, check, check_read
 
 FORMAT_VERSION: Final[int] = lib.STORE_FORMAT_VERSION
 FILE_HEAD_SIZE: Final[int] = lib.FILE_HEAD_SIZE
@@ -32,7 +32,7 @@ def _salt(name: str) -> int:
 def file_version(disk: Disk, fd: int) -> int | None:
     """None if the file's head is damaged."""
     version: int = lib.file_version(disk.calls, fd)
-    check(max(0, -version))
+    check_read(max(0, -version))
     return version or None
 
 
@@ -46,6 +46,9 @@ class Appender:
 
     def start(self, disk: Disk, fd: int, name: str) -> None:
         lib.appender_start(self._c, disk.calls, fd, _salt(name))
+
+    def prepare_ahead(self, file_size: int, size: int) -> None:
+        self._c.prepared, self._c.prepare_size = file_size, size
 
     @property
     def size(self) -> int:
@@ -73,3 +76,8 @@ class Reader:
     def position(self) -> int:
         position: int = self._c.position
         return position
+
+    def peek(self, offset: int, size: int) -> bytes:
+        """Unchecked bytes, or none."""
+        found = lib.file_reader_view(self._c, offset, size)
+        return bytes(ffi.buffer(found, size)) if found else b""

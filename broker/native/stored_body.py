@@ -5,7 +5,7 @@ from typing import Final
 
 from broker.native._c import ffi, lib
 from broker.native.batch import Batch
-from broker.native.disk import Disk, check
+from broker.native.disk import Disk, check_read
 from broker.native.record_file import Appender
 
 BODY_USE: Final = struct.Struct("<QQ")  # a file or an offset, bytes
@@ -39,7 +39,7 @@ class BodyWindow:
     def load(self, disk: Disk, fd: int | None, file: int, entries: Batch) -> Batch:
         """Returns the entries whose message is lost."""
         lost = Batch()
-        check(lib.bodies_load(self._c, disk.calls, -1 if fd is None else fd, file, entries._c, lost._c))
+        check_read(lib.bodies_load(self._c, disk.calls, -1 if fd is None else fd, file, entries._c, lost._c))
         return lost
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from broker.native._c import ffi, lib
 from broker.native.batch import Batch
-from broker.native.disk import check
+from broker.native.disk import check_read
 from broker.native.record_file import Appender, Kind, Reader
 
 
@@ -63,7 +63,7 @@ def read_runs(reader: Reader, span: int, size: int) -> Iterator[Run]:
     while True:
         entries = Batch()
         kind = Kind(lib.stored_read_run(reader._c, found, entries._c, log, span, size))
-        check(reader._c.error)
+        check_read(reader._c.error)
         if kind is Kind.END:
             return
         payload = bytes(ffi.buffer(found.payload, found.size)) if found.payload else b""
@@ -81,5 +81,5 @@ def read_chunk(
     query = ffi.new("chunk_query *", (log, first, end, mask, table, *wanted))
     entries = Batch()
     lib.stored_read_chunk(reader._c, query, entries._c)
-    check(reader._c.error)
+    check_read(reader._c.error)
     return entries, query.until

@@ -17,6 +17,7 @@ class Bodies:
         self._file_size_limit = file_size_limit
         self._window = BodyWindow()
         self.writer = Writer(directory, reserve, Role.BODIES)
+        self.files_started = 0  # Since the journal was last trimmed.
 
     def save(self, appended: Mapping[int, Batch], size_min: int) -> Mapping[int, Batch]:
         """Writes and syncs the messages of at least `size_min`, and returns the entries with references
@@ -62,3 +63,4 @@ class Bodies:
                 return referring
             self.writer.save()
             self.writer.open()
+            self.files_started += 1

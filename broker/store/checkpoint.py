@@ -5,9 +5,7 @@ from typing import Final
 import msgspec
 
 from broker.native.record_file import Kind
-from broker.native.stored_entry import read_runs
 from broker.store.chunk import Chunk
-from broker.store.damage import report_skipped
 from broker.store.directory import Directory, File, Role
 from broker.store.reserve import Reserve
 from broker.store.writer import Writer
@@ -40,12 +38,6 @@ def write_checkpoint(directory: Directory, reserve: Reserve, checkpoint: Checkpo
 def read_checkpoint(directory: Directory) -> Checkpoint | None:
     """The newest that is whole. A torn one has not replaced the one before it yet."""
     for file in reversed(directory.having(Role.CHECKPOINT)):
-        encoded = None
-        for run in read_runs(directory.reader(file.number), 1, 0):
-            if run.kind is Kind.CHECKPOINT:
-                encoded = run.payload
-            else:
-                report_skipped(directory.path(file.number, file.role), run.offset, run.size)
-        if encoded is not None:
-            return msgspec.msgpack.decode(encoded, type=Checkpoint)
+        if copies := [run.payload for run in directory.runs(file) if run.kind is Kind.CHECKPOINT]:
+            return msgspec.msgpack.decode(copies[0], type=Checkpoint)
     return None

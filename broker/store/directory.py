@@ -4,13 +4,18 @@ import enum
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Final
 
 from broker.native.disk import Disk
-from broker.native.record_file import FILE_HEAD_SIZE, Reader
+from broker.native.record_file import FILE_HEAD_SIZE, Kind, Reader
+from broker.native.stored_entry import Run, read_runs
+from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES
+from broker.store.damage import report_skipped
 
 READ_DESCRIPTORS_MAX: Final = 32
 
@@ -49,6 +54,7 @@ class Directory:
         self.disk = disk
         self.durable = durable
         self.files: dict[int, File] = {}
+        self.trash: deque[str] = deque()
         self.next_number = 1
         self.syncs = 0
         self.sync_seconds = 0.0
@@ -96,6 +102,15 @@ class Directory:
         self.disk.unlink(file.name)
         self._forget(file)
 
+    def discard(self, file: File) -> None:
+        """Leaves the unlinking for later: it takes milliseconds, and a purge may free thousands of files."""
+        self.trash.append(file.name)
+        self._forget(file)
+
+    def unlink_one(self) -> None:
+        self.disk.unlink(self.trash[0])
+        self.trash.popleft()
+
     def descriptor(self, number: int) -> int | None:
         """Valid until the next call. None if there is no such file."""
         file = self.files.get(number)
@@ -120,6 +135,15 @@ class Directory:
         file = self.files[number]
         return Reader(self.disk, fd, file.name, offset, file.size if end is None else end)
 
+    def runs(self, file: File) -> Iterator[Run]:
+        """All that is whole in the file. The rest is logged."""
+        reader = self.reader(file.number)
+        for run in read_runs(reader, SEGMENT_ENTRIES, CHUNK_SIZE):
+            if run.kind is Kind.DAMAGE:
+                report_skipped(self.path(file.number, file.role), reader, run)
+            else:
+                yield run
+
     def sync(self, call: Callable[[], None]) -> None:
         """Every sync passes here, to be timed, or to be left out by the transient store."""
         if self.durable:
@@ -127,6 +151,9 @@ class Directory:
             call()
             self.syncs += 1
             self.sync_seconds += time.perf_counter() - started
+
+    def sync_own_name(self) -> None:
+        self.sync(partial(self.disk.sync_directory, parent=True))
 
     def close(self) -> None:
         while self._descriptors:

@@ -12,6 +12,7 @@ from broker.store.reserve import Reserve
 from broker.store.writer import Writer
 
 SUBJECT: Final = struct.Struct("<Q")  # The log or queue that a change's payload starts with.
+PREPARED_SIZE: Final = 128 << 10
 
 
 class Journal:
@@ -29,10 +30,6 @@ class Journal:
     @property
     def size(self) -> int:
         return self._writer.appender.size if self._writer.file else 0
-
-    @property
-    def has_unsynced(self) -> bool:
-        return bool(self._changes)
 
     def note(self, kind: Kind, subject: int, payload: bytes = b"") -> None:
         self._changes.append((kind, SUBJECT.pack(subject) + payload))
@@ -77,7 +74,9 @@ class Journal:
             return
         reused, self._spare = self._spare or self._reserve.take(), None
         try:
-            self._writer.open(reused)
+            file = self._writer.open(reused)
+            if self._directory.durable:
+                self._writer.appender.prepare_ahead(file.size, PREPARED_SIZE)
             self._writer.appender.write()
             self._writer.sync_name()
         except OSError:

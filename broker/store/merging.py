@@ -5,12 +5,15 @@ recorded the move. So a crash at any step leaves one whole copy that recovery kn
 """
 
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Final
 
 from broker.native.batch import Batch
+from broker.native.disk import ReadError
 from broker.native.stored_body import BODY_USE, select_by_file, uses_by_offset
 from broker.native.stored_entry import ranges_of
 from broker.store.chunk import CHUNK_SIZE, Chunk
+from broker.store.damage import logger
 from broker.store.directory import File, Role
 from broker.store.engine import Engine
 from broker.store.trimming import Job
@@ -31,12 +34,17 @@ class Merger:
     def merge(self) -> Job:
         for group in _in_steps(list(self._segments.stale)):
             for chunk in group:
-                if chunk.is_stale:
+                with suppress(ReadError):
                     self._segments.refresh(chunk)
             yield 0
         for file in self._choose_files():
-            if file.referenced:
+            if not file.referenced:
+                continue
+            try:
                 yield from self._merge_index(file) if file.role is Role.INDEX else self._merge_bodies(file)
+            except ReadError as error:
+                path = self._engine.directory.path(file.number, file.role)
+                logger.warning("%s was not merged, because reading failed: %s", path, error.strerror)
 
     def _choose_files(self) -> list[File]:
         files = [file for file in self._engine.directory.having(Role.BODIES, Role.INDEX) if file.referenced]

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Final
 
 from broker.native.record_file import FORMAT_VERSION, Kind, file_version
-from broker.native.stored_entry import ranges_of, read_runs
+from broker.native.stored_entry import ranges_of
 from broker.store.checkpoint import read_checkpoint
-from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES, Chunk
-from broker.store.damage import logger, report_skipped
+from broker.store.chunk import Chunk
+from broker.store.damage import logger
 from broker.store.directory import Directory, File, Role
 from broker.store.errors import StoreRefused
 from broker.store.index import QueueIndex
@@ -41,12 +41,11 @@ def recover(directory: Directory, index: QueueIndex) -> int:
     return replay_from
 
 
-def sync_recovered(directory: Directory) -> None:
+def sync_journals(directory: Directory) -> None:
     """A killed process leaves changes that were only written, and we are about to build on them."""
     for file in directory.having(Role.JOURNAL):
         if (fd := directory.descriptor(file.number)) is not None:
             directory.sync(partial(directory.disk.sync, fd))
-    directory.sync(partial(directory.disk.sync_directory, parent=True))
 
 
 def _refuse_newer_format(directory: Directory) -> None:
@@ -74,18 +73,14 @@ def _scan_segments(directory: Directory, index: QueueIndex) -> None:
             directory.disk.directory,
         )
     for file in files:
-        for run in read_runs(directory.reader(file.number), SEGMENT_ENTRIES, CHUNK_SIZE):
+        for run in directory.runs(file):
             if run.kind is Kind.ENTRY:
                 index.settle(run.log, ranges_of(run.entries))
                 index.restore(Chunk.of(run.log, run.entries, file.number, run.offset, run.size))
-            else:
-                report_skipped(directory.path(file.number, file.role), run.offset, run.size)
 
 
 def _replay(directory: Directory, index: QueueIndex, file: File) -> None:
-    for kind, offset, size, payload, log, entries in read_runs(
-        directory.reader(file.number), SEGMENT_ENTRIES, CHUNK_SIZE
-    ):
+    for kind, _, _, payload, log, entries in directory.runs(file):
         if kind is Kind.ENTRY:
             index.append(log, entries, entries.entry(len(entries) - 1).log_index + 1, index.journaled)
         elif kind is Kind.SETTLE:
@@ -94,5 +89,3 @@ def _replay(directory: Directory, index: QueueIndex, file: File) -> None:
             index.set_returns(SUBJECT.unpack_from(payload)[0], payload[SUBJECT.size :])
         elif kind is Kind.DELETE:
             index.delete(SUBJECT.unpack_from(payload)[0])
-        else:
-            report_skipped(directory.path(file.number, file.role), offset, size)

@@ -4,7 +4,7 @@ from typing import Final
 
 from broker.store.directory import Directory, File, Role
 
-RESERVE_FILES: Final = 3  # A journal, the one that follows it, and a checkpoint.
+RESERVE_FILES: Final = 4  # A journal, the one that follows it, an index file and a checkpoint.
 RESERVE_FILE_SIZE_MIN: Final = 512 << 10
 
 
@@ -17,18 +17,26 @@ class Reserve:
         self.file_size = RESERVE_FILE_SIZE_MIN
         self.in_use = False
 
+    def __len__(self) -> int:
+        return len(self._directory.having(Role.RESERVE))
+
     def take(self) -> File | None:
         files = self._directory.having(Role.RESERVE) if self.in_use else []
         return max(files, key=lambda file: file.size, default=None)
 
     def make_room_for(self, size: int) -> None:
-        if size > self.file_size:
-            self.file_size = 2 * size
+        if not self.file_size // 4 < size <= self.file_size:
+            self.file_size = max(RESERVE_FILE_SIZE_MIN, size * 3 // 2)
+
+    def shrink(self) -> None:
+        for file in self._directory.having(Role.RESERVE):
+            if file.size > 2 * self.file_size:
+                self._allocate(None)
+                self._directory.delete(file)
 
     def retire(self, file: File) -> None:
         """Disposes of a file that nobody needs."""
-        is_short = len(self._directory.having(Role.RESERVE)) < RESERVE_FILES
-        if is_short and RESERVE_FILE_SIZE_MIN <= file.size <= 2 * self.file_size:
+        if len(self) < RESERVE_FILES and RESERVE_FILE_SIZE_MIN <= file.size <= 2 * self.file_size:
             self._directory.rename(file, Role.RESERVE)
         else:
             self._directory.delete(file)

@@ -15,7 +15,7 @@ from broker.native.stored_entry import Selection, admit, hand_out
 from broker.store.damage import logger
 from broker.store.directory import Role
 from broker.store.engine import Engine
-from broker.store.recovery import recover, sync_recovered
+from broker.store.recovery import recover, sync_journals
 from broker.store.trimming import Job
 from broker.store.upkeep import Upkeep
 
@@ -70,12 +70,15 @@ class StoreService:
         self._repair: Job | None = None
         self._retry_at: float | None = None
         self._unanswered: list[tuple[RecordSink, Callable[[], None]]] = []
-        self._is_recovery_synced = False
+        # False if the journals that we found could not be synced: only a trim can then replace them.
+        self._is_history_safe = False
         if live_queues is not None:
             for queue in engine.index.queues() - live_queues:
                 engine.delete(queue)
         try:
-            self._sync_recovered()
+            sync_journals(engine.directory)
+            engine.directory.sync_own_name()
+            self._is_history_safe = True
             engine.reserve.refill()
             engine.journal.open()
         except OSError as error:
@@ -131,7 +134,7 @@ class StoreService:
                 self._save()
             except OSError as error:
                 self._fail(error)
-        if self._failure is not None and self._is_recovery_synced:
+        if self._failure is not None:
             with suppress(OSError):
                 self._save_changes()
 
@@ -183,7 +186,7 @@ class StoreService:
             sync_seconds=directory.sync_seconds,
             entries_written=self._engine.entries_written,
             bytes_written=directory.bytes_written,
-            files=len(directory.files),
+            files=len(directory.files) + len(directory.trash),
             live_bytes=live,
             garbage_bytes=sum(file.size for file in data) - live,
             failing=self._failure,
@@ -204,15 +207,12 @@ class StoreService:
         """While writes fail, the reserve takes everything but entries."""
         self._engine.journal.commit({}, sync=self._has_barrier)
         self._has_barrier = False
+        if not self._is_history_safe:
+            return
         if not self._engine.index.arrived:
             self._appending.clear()
         for sink in [sink for sink in self._owed if sink not in self._appending]:
             sink.send(FromStore.SAFE, self._owed.pop(sink))
-
-    def _sync_recovered(self) -> None:
-        if not self._is_recovery_synced:
-            sync_recovered(self._engine.directory)
-            self._is_recovery_synced = True
 
     def _fail(self, error: OSError) -> None:
         self._failure = error.strerror or str(error)
@@ -225,11 +225,16 @@ class StoreService:
     def _try_to_resume(self) -> Job:
         engine, trimmer = self._engine, self._upkeep.trimmer
         with suppress(OSError):
-            self._sync_recovered()
-            with suppress(OSError):
-                yield from trimmer.free_space()
+            yield from trimmer.free_space()
+        with suppress(OSError):
+            while engine.directory.trash:
+                engine.directory.unlink_one()
+                yield 0
             engine.reserve.prove_room()
             yield from trimmer.trim(busy=False)
+            if not self._is_history_safe:
+                engine.directory.sync_own_name()
+                self._is_history_safe = True
             engine.reserve.prove_room()
             self._save()
             self._failure = None

@@ -4,10 +4,12 @@ No file is deleted before a synced checkpoint does without it.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Final
 
 from broker.native.batch import ALL, Batch
+from broker.native.disk import ReadError
 from broker.native.stored_body import BODY_USE, uses_by_file
 from broker.native.stored_entry import count_within, stored_size
 from broker.store.checkpoint import Checkpoint, write_checkpoint
@@ -15,6 +17,7 @@ from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES, Chunk, segment_start
 from broker.store.directory import File, Role
 from broker.store.engine import Engine
 from broker.store.index import merge_logs
+from broker.store.reserve import RESERVE_FILE_SIZE_MIN, RESERVE_FILES
 
 LOGS_PER_STEP: Final = 128
 SMALL_CHUNK_SIZE: Final = 64 << 10
@@ -44,17 +47,29 @@ class Trimmer:
         while index.outgoing:
             self._write_some()
             yield 0
-        yield from self._checkpoint(replay_from, busy=busy)
+        self._checkpoint(replay_from, busy=busy)
         if not self._engine.reserve.in_use:
+            self._engine.reserve.shrink()
             self._engine.reserve.refill()
 
     def free_space(self) -> Job:
         """For a full disk: deletes the dead files, and needs no more room than the reserve has."""
-        index = self._engine.index
-        if not index.journaled and not index.outgoing and self._has_old_journal():
+        engine = self._engine
+        engine.journal.drop_spare()
+        held = size_of(engine.index.journaled) + size_of(engine.index.outgoing)
+        journals = engine.directory.having(Role.JOURNAL)
+        if not held and (len(journals) > 1 or engine.journal.entries):
+            yield from self.trim(busy=False)
+        elif (
+            0 < held <= RESERVE_FILE_SIZE_MIN // 2
+            and len(engine.reserve) >= RESERVE_FILES - 1
+            and sum(file.size for file in journals) > 3 * engine.reserve.file_size
+        ):
+            # A few entries must not pin a large journal.
+            engine.segments.writer.open(engine.reserve.take())
             yield from self.trim(busy=False)
         elif self.dead_files():
-            yield from self._checkpoint(self._replay_from, busy=False)
+            self._checkpoint(self._replay_from, busy=False)
 
     def dead_files(self) -> list[File]:
         index = self._engine.index
@@ -67,10 +82,7 @@ class Trimmer:
         used = {number for entries in in_memory for number, _ in BODY_USE.iter_unpack(uses_by_file(entries))}
         return [file for file in dead if file.number not in used]
 
-    def _has_old_journal(self) -> bool:
-        return len(self._engine.directory.having(Role.JOURNAL)) > 1 or self._engine.journal.entries > 0
-
-    def _checkpoint(self, replay_from: int, *, busy: bool) -> Job:
+    def _checkpoint(self, replay_from: int, *, busy: bool) -> None:
         engine = self._engine
         directory, segments = engine.directory, engine.segments
         if not engine.reserve.in_use:
@@ -96,8 +108,7 @@ class Trimmer:
             if file.number < replay_from:
                 engine.journal.retire(file, reuse=busy)
         for file in dead:
-            yield 0
-            directory.delete(file)
+            directory.discard(file)
 
     def _write_some(self) -> None:
         outgoing, segments = self._engine.index.outgoing, self._engine.segments
@@ -112,8 +123,9 @@ class Trimmer:
             piece = Batch()
             entries.copy_to(piece, 0, counts[-1])
             for chunk in self._small_chunks_to_join(log, start, stored_size(piece)):
-                segments.load(chunk)[0].merge_into(piece)
-                replaced.append(chunk)
+                with suppress(ReadError):
+                    segments.load(chunk)[0].merge_into(piece)
+                    replaced.append(chunk)
             pieces.append((log, piece))
             room -= stored_size(piece)
             if room <= 0:

@@ -1,5 +1,6 @@
 """Decides which background job takes the next step."""
 
+from itertools import islice
 from typing import Final
 
 from broker.native.batch import trim_allocator
@@ -12,7 +13,10 @@ from broker.store.trimming import Job, Trimmer, size_of
 JOURNAL_SIZE_MAX: Final = 32 << 20
 JOURNAL_RUNS_MAX: Final = 32768
 JOURNALED_SIZE_MAX: Final = 4 << 20
+# A reference in the journal pins its whole .rdq file, since merging sees only entries in segments.
+BODY_FILES_MAX: Final = 8
 
+CATCH_UP_STEPS: Final = 6
 REVIEW_SECONDS: Final = 1.0
 IDLE_JOURNAL_SIZE_MAX: Final = 256 << 10
 
@@ -27,7 +31,7 @@ class Upkeep:
         self._trim_at = 0.0
         self._merge: Job | None = None
         self._review_at: float | None = None
-        self._measure_at_size = JOURNALED_SIZE_MAX
+        self._held = self._measured_at_size = 0
         self._is_trim_wanted = bool(engine.directory.files)
         self.has_news = True  # Set for each change, and cleared by each review.
         self._is_busy = False
@@ -35,23 +39,31 @@ class Upkeep:
     def abort(self) -> None:
         """After an error. Every job can start again from what is in memory."""
         self._trim = self._merge = None
+        self._held = self._measured_at_size = 0
         self.has_news = True
 
     def step(self, now: float) -> float | None:
-        if self._trim is not None and self._is_journal_full():
-            # Falling further behind would cost memory without bound, so publishers have to wait.
-            for _ in self._trim:
-                pass
-            self._trim = None
-        if self._trim is None and (self._is_trim_wanted or self._is_journal_full()):
-            self._trim = self.trimmer.trim(busy=self._is_busy or self._is_journal_full())
+        directory = self._engine.directory
+        if directory.trash:
+            directory.unlink_one()
+        wait = self._step_job(now)
+        return 0 if directory.trash else wait
+
+    def _step_job(self, now: float) -> float | None:
+        fullness = self._journal_fullness()
+        if self._trim is None and (self._is_trim_wanted or fullness >= 1):
+            self._trim = self.trimmer.trim(busy=self._is_busy or fullness >= 1)
             self._trim_at = now
             self._is_trim_wanted = False
-            self._measure_at_size = JOURNALED_SIZE_MAX
+            self._engine.bodies.files_started = 0
+            self._held = self._measured_at_size = 0
+            fullness = 0
+        # Merging waits for a trim: replay must not bring back an entry's old place once its body has moved.
         if self._trim is not None:
-            # Merging waits: replay must not bring back an entry's old place once its body has moved.
-            if now >= self._trim_at:
-                pause = next(self._trim, None)
+            if now >= self._trim_at or fullness >= 1:
+                # If the journal fills faster than it is trimmed, publishers have to be slowed down.
+                steps = int(CATCH_UP_STEPS * min(fullness, 4) ** 3)
+                pause = next(islice(self._trim, steps, None), None)
                 self._trim_at = now + (pause or 0)
                 if pause is None:
                     self._trim = None
@@ -82,18 +94,20 @@ class Upkeep:
         self._merge = self._merger.merge()
         return 0
 
-    def _is_journal_full(self) -> bool:
+    def _journal_fullness(self) -> float:
+        """1 when the journal is due to be trimmed."""
         journal = self._engine.journal
         size = journal.size
-        if journal.entries >= self._max_journal_entries or journal.runs >= JOURNAL_RUNS_MAX:
-            return True
-        if size >= self._measure_at_size:
-            # Most entries are settled by now if consumers keep up, and then they take no memory.
-            held = size_of(self._engine.index.journaled)
-            if held > JOURNALED_SIZE_MAX * 3 // 4:
-                return True
-            self._measure_at_size = size + JOURNALED_SIZE_MAX - held
-        return size >= JOURNAL_SIZE_MAX
+        # If consumers keep up, most entries are settled by now and take no memory.
+        if size - self._measured_at_size >= JOURNALED_SIZE_MAX // 4:
+            self._held, self._measured_at_size = size_of(self._engine.index.journaled), size
+        return max(
+            journal.entries / self._max_journal_entries,
+            journal.runs / JOURNAL_RUNS_MAX,
+            size / JOURNAL_SIZE_MAX,
+            self._held / JOURNALED_SIZE_MAX,
+            self._engine.bodies.files_started / BODY_FILES_MAX,
+        )
 
     def _can_give_space_back(self) -> bool:
         engine = self._engine
@@ -101,6 +115,5 @@ class Upkeep:
         if self._is_busy:
             return any(file not in (engine.segments.writer.file, engine.bodies.writer.file) for file in dead)
         journals = engine.directory.having(Role.JOURNAL)
-        # Merging sees only entries in segments, so references must not stay in the journal.
         holds_bodies = bool(engine.index.journaled and engine.directory.having(Role.BODIES))
         return bool(dead) or holds_bodies or sum(file.size for file in journals) > IDLE_JOURNAL_SIZE_MAX
