@@ -1,0 +1,60 @@
+"""What a monitor is told every few seconds. Of queues and connections it hears only what has changed."""
+
+import msgspec
+
+from broker.ipc.control import Request
+from broker.reports import ConnectionReport, DroppedReport, QueueReport, WorkerReport
+from broker.store.service import StoreStatistics
+
+
+class QueueSample(msgspec.Struct, array_like=True, gc=False):
+    vhost: str
+    name: str
+    type: str
+    report: QueueReport
+
+
+class WorkerSample(msgspec.Struct):
+    mark: int
+    follows: int | None  # The mark of the sample that this one adds to. None: it is complete.
+    report: WorkerReport
+    queues: list[QueueSample]
+    gone_queues: list[int]
+    connections: list[ConnectionReport]
+    gone_connections: list[int]
+    dropped: list[DroppedReport]
+    departed: list[tuple[str, str]]  # The user and host of the connections that closed last.
+
+
+class SampleWorker(Request[WorkerSample], frozen=True):
+    marks: list[int]  # Of the last sample that the monitor has from each worker.
+
+
+class ProcessSample(msgspec.Struct):
+    name: str
+    role: str
+    pid: int
+    restarts: int
+    memory: int
+    cpu_s: float
+    fd_used: int
+
+
+class NodeSample(msgspec.Struct):
+    name: str
+    cluster_name: str
+    uptime_s: float
+    alarms: tuple[str, ...]
+    memory_limit: int
+    disk_free: int
+    disk_free_limit: int
+    fd_limit: int  # Of each process.
+    queues_created: int
+    queues_deleted: int
+    processes: list[ProcessSample]
+    stores: dict[str, StoreStatistics]
+    workers: list[WorkerSample]
+
+    @property
+    def memory(self) -> int:
+        return sum(process.memory for process in self.processes)
