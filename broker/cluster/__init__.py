@@ -1,0 +1,1 @@
+"""Several nodes as one broker. etcd decides; messages go from leader to follower."""
