@@ -17,7 +17,6 @@ from broker.definitions.edit import Edit
 from broker.definitions.records import Change, Queue
 from broker.definitions.registry import Registry
 from broker.definitions.storage import SqliteStorage
-from broker.front.context import LOCAL_ID_BITS
 from broker.ipc import rings
 from broker.ipc.control import PeerGone, Request
 from broker.ipc.trio_control import wait_for
@@ -209,13 +208,14 @@ class Application:
             call = protocol.Load(
                 list(self.registry.catalog.records()), marks, self.alarms.active, child.restarts > 0
             )
-            loaded = control.channel.call(call, [self._load_table, self._inboxes[child.number][1].fileno()])
+            inboxes = [self._inboxes[child.number][1], *(sending for sending, _ in self._inboxes)]
+            loaded = control.channel.call(call, [self._load_table, *(one.fileno() for one in inboxes)])
             child.control = control
         for other in (*self.stores, *self.workers):
             if other is not child:
                 self._link(child, other)
         if child.restarts:
-            self.registry.propose(self._delete_orphans)
+            self.registry.propose(lambda edit: self._delete_orphans(edit, child.number))
         await wait_for(loaded)
 
     def _link(self, one: Child, other: Child) -> None:
@@ -228,12 +228,12 @@ class Application:
         for fd in fds:
             os.close(fd)
 
-    def _delete_orphans(self, edit: Edit) -> None:
+    def _delete_orphans(self, edit: Edit, worker: int) -> None:
         """The exclusive queues of connections that died with their worker."""
-        living = {worker.serial for worker in self.workers}
-        for connection in list(edit.catalog.exclusive_queues):
-            if connection >> LOCAL_ID_BITS not in living:
-                topology.delete_exclusive_queues(edit, connection)
+        exclusive = [queue for queues in edit.catalog.exclusive_queues.values() for queue in queues]
+        for queue in exclusive:
+            if queue.owner == worker:
+                topology.delete_queue(edit, queue.id)
 
     # Serving workers
 

@@ -106,7 +106,7 @@ class Worker:
 
     # Starting and stopping
 
-    async def _load(self, call: protocol.Load, table_fd: int, inbox_fd: int) -> None:
+    async def _load(self, call: protocol.Load, table_fd: int, inbox_fd: int, *fds: int) -> None:
         self.switchboard.apply([Change(record) for record in call.records])
         self.front.alarms = call.alarms
         own = [queue for queue in self.catalog.queues_by_id.values() if queue.owner == self.number]
