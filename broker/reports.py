@@ -24,12 +24,21 @@ class PublishCounters(_Report):
     nacked: int = 0
     returned: int = 0
     dropped: int = 0  # Unroutable, and not mandatory.
-    last_unroutable: tuple[bytes, bytes] | None = None  # Exchange and key.
 
     def add(self, other: "PublishCounters") -> None:
-        for name in self.__struct_fields__[:-1]:
+        for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.last_unroutable = other.last_unroutable or self.last_unroutable
+
+
+class DroppedReport(_Report):
+    """How many messages an exchange could not route, and the last of them."""
+
+    vhost: str
+    exchange: str
+    count: int
+    key: bytes
+    connection: str
+    user: str
 
 
 class DeliveryCounters(_Report):

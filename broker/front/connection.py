@@ -320,7 +320,9 @@ class Connection:
         """Lets go of channels and exclusive queues. Resolves once other clients can see that."""
         if not self._released:
             was_open, self.phase = self.phase == Phase.OPEN, max(self.phase, Phase.CLOSING)
-            self.context.counters.connections_closed += was_open
+            if was_open:
+                self.context.counters.connections_closed += 1
+                self.context.departed.append((self.user, self.transport.peer.host))
             self.socket.set_mode(ScanMode.CLOSING)
             self.flow.stop()
             self._released = spawn(self._release_all())

@@ -1,5 +1,6 @@
 """What all the connections of one worker share."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
@@ -37,6 +38,8 @@ class FrontContext:
     alarms: tuple[str, ...] = ()  # "memory", "disk"
     counters: FrontCounters = field(default_factory=FrontCounters)
     past_publishes: PublishCounters = field(default_factory=PublishCounters)  # Of closed channels.
+    # The user and host of the connections that closed last.
+    departed: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=32))
 
     @property
     def cluster_name(self) -> str:

@@ -9,13 +9,15 @@ from broker.amqp import tables
 from broker.amqp.errors import AccessRefused, PreconditionFailed, Unimplemented
 from broker.amqp.properties import Properties
 from broker.definitions import access
+from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.queue_settings import TTL_MS_MAX
+from broker.definitions.records import Exchange
 from broker.front import tracing
 from broker.front.confirms import Confirms, Run
 from broker.front.switchboard import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
-from broker.reports import PublishCounters
+from broker.reports import DroppedReport, PublishCounters
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
@@ -29,6 +31,53 @@ NEEDS_A_LOOK: Final = (
 BILLED_AFTER_SIZE: Final = 256 << 10
 _RETURN: Final = struct.pack(">IH", Basic.Return.index, 312) + tables.short_string(b"NO_ROUTE")
 _looked_at: Final = Batch()
+
+
+def checked_exchange(vhost: VhostCatalog, user: str, envelope: Envelope) -> tuple[Exchange, list[bytes]]:
+    """The exchange and routing keys of a message that this user may publish."""
+    if envelope.flags & batch.IMMEDIATE:
+        raise Unimplemented("immediate=true")
+    name = tables.to_text(envelope.exchange)
+    access.require(vhost, user, "write", "exchange", name)
+    exchange = vhost.exchange(name)
+    if exchange.internal:
+        raise AccessRefused(f"cannot publish to internal {exchange}")
+    keys = routing_keys(envelope)
+    if vhost.topic_permissions:
+        for key in keys:
+            access.require_topic(vhost, user, "write", exchange, tables.to_text(key))
+    return exchange, keys
+
+
+def check_properties(messages: Batch, catalog: Catalog, user: str, reply_address: str | None) -> Envelope:
+    """Of the first message, which may be rewritten."""
+    envelope = messages.envelope()
+    properties, flags, changed = Properties(envelope.properties), envelope.flags, False
+    if flags & batch.USER_ID:
+        _check_user_id(catalog, user, tables.to_text(properties.values["user_id"]))
+    if flags & batch.ODD_EXPIRATION:
+        raise PreconditionFailed(
+            f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
+            f"it must be a whole number of milliseconds from 0 to {TTL_MS_MAX}"
+        )
+    if flags & batch.DIRECT_REPLY:
+        if not reply_address:
+            raise PreconditionFailed("fast reply consumer does not exist")
+        properties.values["reply_to"], changed = reply_address.encode(), True
+    if flags & batch.MORE_KEYS and "BCC" in (headers := properties.headers()):
+        del headers["BCC"]
+        properties.set_headers(headers)
+        changed = True
+    if not changed:
+        return envelope
+    messages.rewrite(0, envelope.exchange, envelope.key, properties.encode())
+    return messages.envelope()
+
+
+def _check_user_id(catalog: Catalog, name: str, claimed: str) -> None:
+    user = catalog.users.get(name)
+    if claimed != name and not (user and "impersonator" in user.tags):
+        raise PreconditionFailed(f"user_id property set to '{claimed}' but authenticated user was '{name}'")
 
 
 class Publisher:
@@ -79,54 +128,14 @@ class Publisher:
 
     def _place_one(self, messages: Batch) -> None:
         vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
-        if envelope.flags & batch.IMMEDIATE:
-            raise Unimplemented("immediate=true")
-        name = tables.to_text(envelope.exchange)
-        access.require(vhost, user, "write", "exchange", name)
-        exchange = vhost.exchange(name)
-        if exchange.internal:
-            raise AccessRefused(f"cannot publish to internal {exchange}")
-        keys = routing_keys(envelope)
-        if vhost.topic_permissions:
-            for key in keys:
-                access.require_topic(vhost, user, "write", exchange, tables.to_text(key))
+        exchange, keys = checked_exchange(vhost, user, envelope)
         if envelope.flags & NEEDS_A_LOOK:
-            envelope = self._check_properties(messages, envelope)
-        queues, remember = self._switchboard.route(vhost, name, envelope, keys)
+            envelope = check_properties(messages, self._switchboard.catalog, user, self.reply_address)
+        queues, remember = self._switchboard.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
             tracing.trace_publish(self._channel, messages, keys, queues)
         remember = remember and len(keys) == 1 and not vhost.record.tracing
         self._switchboard.place(self._scope, messages, self._next_tag, exchange, queues, remember)
-
-    def _check_properties(self, messages: Batch, envelope: Envelope) -> Envelope:
-        properties, flags, changed = Properties(envelope.properties), envelope.flags, False
-        if flags & batch.USER_ID:
-            self._check_user_id(tables.to_text(properties.values["user_id"]))
-        if flags & batch.ODD_EXPIRATION:
-            raise PreconditionFailed(
-                f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
-                f"it must be a whole number of milliseconds from 0 to {TTL_MS_MAX}"
-            )
-        if flags & batch.DIRECT_REPLY:
-            if not self.reply_address:
-                raise PreconditionFailed("fast reply consumer does not exist")
-            properties.values["reply_to"], changed = self.reply_address.encode(), True
-        if flags & batch.MORE_KEYS and "BCC" in (headers := properties.headers()):
-            del headers["BCC"]
-            properties.set_headers(headers)
-            changed = True
-        if not changed:
-            return envelope
-        messages.rewrite(0, envelope.exchange, envelope.key, properties.encode())
-        return messages.envelope()
-
-    def _check_user_id(self, claimed: str) -> None:
-        name = self._channel.user
-        user = self._switchboard.catalog.users.get(name)
-        if claimed != name and not (user and "impersonator" in user.tags):
-            raise PreconditionFailed(
-                f"user_id property set to '{claimed}' but authenticated user was '{name}'"
-            )
 
     def _send(self, first: int, size: int) -> None:
         """Empties the outboxes that this run filled."""
@@ -180,9 +189,16 @@ class Publisher:
         returned = Batch()
         unroutable.move_flagged(returned, batch.MANDATORY)
         if unroutable:
-            self.counters.last_unroutable = unroutable.envelope()[:2]
+            self._note_dropped(unroutable)
             self.counters.dropped += len(unroutable)
             unroutable.drop()
         self.counters.returned += len(returned)
         for _ in range(len(returned)):
             self._channel.write_content(_RETURN, b"", returned)
+
+    def _note_dropped(self, unroutable: Batch) -> None:
+        """Kept by exchange, since the connection may be gone before anyone asks."""
+        channel, envelope, dropped = self._channel, unroutable.envelope(), self._switchboard.dropped
+        name = (channel.vhost.name, tables.to_text(envelope.exchange))
+        count = len(unroutable) + (dropped[name].count if name in dropped else 0)
+        dropped[name] = DroppedReport(*name, count, envelope.key, channel.connection.name, channel.user)

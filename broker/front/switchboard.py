@@ -11,6 +11,7 @@ from broker.definitions.records import Change, Exchange, Queue
 from broker.native.batch import MORE_KEYS, Batch, Envelope
 from broker.native.routes import RouteCache, Tally
 from broker.queues.links import QueueLink, Receipt
+from broker.reports import DroppedReport
 from broker.routing.router import Route, Router
 
 # Beyond one for each declared queue. These are direct reply-to addresses, which nothing else clears.
@@ -47,6 +48,7 @@ class Switchboard:
         self.cache = RouteCache()
         self.targets: list[Target] = []  # By number.
         self.tallies: dict[tuple[str, str], Tally] = {}  # By vhost and exchange.
+        self.dropped: dict[tuple[str, str], DroppedReport] = {}  # Likewise.
         self._router = Router()
         self._by_queue_id: dict[int, Target] = {}
         self._scopes: dict[tuple[str, str], int] = {}
@@ -57,6 +59,7 @@ class Switchboard:
             self._router.note(change, self.catalog.apply(change))
             if change.removed and isinstance(change.record, Exchange):
                 self.tallies.pop((change.record.vhost, change.record.name), None)
+                self.dropped.pop((change.record.vhost, change.record.name), None)
         self._forget()
 
     def _forget(self) -> None:

@@ -23,10 +23,12 @@ from broker.front.transport import Transport
 from broker.ipc.store_protocol import ToStore
 from broker.native.batch import trim_allocator, tune_allocator
 from broker.native.client import ClientSocket
-from broker.node import child, protocol, worker_reports
+from broker.node import child, protocol, samples, worker_reports
 from broker.node.loads import LoadTable
 from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
+from broker.node.worker_messages import serve_message_calls
+from broker.node.worker_sampling import Sampler
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.queues.links import QueueGone
@@ -92,6 +94,8 @@ class Worker:
         serve(protocol.ActOnQueue, lambda call: spawn(self._act_on_queue(call), AmqpError))
         serve(protocol.CountUsage, lambda call: worker_reports.count_usage(front, call.vhost, call.user))
         serve(protocol.ReportQueues, lambda call: worker_reports.report_queues(self.host, call.ids))
+        serve_message_calls(self.control, front)
+        serve(samples.SampleWorker, Sampler(front, self.links).take)
         serve(protocol.ReportWorker, lambda _: worker_reports.report_worker(front, self.links))
         serve(
             protocol.ReportConnections,

@@ -11,7 +11,9 @@ from broker.scheduling import Future, spawn
 RETRY_S: Final = 1.0
 
 
-class _Answer(Future[tuple[bool, Sequence[int]]]):
+class Answer(Future[tuple[bool, Sequence[int]]]):
+    """A receipt that can be awaited."""
+
     def part_done(self, safe: bool, refused_tags: Sequence[int] = ()) -> None:
         self.resolve((safe, refused_tags))
 
@@ -35,7 +37,7 @@ class Shipment:
 
     async def _send_to(self, queue: Queue, parcel: Batch) -> None:
         while True:
-            outgoing, kept, answer = Batch(), Batch(), _Answer()
+            outgoing, kept, answer = Batch(), Batch(), Answer()
             parcel.lend(outgoing, kept, len(parcel), 0)
             self._context.directory.link_to(queue).enqueue(queue.id, outgoing, answer)
             safe, refused_tags = await answer
