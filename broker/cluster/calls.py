@@ -1,0 +1,196 @@
+"""Typed calls from one supervisor to another, over mutual TLS on the link port.
+
+A call is a Request struct. Only the side that dialled calls, and answers come in any order.
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+import ssl
+import typing
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, Final, TypeVar
+
+import msgspec
+import trio
+
+from broker.amqp.errors import AmqpError, InternalError, ResourceError, Unimplemented
+from broker.cluster.state import LINK_MAGIC, SUPERVISOR
+from broker.ipc.control import PeerGone, Request
+from broker.ipc.trio_control import wait_for
+from broker.scheduling import Future
+
+log = logging.getLogger("leveret.cluster")
+R = TypeVar("R")
+
+OPENING_S: Final = 5.0  # For connecting, the preamble and the TLS handshake together.
+FRAME_SIZE_MAX: Final = 1 << 30
+_LENGTH_SIZE: Final = 4
+_READ_SIZE: Final = 1 << 16
+_BROKEN: Final = (trio.BrokenResourceError, trio.ClosedResourceError, msgspec.DecodeError)
+
+Handlers = Mapping[str, tuple[type, Callable[[Any], Awaitable[Any]]]]
+
+
+class Unreachable(PeerGone):
+    """No call was made."""
+
+
+class _Envelope(msgspec.Struct, array_like=True):
+    number: int
+    name: str  # Empty for an answer.
+    body: msgspec.Raw
+    reply_code: int = 0  # If set, the body is an AmqpError's reason.
+
+
+def answer_type(request: type) -> Any:
+    return typing.get_args(request.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+class _Frames:
+    """Sending is a task's own job, so that a caller who gives up cannot cut a frame in two."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self._stream = stream
+        self._send, self._unsent = trio.open_memory_channel[bytes](math.inf)
+
+    def send(self, number: int, name: str, body: Any, reply_code: int = 0) -> None:
+        raw = msgspec.Raw(msgspec.msgpack.encode(body))
+        data = msgspec.msgpack.encode(_Envelope(number, name, raw, reply_code))
+        if len(data) > FRAME_SIZE_MAX:
+            raise ResourceError(f"{len(data)} bytes cannot pass between nodes; the limit is {FRAME_SIZE_MAX}")
+        self._send.send_nowait(len(data).to_bytes(_LENGTH_SIZE) + data)
+
+    async def run(self, on_envelope: Callable[[_Envelope], None]) -> None:
+        """Returns when the link ends."""
+        async with trio.open_nursery() as nursery:
+
+            async def until_broken(job: Callable[[], Awaitable[None]]) -> None:
+                with contextlib.suppress(*_BROKEN):
+                    await job()
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(until_broken, self._write)
+            await until_broken(lambda: self._read(on_envelope))
+
+    async def _write(self) -> None:
+        async for data in self._unsent:
+            await self._stream.send_all(data)
+
+    async def _read(self, on_envelope: Callable[[_Envelope], None]) -> None:
+        incoming = bytearray()
+        while data := await self._stream.receive_some(_READ_SIZE):
+            incoming += data
+            while len(incoming) >= _LENGTH_SIZE:
+                if (size := int.from_bytes(incoming[:_LENGTH_SIZE])) > FRAME_SIZE_MAX:
+                    return
+                if len(incoming) < (end := _LENGTH_SIZE + size):
+                    break
+                frame = bytes(incoming[_LENGTH_SIZE:end])
+                del incoming[:end]
+                on_envelope(msgspec.msgpack.decode(frame, type=_Envelope))
+
+
+class Caller:
+    def __init__(self, stream: trio.abc.Stream, address: str) -> None:
+        self.closed = trio.Event()
+        self._frames, self._address = _Frames(stream), address
+        self._numbers = itertools.count()
+        self._waiting: dict[int, Future[_Envelope]] = {}
+
+    async def ask(self, request: Request[R]) -> R:
+        """Raises an AmqpError or PeerGone."""
+        if self.closed.is_set():
+            raise self._gone()
+        number = next(self._numbers)
+        self._frames.send(number, type(request).__name__, request)
+        self._waiting[number] = Future()
+        try:
+            answer = await wait_for(self._waiting[number])
+        finally:
+            del self._waiting[number]
+        if answer.reply_code:
+            raise AmqpError.from_code(answer.reply_code, msgspec.msgpack.decode(answer.body))
+        try:
+            return typing.cast(R, msgspec.msgpack.decode(answer.body, type=answer_type(type(request))))
+        except msgspec.DecodeError as error:
+            raise InternalError(f"the node at {self._address} runs another version: {error}") from error
+
+    async def run(self) -> None:
+        try:
+            await self._frames.run(self._on_answer)
+        finally:
+            self.closed.set()
+            for answer in self._waiting.values():
+                if not answer.done:
+                    answer.fail(self._gone())
+
+    def _gone(self) -> PeerGone:
+        return PeerGone(f"the node at {self._address} closed the link")
+
+    def _on_answer(self, envelope: _Envelope) -> None:
+        if answer := self._waiting.get(envelope.number):
+            answer.resolve(envelope)
+
+
+async def _connect(host: str, port: int, context: ssl.SSLContext) -> trio.abc.Stream:
+    cause = f"no answer within {OPENING_S:.0f} s"
+    with trio.move_on_after(OPENING_S), contextlib.ExitStack() as on_failure:
+        try:
+            plain = await trio.open_tcp_stream(host, port)
+            on_failure.callback(plain.socket.close)
+            await plain.send_all(LINK_MAGIC + SUPERVISOR.to_bytes(2))
+            stream = trio.SSLStream(plain, context)
+            await stream.do_handshake()
+        except OSError as error:
+            reason = error.__cause__ or error
+            while isinstance(reason, BaseExceptionGroup):
+                reason = reason.exceptions[0]
+            cause = getattr(reason, "strerror", None) or str(reason)
+        except trio.BrokenResourceError as error:
+            wrong_cookie = isinstance(error.__cause__, ssl.SSLCertVerificationError)
+            cause = "it has another cookie" if wrong_cookie else "it closed the connection"
+        else:
+            on_failure.pop_all()
+            return stream
+    raise Unreachable(f"cannot reach the node at {host}, port {port}: {cause}")
+
+
+@contextlib.asynccontextmanager
+async def dial(host: str, port: int, context: ssl.SSLContext) -> AsyncIterator[Caller]:
+    """Raises Unreachable. An error from the body comes out as it is, in no exception group."""
+    stream = await _connect(host, port, context)
+    caller = Caller(stream, f"{host}, port {port}")
+    failure = None
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(caller.run)
+            try:
+                yield caller
+            except Exception as error:
+                failure = error
+            nursery.cancel_scope.cancel()
+    finally:
+        await trio.aclose_forcefully(stream)
+    if failure:
+        raise failure
+
+
+async def answer_calls(stream: trio.abc.Stream, handlers: Handlers, nursery: trio.Nursery) -> None:
+    """Returns when the link ends. Handlers run in `nursery`, so a caller that hangs up cuts none short."""
+    frames = _Frames(stream)
+
+    async def answer(call: _Envelope) -> None:
+        try:
+            if call.name not in handlers:
+                raise Unimplemented(f"this node does not serve {call.name}")
+            request, handler = handlers[call.name]
+            frames.send(call.number, "", await handler(msgspec.msgpack.decode(call.body, type=request)))
+        except AmqpError as error:
+            frames.send(call.number, "", error.reason, error.reply_code)
+        except Exception as error:
+            log.exception("another node's call %s failed", call.name)
+            frames.send(call.number, "", f"{call.name} failed: {error!r}", InternalError.reply_code)
+
+    await frames.run(lambda call: nursery.start_soon(answer, call))
