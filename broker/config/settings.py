@@ -157,6 +157,7 @@ class Settings(_Section, frozen=True):
     max_message_size: int = 128 * MIB
     server_properties: dict[str, Any] = {}
 
+    connection_handoff: bool = True
     workers: int = 0  # 0 follows the CPU count.
     vm_memory_high_watermark: Limit = Limit(relative=0.4)
     vm_memory_high_watermark_paging_ratio: float = 0.5

@@ -80,6 +80,7 @@ _NETWORK = [
         "tcp_listen_options.linger.on tcp_listen_options.linger.timeout",
     ),
     row("proxy_protocol", FLAG, "Every AMQP connection must begin with a PROXY header."),
+    row("connection_handoff", FLAG, "Move a connection to the worker that owns its queue."),
     row("reverse_dns_lookups", FLAG, "Show peers by host name."),
 ]
 

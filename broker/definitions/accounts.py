@@ -1,15 +1,28 @@
-"""The rules for making and removing vhosts and users, and what a blank node starts with."""
+"""The rules for vhosts, users, permissions and limits, and what a blank node starts with."""
 
-from typing import Final
+import base64
+import binascii
+from collections.abc import Iterable
+from typing import Any, Final
 
+import msgspec
+
+from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.config.settings import Permissions, Settings
-from broker.definitions import patterns
+from broker.definitions import passwords, patterns
+from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit
-from broker.definitions.passwords import hash_password
-from broker.definitions.records import Exchange, Permission, User, Vhost
+from broker.definitions.queue_settings import QUEUE_TYPES
+from broker.definitions.records import Exchange, Permission, TopicPermission, User, Vhost
 
 TRACE_EXCHANGE: Final = "amq.rabbitmq.trace"
 LOG_EXCHANGE: Final = "amq.rabbitmq.log"
+VHOST_LIMITS: Final = ("max-connections", "max-queues")
+USER_LIMITS: Final = ("max-connections", "max-channels")
+NAME_SIZE_MAX: Final = 255
+USER_NAME_SIZE_MAX: Final = 1024  # It may be a certificate's subject.
+TAGS_MAX: Final = 32
+DESCRIPTION_SIZE_MAX: Final = 65_536
 _STANDARD_EXCHANGES: Final = {
     "": "direct",
     "amq.direct": "direct",
@@ -20,21 +33,122 @@ _STANDARD_EXCHANGES: Final = {
     TRACE_EXCHANGE: "topic",
 }
 
+Tags = str | list[str]  # A list, or one string with commas.
+
+
+def check_name(kind: str, name: str, size_max: int = NAME_SIZE_MAX) -> None:
+    if not 0 < len(name.encode()) <= size_max:
+        raise PreconditionFailed(f"the name of a {kind} must be 1 to {size_max} bytes long")
+
+
+def _tags(given: Tags) -> tuple[str, ...]:
+    words: Iterable[str] = given.split(",") if isinstance(given, str) else given
+    tags = tuple(dict.fromkeys(filter(None, map(str.strip, words))))
+    if len(tags) > TAGS_MAX:
+        raise PreconditionFailed(f"{len(tags)} tags are given; the limit is {TAGS_MAX}")
+    for tag in tags:
+        check_name("tag", tag)
+    return tags
+
+
+def _limits(given: dict[str, Any], known: tuple[str, ...]) -> dict[str, int]:
+    """A negative limit is none."""
+    for name, value in given.items():
+        if name not in known:
+            raise PreconditionFailed(f"'{name}' is not a limit: use {' or '.join(known)}")
+        if type(value) is not int:
+            raise PreconditionFailed(f"the limit {name} must be an integer")
+    return dict(given)
+
+
+# Users
+
+
+def find_user(catalog: Catalog, name: str) -> User:
+    if user := catalog.users.get(name):
+        return user
+    raise NotFound(f"user '{name}' not found")
+
 
 def new_user(name: str, password: str | None, tags: tuple[str, ...], settings: Settings) -> User:
     algorithm = settings.password_hashing_module
-    return User(name, hash_password(password.encode(), algorithm) if password else b"", algorithm, tags)
+    hashed = passwords.hash_password(password.encode(), algorithm) if password else b""
+    return User(name, hashed, algorithm, tags)
 
 
-def _grant(edit: Edit, vhost: str, user: str, rights: Permissions) -> None:
-    for pattern in (rights.configure, rights.write, rights.read):
-        patterns.check(pattern)
-    edit.put(Permission(vhost, user, rights.configure, rights.write, rights.read))
+def put_user(
+    edit: Edit,
+    settings: Settings,
+    name: str,
+    *,
+    password: str | None = None,
+    password_hash: str | None = None,
+    hashing_algorithm: str | None = None,
+    tags: Tags | None = None,
+) -> bool:
+    """What is None stays as it is. Returns whether the user is new."""
+    check_name("user", name, USER_NAME_SIZE_MAX)
+    existing = edit.catalog.users.get(name)
+    changes: dict[str, Any] = {} if tags is None else {"tags": _tags(tags)}
+    if password and password_hash:
+        raise PreconditionFailed(f"user '{name}' is given both a password and a password hash")
+    if password or (password is not None and not password_hash):
+        fresh = new_user(name, password, (), settings)
+        changes |= {"password_hash": fresh.password_hash, "hashing_algorithm": fresh.hashing_algorithm}
+    elif password_hash is not None:
+        algorithm = passwords.algorithm_named(hashing_algorithm or settings.password_hashing_module)
+        try:
+            hashed = base64.b64decode(password_hash.strip(), validate=True)
+        except (binascii.Error, ValueError):
+            raise PreconditionFailed(f"the password hash of user '{name}' is not base64") from None
+        changes |= {"password_hash": hashed, "hashing_algorithm": algorithm}
+    edit.put(msgspec.structs.replace(existing or User(name), **changes))
+    return not existing
+
+
+def delete_user(edit: Edit, name: str) -> None:
+    user = find_user(edit.catalog, name)
+    for vhost in edit.catalog.vhosts.values():
+        for granted in (vhost.permissions.values(), vhost.topic_permissions.values()):
+            for permission in [one for one in granted if one.user == name]:
+                edit.remove(permission)
+    edit.remove(user)
+
+
+def set_user_limits(edit: Edit, name: str, limits: dict[str, Any]) -> None:
+    """These and no others."""
+    edit.put(msgspec.structs.replace(find_user(edit.catalog, name), limits=_limits(limits, USER_LIMITS)))
+
+
+# Permissions
+
+
+def grant(edit: Edit, permission: Permission | TopicPermission) -> bool:
+    """Returns whether it is new."""
+    vhost = edit.catalog.vhost(permission.vhost)
+    find_user(edit.catalog, permission.user)
+    patterns.check(permission.write)
+    patterns.check(permission.read)
+    if isinstance(permission, Permission):
+        patterns.check(permission.configure)
+        is_new = permission.user not in vhost.permissions
+    else:
+        check_name("topic exchange", permission.exchange)
+        is_new = (permission.user, permission.exchange) not in vhost.topic_permissions
+    edit.put(permission)
+    return is_new
+
+
+def _grant_default(edit: Edit, vhost: str, user: str, rights: Permissions) -> None:
+    grant(edit, Permission(vhost, user, rights.configure, rights.write, rights.read))
+
+
+# Vhosts
 
 
 def add_vhost(edit: Edit, vhost: Vhost, settings: Settings) -> None:
     """`vhost` is not in the catalog yet."""
-    edit.put(vhost)
+    edit.put(msgspec.structs.replace(vhost, tracing=vhost.name in settings.trace_vhosts))
     for name, kind in _STANDARD_EXCHANGES.items():
         edit.put(Exchange(vhost.name, name, kind, internal=name == TRACE_EXCHANGE))
     for user in settings.default_users:
@@ -42,7 +156,46 @@ def add_vhost(edit: Edit, vhost: Vhost, settings: Settings) -> None:
         if patterns.matches(user.vhost_pattern, vhost.name):
             if user.name not in edit.catalog.users:
                 edit.put(new_user(user.name, user.password, user.tags, settings))
-            _grant(edit, vhost.name, user.name, user.permissions)
+            _grant_default(edit, vhost.name, user.name, user.permissions)
+
+
+def put_vhost(
+    edit: Edit,
+    settings: Settings,
+    name: str,
+    *,
+    description: str | None = None,
+    tags: Tags | None = None,
+    default_queue_type: str | None = None,
+    tracing: bool | None = None,
+) -> bool:
+    """What is None stays as it is. Returns whether the vhost is new."""
+    check_name("vhost", name)
+    if description and len(description.encode()) > DESCRIPTION_SIZE_MAX:
+        raise PreconditionFailed(f"a description may be at most {DESCRIPTION_SIZE_MAX} bytes long")
+    if default_queue_type in ("", "undefined"):
+        default_queue_type = None
+    if default_queue_type not in (None, *QUEUE_TYPES):
+        raise PreconditionFailed(
+            f"vhost '{name}' cannot have the default queue type '{default_queue_type}': "
+            f"use {' or '.join(QUEUE_TYPES)}"
+        )
+    if is_new := name not in edit.catalog.vhosts:
+        add_vhost(edit, Vhost(name), settings)
+    given: dict[str, Any] = {
+        "description": description,
+        "tags": None if tags is None else _tags(tags),
+        "default_queue_type": default_queue_type,
+        "tracing": tracing,
+    }
+    if changes := {field: value for field, value in given.items() if value is not None}:
+        edit.put(msgspec.structs.replace(edit.catalog.vhosts[name].record, **changes))
+    return is_new
+
+
+def set_vhost_limits(edit: Edit, name: str, limits: dict[str, Any]) -> None:
+    """These and no others."""
+    edit.put(msgspec.structs.replace(edit.catalog.vhost(name).record, limits=_limits(limits, VHOST_LIMITS)))
 
 
 def delete_vhost(edit: Edit, name: str) -> None:
@@ -52,16 +205,7 @@ def delete_vhost(edit: Edit, name: str) -> None:
     edit.remove(vhost.record)
 
 
-def delete_user(edit: Edit, name: str) -> None:
-    for vhost in edit.catalog.vhosts.values():
-        for granted in (vhost.permissions.values(), vhost.topic_permissions.values()):
-            for permission in [one for one in granted if one.user == name]:
-                edit.remove(permission)
-    if user := edit.catalog.users.get(name):
-        edit.remove(user)
-
-
 def add_defaults(edit: Edit, settings: Settings) -> None:
     add_vhost(edit, Vhost(settings.default_vhost, description="Default virtual host"), settings)
     edit.put(new_user(settings.default_user, settings.default_pass, settings.default_user_tags, settings))
-    _grant(edit, settings.default_vhost, settings.default_user, settings.default_permissions)
+    _grant_default(edit, settings.default_vhost, settings.default_user, settings.default_permissions)

@@ -5,11 +5,20 @@ import hmac
 import secrets
 from typing import Final
 
+from broker.amqp.errors import PreconditionFailed
 from broker.definitions.records import User
 
 SALT_SIZE: Final = 4
 ALGORITHMS: Final = {f"rabbit_password_hashing_{name}": name for name in ("sha256", "sha512", "md5")}
 _NOBODY: Final = User("")
+
+
+def algorithm_named(name: str) -> str:
+    """Takes RabbitMQ's module names, and short ones such as SHA256."""
+    for module, digest in ALGORITHMS.items():
+        if name.lower() in (module, digest):
+            return module
+    raise PreconditionFailed(f"'{name}' is not a hashing algorithm: use one of {', '.join(ALGORITHMS)}")
 
 
 def hash_password(password: bytes, algorithm: str, salt: bytes = b"") -> bytes:

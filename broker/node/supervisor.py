@@ -1,13 +1,15 @@
 """The supervisor process, from start to exit. It outlives the application, which `stop_app` ends."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
 import trio
 from setproctitle import setproctitle
 
@@ -16,14 +18,20 @@ import broker.node.store
 import broker.node.worker  # noqa: F401  # Imported before the fork, so that children share the memory.
 from broker import PRODUCT, VERSION, logs
 from broker.config.environment import Environment
-from broker.config.load import Loaded
+from broker.config.errors import ConfigError
+from broker.config.load import Loaded, load_settings
+from broker.config.settings import Settings
 from broker.definitions.storage import StorageError
 from broker.node import machine
 from broker.node.application import Application, child_count
 from broker.node.child import SUPERVISOR_SIGNALS
+from broker.node.control_socket import ControlSocket
 from broker.node.data_directory import DataDirectory
 from broker.node.errors import CrashLoop, StartError
 from broker.node.processes import Launcher
+from broker.node.services import SERVICES, Service
+from broker.operations import table
+from broker.operations.protocol import Failed, WrongState
 
 log = logging.getLogger("leveret.node")
 
@@ -35,16 +43,17 @@ def run_node(environment: Environment, loaded: Loaded, announce: Callable[[str],
     os.umask(0o077)
     machine.raise_open_files_limit()
     directory = DataDirectory(environment.data_dir)
-    logs.configure(loaded.settings, environment)
-    launcher = Launcher(directory.lock_fd)
-    launcher.fork_ahead(child_count(loaded.settings))
-    setproctitle(f"leveret: supervisor ({environment.node_name})")
-    try:
-        trio.run(Supervisor(environment, loaded, directory, launcher, announce).run)
-    except* (StartError, CrashLoop, StorageError) as failures:
-        failure = first_leaf(failures)
-        log.critical("%s", failure)
-        raise (failure if isinstance(failure, CrashLoop) else StartError(str(failure))) from None
+    with contextlib.closing(ControlSocket(environment.node_name)) as commands:
+        logs.configure(loaded.settings, environment)
+        launcher = Launcher(directory.lock_fd)
+        launcher.fork_ahead(child_count(loaded.settings))
+        setproctitle(f"leveret: supervisor ({environment.node_name})")
+        try:
+            trio.run(Supervisor(environment, loaded, directory, launcher, announce).run, commands)
+        except* (StartError, CrashLoop, StorageError) as failures:
+            failure = first_leaf(failures)
+            log.critical("%s", failure)
+            raise (failure if isinstance(failure, CrashLoop) else StartError(str(failure))) from None
 
 
 def first_leaf(error: BaseException) -> BaseException:
@@ -65,13 +74,16 @@ class Supervisor:
         self.environment, self.loaded, self.directory = environment, loaded, directory
         self._launcher, self._announce = launcher, announce
         self.application: Application | None = None  # While it is running.
+        self.services: list[Service] = []
+        self.is_starting = True
         self.started_at_s = 0.0
+        self._operations: set[trio.CancelScope] = set()
         self._nursery: trio.Nursery
         self._changing = trio.Lock()
         self._application_ended = trio.Event()
         self._exit_asked = trio.Event()
 
-    async def run(self) -> None:
+    async def run(self, commands: ControlSocket) -> None:
         self.started_at_s = trio.current_time()
         log.info("Starting %s %s as %s", PRODUCT, VERSION, self.environment.node_name)
         pid_file = Path(self.environment.pid_file)
@@ -79,6 +91,7 @@ class Supervisor:
             async with trio.open_nursery() as self._nursery:
                 await self._nursery.start(self._watch_signals)
                 _write_pid_file(pid_file)
+                self._nursery.start_soon(commands.serve, functools.partial(table.perform, self))
                 await self.start_application()
                 _notify_systemd(b"READY=1")
                 await self._exit_asked.wait()
@@ -107,18 +120,74 @@ class Supervisor:
             finally:
                 signal.pthread_sigmask(signal.SIG_BLOCK, SUPERVISOR_SIGNALS)
 
+    @contextlib.contextmanager
+    def while_running(self) -> Iterator[Application]:
+        """For an operation, which would wait for ever on an application that stopped under it."""
+        if self.application:
+            with trio.CancelScope() as scope:
+                self._operations.add(scope)
+                try:
+                    yield self.application
+                    return
+                finally:
+                    self._operations.remove(scope)
+        state = (
+            "is still starting" if self.is_starting else "is stopped; start it with 'leveretctl start_app'"
+        )
+        raise WrongState(
+            f"this command requires the 'rabbit' app to be running on the target node. It {state}"
+        )
+
+    @property
+    def effective_settings(self) -> Settings:
+        """With the limits that commands have changed."""
+        if not self.application:
+            return self.loaded.settings
+        alarms = self.application.alarms
+        return msgspec.structs.replace(
+            self.loaded.settings,
+            vm_memory_high_watermark=alarms.memory_watermark,
+            disk_free_limit=alarms.disk_limit,
+        )
+
     async def start_application(self) -> None:
+        async with self._changing:
+            await self._start()
+
+    async def restart_application(self) -> None:
+        """With the configuration as it is now. If that fails, the node stays as `stop_app` left it."""
         async with self._changing:
             if self.application:
                 return
-            for notice in self.loaded.notices:
-                log.warning("%s", notice)
-            application = Application(self.loaded.settings, self.environment, self.directory, self._launcher)
-            self._application_ended = trio.Event()
+            try:
+                self.loaded = load_settings(self.environment)
+                logs.configure(self.loaded.settings, self.environment)
+                await self._start()
+            except* (ConfigError, StartError, CrashLoop, StorageError, OSError) as failures:
+                log.error("start_app failed: %s", first_leaf(failures))
+                raise Failed(str(first_leaf(failures))) from None
+
+    async def _start(self) -> None:
+        for notice in self.loaded.notices:
+            log.warning("%s", notice)
+        application = Application(self.loaded.settings, self.environment, self.directory, self._launcher)
+        self._application_ended = trio.Event()
+        self.is_starting = True
+        try:
             await self._nursery.start(self._run_application, application)
             self.application = application
-            self._announce(self._banner(application))
-            log.info("Server startup complete")
+            self.services = [make(self, application) for make in SERVICES]
+            for service in self.services:
+                await service.follow(self.loaded.settings)
+        except Exception:
+            await self._stop()
+            raise
+        finally:
+            self.is_starting = False
+        banner = self._banner(application)
+        with contextlib.suppress(OSError):  # Whoever started the node may have gone.
+            self._announce(banner)
+        log.info("Server startup complete")
 
     async def _run_application(self, application: Application, task_status: trio.TaskStatus[None]) -> None:
         try:
@@ -128,10 +197,49 @@ class Supervisor:
 
     async def stop_application(self) -> None:
         async with self._changing:
-            if application := self.application:
-                self.application = None
-                application.stop()
-                await self._application_ended.wait()
+            await self._stop()
+
+    async def _stop(self) -> None:
+        if application := self.application:
+            self.application, self.services = None, []
+            for scope in self._operations:
+                scope.cancel()
+            application.stop()
+            await self._application_ended.wait()
+            log.info("The application has stopped")
+
+    async def reset(self) -> None:
+        async with self._changing:
+            if self.application:
+                raise WrongState(
+                    "this command requires the 'rabbit' app to be stopped on the target node. "
+                    "Stop it with 'leveretctl stop_app'"
+                )
+            try:
+                await trio.to_thread.run_sync(self.directory.erase)
+            except OSError as error:
+                raise Failed(f"cannot erase {self.directory.path}: {error.strerror}") from error
+            log.warning("The node was reset: its definitions and messages are erased")
+
+    async def reload_plugins(self) -> None:
+        """Only what depends on the plugins changes. Other settings wait for the next start."""
+        async with self._changing:
+            if not self.application:
+                return
+            try:
+                fresh = load_settings(self.environment).settings
+                settings = msgspec.structs.replace(
+                    self.loaded.settings,
+                    plugins=fresh.plugins,
+                    management=fresh.management,
+                    prometheus=fresh.prometheus,
+                )
+                for service in self.services:
+                    await service.follow(settings)
+            except (ConfigError, StartError) as error:
+                raise Failed(str(error)) from None
+            self.loaded = msgspec.structs.replace(self.loaded, settings=settings)
+            log.info("Plugins now running: %s", ", ".join(sorted(settings.plugins.running)) or "none")
 
     def _banner(self, application: Application) -> str:
         rows = [(f"Listening ({listener.protocol})", str(listener)) for listener in application.listeners]

@@ -1,0 +1,132 @@
+"""Stopping, starting and waiting."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final
+
+import click
+
+from broker.cli.framework import command
+from broker.cli.session import Exit, Failure, NodeDown, Session
+
+POLL_S: Final = 0.05
+WAIT_S: Final = 10.0
+AWAIT_STARTUP_S: Final = 300.0
+
+
+def _stop(session: Session, *, wait: bool = True) -> None:
+    # A pidfd keeps naming this process, also if its number is used again.
+    process = os.pidfd_open(session.call("ping")["pid"])
+    session.call("stop")
+    if wait and not select.select([process], [], [], session.timeout_s)[0]:
+        raise session.timed_out("stop")
+
+
+@command()
+@click.argument("pidfile", required=False)
+@click.option("--idempotent", is_flag=True, help="Succeed if the node is not running.")
+def stop(session: Session, pidfile: str | None, idempotent: bool) -> None:
+    """Stop the node, and wait until its process has ended."""
+    session.banner(f"Stopping and halting node {session.node} ...")
+    try:
+        _stop(session)
+    except NodeDown:
+        if not idempotent:
+            raise
+
+
+@command()
+@click.option("--wait/--no-wait", default=True, help="Wait until the process has ended.")
+def shutdown(session: Session, wait: bool) -> None:
+    """Stop the node."""
+    session.banner(f"Shutting down node {session.node} ...")
+    _stop(session, wait=wait)
+
+
+@command()
+def stop_app(session: Session) -> None:
+    """Close the listeners and clients, and keep answering commands."""
+    session.banner(f"Stopping rabbit application on node {session.node} ...")
+    session.call("stop_app")
+
+
+@command()
+def start_app(session: Session) -> None:
+    """Read the configuration again and serve clients, after stop_app."""
+    session.banner(f"Starting node {session.node} ...")
+    session.call("start_app")
+
+
+@command(also=["force_reset"])
+def reset(session: Session) -> None:
+    """Erase every definition and message. It needs stop_app first."""
+    session.banner(f"Resetting node {session.node} ...")
+    session.call("reset")
+
+
+def wait_until(session: Session, what: str, is_so: Callable[[], bool], default_s: float) -> None:
+    session.timeout_s = session.timeout_s or default_s
+    deadline = time.monotonic() + session.timeout_s
+    while not is_so():
+        if time.monotonic() > deadline:
+            raise session.timed_out(what)
+        time.sleep(POLL_S)
+
+
+def has_started(session: Session) -> bool:
+    state = session.call("ping")
+    return bool(state["running"] and not state["starting"])
+
+
+@command()
+def await_startup(session: Session) -> None:
+    """Wait until a node whose process runs serves clients."""
+    wait_until(session, "await_startup", lambda: has_started(session), AWAIT_STARTUP_S)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        process = os.pidfd_open(pid)
+    except (OSError, OverflowError):
+        return False
+    with open(process, "rb"):
+        return not select.select([process], [], [], 0)[0]
+
+
+@command()
+@click.argument("pidfile", required=False, type=Path)
+@click.option("-P", "--pid", type=click.IntRange(1), help="The node's process, in place of a file.")
+def wait(session: Session, pidfile: Path | None, pid: int | None) -> None:
+    """Wait until the pid file exists and its node serves clients."""
+    if (pidfile is None) == (pid is None):
+        raise click.UsageError("give either a pid file or --pid")
+
+    def named_process() -> int:
+        try:
+            return pid or int((pidfile and pidfile.read_text()) or 0)
+        except FileNotFoundError:
+            return 0
+        except (OSError, ValueError):
+            raise Failure(Exit.DATA, f"{pidfile} cannot be read as a pid file") from None
+
+    def is_serving() -> bool:
+        if not _is_alive(process):
+            raise Failure(Exit.UNAVAILABLE, f"process {process} is not running")
+        try:
+            return has_started(session)
+        except NodeDown:
+            return False
+
+    session.banner(f"Waiting for node {session.node} to start ...")
+    patience_s = session.timeout_s
+    try:
+        # The file may be that of a node that was killed, and about to be replaced.
+        wait_until(session, "wait", lambda: bool(pid) or _is_alive(named_process()), WAIT_S)
+    except Failure:
+        if not named_process():
+            raise
+    process, session.timeout_s = named_process(), patience_s
+    wait_until(session, "wait", is_serving, AWAIT_STARTUP_S)

@@ -1,0 +1,183 @@
+"""Queues, exchanges, bindings and clients."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import click
+
+from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.cli.framework import BOTH, chosen_columns, command
+from broker.cli.output import show_rows, show_value
+from broker.cli.session import Exit, Session
+
+# The default columns, and the others.
+QUEUE_COLUMNS: Final = (
+    "name messages",
+    "durable auto_delete arguments policy operator_policy effective_policy_definition pid owner_pid "
+    "exclusive messages_ready messages_unacknowledged messages_ready_ram messages_unacknowledged_ram messages_ram "
+    "message_bytes message_bytes_ready message_bytes_unacknowledged consumers consumer_utilisation "
+    "consumer_capacity memory state type node worker",
+)
+EXCHANGE_COLUMNS: Final = ("name type", "durable auto_delete internal arguments policy")
+BINDING_COLUMNS: Final = (
+    "source_name source_kind destination_name destination_kind routing_key arguments",
+    "",
+)
+CONNECTION_COLUMNS: Final = (
+    "user peer_host peer_port state",
+    "pid name port host ssl ssl_protocol ssl_cipher peer_cert_subject peer_cert_issuer channels "
+    "protocol auth_mechanism vhost timeout frame_max channel_max client_properties recv_oct recv_cnt "
+    "send_oct send_cnt send_pend connected_at node worker user_provided_name",
+)
+CHANNEL_COLUMNS: Final = (
+    "pid user consumer_count messages_unacknowledged",
+    "connection name number vhost transactional confirm messages_uncommitted acks_uncommitted "
+    "messages_unconfirmed prefetch_count global_prefetch_count state",
+)
+CONSUMER_COLUMNS: Final = (
+    "queue_name channel_pid consumer_tag ack_required prefetch_count active arguments",
+    "activity_status exclusive",
+)
+
+
+def _columns(known: tuple[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Takes the columns as arguments, and names them in the command's help."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        default, others = (", ".join(names.split()) for names in known)
+        function.__doc__ = f"{function.__doc__}\n\nColumns: {default}." + f" On request: {others}." * bool(
+            others
+        )
+        return click.argument("columns", nargs=-1)(function)
+
+    return decorate
+
+
+@command(*BOTH)
+@_columns(QUEUE_COLUMNS)
+@click.option("--online", is_flag=True, help="Only queues that are running.")
+@click.option("--offline", is_flag=True, help="Only queues that are not.")
+@click.option("--local", is_flag=True, help="Only queues on this node.")
+def list_queues(session: Session, columns: tuple[str, ...], online: bool, offline: bool, local: bool) -> None:
+    """List a vhost's queues."""
+    chosen = chosen_columns(columns, *QUEUE_COLUMNS)
+    session.banner(f"Listing queues for vhost {session.vhost} ...")
+    rows = [
+        row
+        for row in session.call("list_queues", vhost=session.vhost, typed=True)
+        if (online == offline or online == (row["state"] != "down"))
+        and (not local or row["node"] == session.node)
+    ]
+    show_rows(session, rows, chosen)
+
+
+@command(*BOTH)
+@_columns(EXCHANGE_COLUMNS)
+def list_exchanges(session: Session, columns: tuple[str, ...]) -> None:
+    """List a vhost's exchanges."""
+    chosen = chosen_columns(columns, *EXCHANGE_COLUMNS)
+    session.banner(f"Listing exchanges for vhost {session.vhost} ...")
+    show_rows(session, session.call("list_exchanges", vhost=session.vhost, typed=True), chosen)
+
+
+@command(*BOTH)
+@_columns(BINDING_COLUMNS)
+def list_bindings(session: Session, columns: tuple[str, ...]) -> None:
+    """List a vhost's bindings."""
+    chosen = chosen_columns(columns, *BINDING_COLUMNS)
+    session.banner(f"Listing bindings for vhost {session.vhost}...")
+    rows = session.call("list_bindings", vhost=session.vhost, typed=True)
+    for row in rows:
+        row.update(source_name=row["source"], source_kind="exchange")
+        row.update(destination_name=row["destination"], destination_kind=row["destination_type"])
+    show_rows(session, rows, chosen)
+
+
+@command(*BOTH)
+@_columns(CONNECTION_COLUMNS)
+def list_connections(session: Session, columns: tuple[str, ...]) -> None:
+    """List the connections of all vhosts."""
+    chosen = chosen_columns(columns, *CONNECTION_COLUMNS)
+    session.banner("Listing connections ...")
+    show_rows(
+        session,
+        [row | {"protocol": [0, 9, 1]} for row in session.call("list_connections", typed=True)],
+        chosen,
+    )
+
+
+@command(*BOTH)
+@_columns(CHANNEL_COLUMNS)
+def list_channels(session: Session, columns: tuple[str, ...]) -> None:
+    """List the channels of all vhosts."""
+    chosen = chosen_columns(columns, *CHANNEL_COLUMNS)
+    session.banner("Listing channels ...")
+    show_rows(session, session.call("list_channels"), chosen)
+
+
+@command(*BOTH)
+@_columns(CONSUMER_COLUMNS)
+def list_consumers(session: Session, columns: tuple[str, ...]) -> None:
+    """List a vhost's consumers."""
+    chosen = chosen_columns(columns, *CONSUMER_COLUMNS)
+    session.banner(f"Listing consumers in vhost {session.vhost} ...")
+    show_rows(session, session.call("list_consumers", vhost=session.vhost, typed=True), chosen)
+
+
+@command(exits={NotFound: Exit.DATA})
+@click.argument("queue")
+def purge_queue(session: Session, queue: str) -> None:
+    """Remove a queue's messages, except those that await an acknowledgement."""
+    session.banner(f"Purging queue '{queue}' in vhost '{session.vhost}' ...")
+    session.call("purge_queue", vhost=session.vhost, name=queue)
+
+
+@command(exits={NotFound: Exit.USAGE, PreconditionFailed: Exit.USAGE})
+@click.argument("queue")
+@click.option("-e", "--if-empty", is_flag=True, help="Refuse if it has ready messages.")
+@click.option("-u", "--if-unused", is_flag=True, help="Refuse if it has consumers.")
+@click.option("--force", is_flag=True, hidden=True, expose_value=False)
+def delete_queue(session: Session, queue: str, **conditions: bool) -> None:
+    """Delete a queue and its messages."""
+    session.banner(f"Deleting queue '{queue}' on vhost '{session.vhost}' ...")
+    count = session.call("delete_queue", vhost=session.vhost, name=queue, **conditions)
+    show_value(
+        session,
+        {"result": "ok", "value": count},
+        f"Queue was successfully deleted with {count} ready messages",
+    )
+
+
+@command()
+@click.argument("pid")
+@click.argument("explanation")
+def close_connection(session: Session, pid: str, explanation: str) -> None:
+    """Close the connection that list_connections shows with this pid or name."""
+    session.banner(f"Closing connection {pid}, reason: {explanation}...")
+    session.call("close_connection", name=pid, reason=explanation)
+
+
+def _close(session: Session, **chosen: Any) -> None:
+    count = session.call("close_connections", **chosen)
+    show_value(session, {"result": "ok", "value": count}, f"Closed {count} connections")
+
+
+@command()
+@click.argument("explanation")
+@click.option("--global", "everywhere", is_flag=True, help="In every vhost.")
+@click.option("--limit", type=click.IntRange(0), help="Close at most this many.")
+@click.option("--per-connection-delay", type=int, hidden=True, expose_value=False)
+def close_all_connections(session: Session, explanation: str, everywhere: bool, limit: int | None) -> None:
+    """Close a vhost's connections."""
+    where = "on node " + session.node if everywhere else "in vhost " + session.vhost
+    session.banner(f"Closing all connections {where}, reason: {explanation}...")
+    _close(session, reason=explanation, vhost=None if everywhere else session.vhost, limit=limit or None)
+
+
+@command()
+@click.argument("user")
+@click.argument("explanation")
+def close_all_user_connections(session: Session, user: str, explanation: str) -> None:
+    """Close a user's connections."""
+    session.banner(f"Closing connections of user {user}, reason: {explanation}...")
+    _close(session, reason=explanation, user=user)

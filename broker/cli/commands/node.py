@@ -1,0 +1,239 @@
+"""The node's state, settings, limits and log."""
+
+from typing import Any, Final
+
+import click
+
+from broker import RABBITMQ_VERSION
+from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.cli.framework import BOTH, DIAGNOSTICS, PLUGINS, Exits, chosen_columns, command
+from broker.cli.output import Row, show_rows, show_value
+from broker.cli.session import Exit, Session
+from broker.config.limits import parse_bytes
+
+BAD_VALUE: Final[Exits] = {PreconditionFailed: Exit.DATA}
+_unit_option = click.option("--unit", default="gb", help="The unit of sizes, such as bytes, mb or gb.")
+
+
+def _size(size: int, unit: str) -> str:
+    if unit == "bytes":
+        return f"{size} bytes"
+    short = {"kilobytes": "kb", "megabytes": "mb", "gigabytes": "gb"}.get(unit, unit)
+    try:
+        return f"{round(size / parse_bytes('1' + short), 4)} {unit}"
+    except ValueError:
+        raise click.UsageError(f"'{unit}' is not a unit, such as bytes, mb or gb") from None
+
+
+def listener_line(row: Row) -> str:
+    return "Interface: {interface}, port: {port}, protocol: {protocol}, purpose: {purpose}".format_map(row)
+
+
+def alarm_line(row: Row) -> str:
+    return f"{'Memory' if row['resource'] == 'memory' else 'Free disk space'} alarm on node {row['node']}"
+
+
+def sections(content: dict[str, list[str]]) -> list[str]:
+    return [line for title, lines in content.items() for line in (title, "", *(lines or ["(none)"]), "")][:-1]
+
+
+def _memory_lines(memory: dict[str, Any], unit: str) -> list[str]:
+    total = memory["total"]["rss"] or 1
+    parts = sorted(((size, name) for name, size in memory.items() if name != "total"), reverse=True)
+    return [f"{name}: {_size(size, unit)} ({size / total * 100:.2f} %)" for size, name in parts]
+
+
+@command(*BOTH)
+@_unit_option
+def status(session: Session, unit: str) -> None:
+    """Show the node's version, files, alarms, memory, disk space and listeners."""
+    session.banner(f"Status of node {session.node} ...")
+    state = session.call("status")
+    share = state["vm_memory_high_watermark_setting"].get("relative")
+    limit = _size(state["vm_memory_high_watermark_limit"], unit)
+    labels = {
+        "OS PID": "pid",
+        "OS": "os",
+        "Uptime (seconds)": "uptime",
+        "Product name": "product_name",
+        "Product version": "product_version",
+        "RabbitMQ version": "rabbitmq_version",
+        "Node name": "node",
+        "Workers": "workers",
+    }
+    content = {
+        "Runtime": [
+            *(f"{label}: {state[key]}" for label, key in labels.items()),
+            f"Is under maintenance?: {str(state['is_under_maintenance']).lower()}",
+        ],
+        "Plugins": [
+            f"Enabled plugin file: {state['enabled_plugin_file']}",
+            "Enabled plugins:",
+            *(f" * {name}" for name in state["active_plugins"]),
+        ],
+        "Data directory": [f"Node data directory: {state['data_directory']}"],
+        "Config files": [f" * {path}" for path in state["config_files"]],
+        "Log file(s)": [f" * {path}" for path in state["log_files"]],
+        "Alarms": list(map(alarm_line, state["alarms"])),
+        "Memory": [
+            f"Total memory used: {_size(state['memory']['total']['rss'], unit)}",
+            "Memory high watermark setting: "
+            + (limit if share is None else f"{share} of available memory")
+            + f", computed to: {limit}",
+            *_memory_lines(state["memory"], unit),
+        ],
+        "File Descriptors": [
+            "Total: {total_used}, limit: {total_limit}".format_map(state["file_descriptors"])
+        ],
+        "Free Disk Space": [
+            f"Low free disk space watermark: {_size(state['disk_free_limit'], unit)}",
+            f"Free disk space: {_size(state['disk_free'], unit)}",
+        ],
+        "Totals": [
+            f"{name.replace('_', ' ').capitalize()}: {count}" for name, count in state["totals"].items()
+        ],
+        "Listeners": list(map(listener_line, state["listeners"])),
+    }
+    show_value(session, state, *sections(content))
+
+
+@command(DIAGNOSTICS)
+@_unit_option
+def memory_breakdown(session: Session, unit: str) -> None:
+    """Show the memory that each of the node's processes uses."""
+    session.banner(f"Reporting memory breakdown on node {session.node} ...")
+    memory = session.call("status")["memory"]
+    show_value(session, memory, *_memory_lines(memory, unit))
+
+
+@command(*BOTH)
+def cluster_status(session: Session) -> None:
+    """Show the cluster's name, nodes, alarms and listeners."""
+    session.banner(f"Cluster status of node {session.node} ...")
+    state = session.call("cluster_status")
+    content = {
+        "Basics": [f"Cluster name: {state['cluster_name']}"],
+        "Disk Nodes": state["disk_nodes"],
+        "Running Nodes": state["running_nodes"],
+        "Versions": [
+            f"{node}: {one['rabbitmq_name']} {one['product_version']}, as RabbitMQ {one['rabbitmq_version']}"
+            for node, one in state["versions"].items()
+        ],
+        "Maintenance status": [
+            f"Node: {node}, status: {one}" for node, one in state["maintenance_status"].items()
+        ],
+        "Alarms": list(map(alarm_line, state["alarms"])),
+        "Network Partitions": [
+            f"Node {node} cannot communicate with {', '.join(others)}"
+            for node, others in state["partitions"].items()
+        ],
+        "Listeners": [
+            f"Node: {node}, i{listener_line(row)[1:]}"
+            for node, rows in state["listeners"].items()
+            for row in rows
+        ],
+    }
+    show_value(session, state, *sections(content))
+
+
+@command()
+@click.argument("name")
+def set_cluster_name(session: Session, name: str) -> None:
+    """Set the name that clients are told in connection.start."""
+    session.banner(f"Setting cluster name to {name} ...")
+    session.call("set_global_parameter", name="cluster_name", value=name)
+
+
+@command(*BOTH, PLUGINS)
+def version(session: Session) -> None:
+    """Show the RabbitMQ version that these tools follow. Leveret's own is in status."""
+    show_value(session, {"result": "ok", "value": RABBITMQ_VERSION}, RABBITMQ_VERSION)
+
+
+@command(DIAGNOSTICS)
+def server_version(session: Session) -> None:
+    """Show the RabbitMQ version that the node follows."""
+    session.banner(f"Asking node {session.node} for its RabbitMQ version...")
+    number = session.call("ping")["rabbitmq_version"]
+    show_value(session, {"result": "ok", "value": number}, number)
+
+
+@command(*BOTH)
+def environment(session: Session) -> None:
+    """Show the effective settings as Erlang terms, without secrets."""
+    session.banner(f"Application environment of node {session.node} ...")
+    text = session.call("environment")
+    show_value(session, text, *text.splitlines())
+
+
+@command(name="eval", exits=BAD_VALUE)
+@click.argument("expression")
+def evaluate(session: Session, expression: str) -> None:
+    """Answer application:get_env(App, Key). or application:get_all_env(App)."""
+    text = session.call("evaluate", expression=expression)
+    show_value(session, {"result": "ok", "value": text}, *text.splitlines())
+
+
+def _value_after(word: str, words: tuple[str, ...]) -> tuple[str, bool]:
+    if words[:-1] not in ((), (word,)):
+        raise click.UsageError(f"give one value, with or without '{word}' before it")
+    return words[-1], len(words) == 2
+
+
+@command(exits=BAD_VALUE)
+@click.argument("words", nargs=-1, required=True, metavar="FRACTION | absolute SIZE")
+def set_vm_memory_high_watermark(session: Session, words: tuple[str, ...]) -> None:
+    """Set the memory use that blocks publishers, until the next start."""
+    value, absolute = _value_after("absolute", words)
+    session.banner(f"Setting memory threshold on {session.node} to {value} ...")
+    session.call("set_vm_memory_high_watermark", value=value, absolute=absolute)
+
+
+@command(exits=BAD_VALUE)
+@click.argument("words", nargs=-1, required=True, metavar="SIZE | mem_relative FRACTION")
+def set_disk_free_limit(session: Session, words: tuple[str, ...]) -> None:
+    """Set the free disk space below which publishers are blocked, until the next start."""
+    value, relative = _value_after("mem_relative", words)
+    session.banner(f"Setting disk free limit on {session.node} to {value}{' times the RAM' * relative} ...")
+    session.call("set_disk_free_limit", value=value, relative=relative)
+
+
+@command(exits=BAD_VALUE)
+@click.argument("level")
+def set_log_level(session: Session, level: str) -> None:
+    """Set the level of every log category, until the next start."""
+    session.banner(f'Setting log level to "{level}" ...')
+    session.call("set_log_level", level=level)
+
+
+@command()
+def rotate_logs(session: Session) -> None:
+    """Reopen the log file, after it was moved away."""
+    session.banner(f"Rotating logs for node {session.node} ...")
+    session.call("rotate_logs")
+
+
+@command(DIAGNOSTICS)
+def log_location(session: Session) -> None:
+    """Show where the node writes its log."""
+    session.banner(f"Log file location(s) on node {session.node} ...")
+    paths = session.call("status")["log_files"]
+    show_value(session, {"result": "ok", "paths": paths}, *paths)
+
+
+@command()
+@click.argument("columns", nargs=-1)
+def list_feature_flags(session: Session, columns: tuple[str, ...]) -> None:
+    """List feature flags, all of which are always enabled."""
+    chosen = chosen_columns(columns, "name state", "stability provided_by desc doc_url")
+    session.banner("Listing feature flags ...")
+    show_rows(session, session.call("list_feature_flags"), chosen)
+
+
+@command(exits={NotFound: Exit.USAGE})
+@click.argument("name", metavar="NAME|all")
+@click.option("--opt-in", "--experimental", is_flag=True, hidden=True, expose_value=False)
+def enable_feature_flag(session: Session, name: str) -> None:
+    """Succeed if the node has the feature flag."""
+    session.banner(f'Enabling feature flag "{name}" ...')
+    session.call("enable_feature_flag", name=name)

@@ -1,0 +1,119 @@
+"""Prints rows and values in the formats that --formatter names."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+import click
+
+from broker.cli.session import Session
+from broker.config.errors import printable
+
+FORMATTERS: Final = ("table", "json", "csv", "pretty_table", "erlang")
+Row = dict[str, Any]
+
+
+def compact_json(value: Any) -> str:
+    return _without_escapes(json.dumps(value, separators=(",", ":"), ensure_ascii=False, sort_keys=True))
+
+
+def _without_escapes(text: str) -> str:
+    """JSON leaves some control characters bare, and a terminal would obey them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+
+
+def _term(value: Any) -> str:
+    match value:
+        case None:
+            return "undefined"
+        case dict():
+            return "[" + ",".join(f"{{{_atom(key)},{_term(item)}}}" for key, item in value.items()) + "]"
+        case list():
+            return "[" + ",".join(map(_term, value)) + "]"
+        case str():
+            return f"<<{compact_json(value)}{'' if value.isascii() else '/utf8'}>>"
+    return compact_json(value)
+
+
+def _atom(name: str) -> str:
+    is_bare = name.isascii() and name.isidentifier() and name[0].islower()
+    return name if is_bare else "'" + compact_json(name)[1:-1].replace("'", "\\'") + "'"
+
+
+def _field_table(triples: list[list[Any]]) -> str:
+    """[name, type, value] triples, as RabbitMQ prints a field table."""
+    return "[" + ",".join(f"{{{compact_json(name)},{_field(*rest)}}}" for name, *rest in triples) + "]"
+
+
+def _field(kind: str, value: Any) -> str:
+    if kind == "array":
+        return "[" + ",".join(_field(*item) for item in value) + "]"
+    return _field_table(value) if kind == "table" else "undefined" if value is None else compact_json(value)
+
+
+def _map(value: Row) -> str:
+    return "#{" + ",".join(f"{_term(key)} => {_term(item)}" for key, item in sorted(value.items())) + "}"
+
+
+_CELLS: Final[Mapping[str, Callable[[Any], str]]] = {
+    "arguments": _field_table,
+    "client_properties": _field_table,
+    "effective_policy_definition": _map,
+    "protocol": lambda value: "{" + ",".join(map(str, value)) + "}" if isinstance(value, list) else value,
+}
+
+
+def _cell(column: str, value: Any) -> str:
+    if special := _CELLS.get(column):
+        return printable(special(value))
+    match value:
+        case list():
+            return "[" + ", ".join(_cell("", item) for item in value) + "]"
+        case str():
+            return printable(value)
+    return compact_json(value)
+
+
+def show_rows(session: Session, rows: Sequence[Row], columns: Sequence[str]) -> None:
+    rows = [{column: "" if row[column] is None else row[column] for column in columns} for row in rows]
+    if session.formatter == "json":
+        lines = "\n,".join(
+            _without_escapes(json.dumps(row, separators=(",", ":"), ensure_ascii=False)) for row in rows
+        )
+        click.echo(f"[\n{lines}\n]")
+    elif session.formatter == "erlang":
+        click.echo("[" + ",\n ".join(map(_term, rows)) + "]")
+    elif rows:
+        cells = [[_cell(column, value) for column, value in row.items()] for row in rows]
+        click.echo(_table(session, list(columns), cells))
+
+
+def _table(session: Session, columns: list[str], cells: list[list[str]]) -> str:
+    header = [columns] if session.table_headers and not session.silent else []
+    if session.formatter == "pretty_table":
+        from tabulate import tabulate  # type: ignore[import-untyped]
+
+        return str(tabulate(cells, columns if header else (), tablefmt="simple_grid", disable_numparse=True))
+    if session.formatter == "csv":
+        return "\n".join(
+            ",".join('"' + cell.replace('"', '""') + '"' for cell in row) for row in header + cells
+        )
+    return "\n".join(map("\t".join, header + cells))
+
+
+def show_value(session: Session, value: Any, *lines: str) -> None:
+    """`lines` are how the same value is told to a person."""
+    if session.formatter == "json":
+        click.echo(compact_json(value))
+    elif session.formatter == "erlang":
+        click.echo(_term(value))
+    else:
+        session.say(*lines)
+
+
+def show_passed(session: Session, *lines: str, **details: Any) -> None:
+    """The outcome of a check. With --silent, the exit code says it all."""
+    if not session.silent:
+        show_value(session, {"result": "ok", **details}, *lines)

@@ -1,0 +1,104 @@
+"""One run of a command: the node that it talks to, and how it prints."""
+
+import functools
+import os
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import click
+
+from broker.config.environment import Environment, find_control_socket, qualify_node_name, read_environment
+from broker.config.errors import printable
+from broker.operations import client
+
+
+class Exit(IntEnum):
+    """RabbitMQ's exit codes, which are those of sysexits.h."""
+
+    USAGE = 64
+    DATA = 65
+    NO_USER = 67
+    UNAVAILABLE = 69
+    SOFTWARE = 70
+    TIMEOUT = 75
+    CONFIG = 78
+
+
+class Failure(Exception):
+    def __init__(self, code: Exit, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class NodeDown(Failure):
+    pass
+
+
+@dataclass
+class Session:
+    node_option: str | None = None
+    vhost: str = "/"
+    timeout_s: float | None = None
+    longnames: bool = False
+    quiet: bool = False
+    silent: bool = False
+    table_headers: bool = True
+    formatter: str = "table"
+
+    @functools.cached_property
+    def environment(self) -> Environment:
+        return read_environment(os.environ)
+
+    @functools.cached_property
+    def node(self) -> str:
+        if not self.node_option and not self.longnames:
+            return self.environment.node_name
+        long_names = self.longnames or (self.environment.get("USE_LONGNAME") or "").lower() in (
+            "true",
+            "1",
+            "yes",
+        )
+        return qualify_node_name(self.node_option or self.environment.get("NODENAME") or "rabbit", long_names)
+
+    def call(self, operation: str, /, **arguments: Any) -> Any:
+        path = find_control_socket(self.node)
+        try:
+            return client.perform(path, operation, arguments, self.timeout_s)
+        except TimeoutError:
+            raise self.timed_out(operation) from None
+        except (UnicodeError, OverflowError) as error:
+            cause = (
+                "is not UTF-8 text" if isinstance(error, UnicodeError) else "holds a number that is too large"
+            )
+            raise Failure(Exit.DATA, f"an argument {cause}") from None
+        except OSError as error:
+            raise NodeDown(Exit.UNAVAILABLE, self._unreachable(path, error)) from None
+
+    def timed_out(self, what: str) -> Failure:
+        return Failure(
+            Exit.TIMEOUT, f"operation {what} on node {self.node} timed out after {self.timeout_s:g} s"
+        )
+
+    def _unreachable(self, path: str, error: OSError) -> str:
+        is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+        cause = "it is not running on this host as this user" if is_absent else error.strerror or str(error)
+        return (
+            f"unable to perform an operation on node '{self.node}': {cause} (its socket is {path}). "
+            "-n NODE or RABBITMQ_NODENAME names another node"
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return self.formatter in ("table", "pretty_table")
+
+    def banner(self, text: str) -> None:
+        if self.is_plain and not (self.quiet or self.silent):
+            click.echo(printable(text))
+
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            click.echo(printable(line))
+
+    def warn(self, text: str) -> None:
+        click.echo(f"Warning: {printable(text)}", err=True)

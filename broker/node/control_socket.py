@@ -1,0 +1,106 @@
+"""The socket on which a node takes commands. Only its owner can enter the directory that holds it."""
+
+import contextlib
+import fcntl
+import functools
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+import msgspec
+import trio
+
+from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
+from broker.config.environment import control_socket_path
+from broker.node.errors import StartError
+from broker.operations.protocol import LENGTH, REQUEST_SIZE_MAX, Answer, Perform, framed
+
+log = logging.getLogger("leveret.node")
+
+TRANSFER_TIMEOUT_S: Final = 60.0
+Performer = Callable[[str, dict[str, Any]], Awaitable[Any]]
+
+
+class ControlSocket:
+    def __init__(self, node_name: str) -> None:
+        """Claims the name. Raises StartError if a living node has it."""
+        self._path = control_socket_path(node_name)
+        self._listener = socket.socket(socket.AF_UNIX)
+        directory = os.open(os.path.dirname(self._path), os.O_RDONLY)
+        try:
+            # Of two nodes that start together, the second must see the first one listening.
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            if self._is_answered():
+                raise StartError(
+                    f"a node named {node_name} is already running; another needs its own RABBITMQ_NODENAME"
+                )
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path)
+            self._listener.bind(self._path)
+            self._listener.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise StartError(f"cannot listen for commands on {self._path}: {error.strerror}") from error
+        finally:
+            os.close(directory)
+
+    def _is_answered(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            try:
+                probe.connect(self._path)
+            except (FileNotFoundError, ConnectionRefusedError):
+                return False
+            except BlockingIOError:
+                pass
+            return True
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+        self._listener.close()
+
+    async def serve(self, perform: Performer) -> None:
+        # A copy, so that the name stays taken until `close`.
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(self._listener.dup()))
+        await trio.serve_listeners(functools.partial(_answer, perform=perform), [listener])
+
+
+async def _answer(stream: trio.SocketStream, *, perform: Performer) -> None:
+    with contextlib.suppress(trio.BrokenResourceError, trio.TooSlowError, EOFError):
+        try:
+            with trio.fail_after(TRANSFER_TIMEOUT_S):
+                request = await _receive(stream)
+            reply = _encoded(await perform(request.operation, request.arguments))
+        except AmqpError as error:
+            reply = framed(Answer(reply_code=error.reply_code, reason=error.reason))
+        with trio.fail_after(TRANSFER_TIMEOUT_S):
+            await stream.send_all(reply)
+
+
+def _encoded(result: Any) -> bytes:
+    try:
+        return framed(Answer(result))
+    except (TypeError, ValueError, OverflowError) as error:
+        log.exception("an operation's result cannot be sent")
+        raise InternalError(f"the result cannot be sent: {error}") from error
+
+
+async def _receive(stream: trio.SocketStream) -> Perform:
+    (size,) = LENGTH.unpack(await _receive_exactly(stream, LENGTH.size))
+    if size > REQUEST_SIZE_MAX:
+        raise PreconditionFailed(f"the request is larger than {REQUEST_SIZE_MAX} bytes")
+    try:
+        return msgspec.msgpack.decode(await _receive_exactly(stream, size), type=Perform)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise PreconditionFailed(f"the request is malformed: {error}") from None
+
+
+async def _receive_exactly(stream: trio.SocketStream, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (piece := await stream.receive_some(min(size - len(data), 2**20))):
+            raise EOFError
+        data += piece
+    return data

@@ -1,0 +1,22 @@
+"""What runs beside the application and follows its plugins, such as the management process."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from broker.config.settings import Settings
+from broker.node.application import Application
+
+if TYPE_CHECKING:
+    from broker.node.supervisor import Supervisor
+
+
+class Service(Protocol):
+    async def follow(self, settings: Settings) -> None:
+        """Starts or stops what `settings` call for, in the application's nursery. Raises StartError.
+
+        It is called once the application listens, and again whenever the plugins change.
+        """
+
+
+# Each is made anew for every application.
+SERVICES: list[Callable[["Supervisor", Application], Service]] = []

@@ -1,0 +1,45 @@
+"""Which plugins run, and the feature flags that tools ask about."""
+
+from typing import TYPE_CHECKING, Final
+
+from broker.amqp.errors import NotFound
+from broker.node.application import Application
+from broker.operations.table import Row, node_operation, operation
+
+if TYPE_CHECKING:
+    from broker.node.supervisor import Supervisor
+
+# No flag gates anything. These are RabbitMQ's names for what Leveret always does.
+FEATURE_FLAGS: Final = {
+    "detailed_queues_endpoint": "Queue listings with full statistics",
+    "drop_unroutable_metric": "A count of unroutable messages",
+    "empty_basic_get_metric": "A count of gets that found nothing",
+    "implicit_default_bindings": "Implied bindings of the default exchange",
+    "quorum_queue": "Quorum queues",
+    "user_limits": "Connection and channel limits for users",
+    "virtual_host_metadata": "Descriptions and tags of vhosts",
+}
+
+
+@node_operation
+async def list_plugins(node: "Supervisor") -> Row:
+    running = node.loaded.settings.plugins.running if node.application else ()
+    return {"file": node.environment.enabled_plugins_file, "running": sorted(running)}
+
+
+@node_operation
+async def reload_plugins(node: "Supervisor") -> None:
+    """Starts and stops plugins to match the enabled_plugins file."""
+    await node.reload_plugins()
+
+
+@operation
+async def list_feature_flags(app: Application) -> list[Row]:
+    fixed = {"state": "enabled", "stability": "required", "provided_by": "rabbit", "doc_url": ""}
+    return [{"name": name, "desc": text, **fixed} for name, text in FEATURE_FLAGS.items()]
+
+
+@operation
+async def enable_feature_flag(app: Application, *, name: str) -> None:
+    if name not in ("all", *FEATURE_FLAGS):
+        raise NotFound(f"the feature flag '{name}' is unsupported")

@@ -1,0 +1,155 @@
+"""Queues."""
+
+import logging
+from typing import Any
+
+from broker.definitions import accounts, plain, queue_settings, topology
+from broker.definitions.catalog import VhostCatalog
+from broker.definitions.edit import Edit
+from broker.definitions.records import Queue
+from broker.node import protocol
+from broker.node.application import Application
+from broker.operations.clients import process_id
+from broker.operations.protocol import Failed
+from broker.operations.scope import vhosts_named
+from broker.operations.table import Row, operation
+from broker.queues import links
+from broker.queues.counters import QueueCounters
+from broker.reports import QueueReport
+
+log = logging.getLogger("leveret.queue")
+
+_NO_REPORT = QueueReport(
+    **dict.fromkeys(QueueReport.__struct_fields__, 0)
+    | {"counters": QueueCounters(), "oldest_enqueued_ms": None}  # type: ignore[arg-type]
+)
+
+
+def message_stats(counters: QueueCounters) -> Row:
+    """Totals since the queue's worker started."""
+    return {
+        "publish": counters.published,
+        "deliver": counters.delivered,
+        "deliver_no_ack": counters.delivered_no_ack,
+        "get": counters.got,
+        "get_no_ack": counters.got_no_ack,
+        "get_empty": counters.got_nothing,
+        "deliver_get": counters.delivered + counters.delivered_no_ack + counters.got + counters.got_no_ack,
+        "redeliver": counters.redelivered,
+        "ack": counters.acknowledged,
+    }
+
+
+def queue_row(
+    node: str, vhost: VhostCatalog, queue: Queue, report: QueueReport | None, typed: bool = False
+) -> Row:
+    """Without a report, the queue's worker is being restarted."""
+    state, report = ("running", report) if report else ("down", _NO_REPORT)
+    policy, operator_policy = (vhost.policy_for(queue, operator=operator) for operator in (False, True))
+    effective = (policy.definition if policy else {}) | (
+        operator_policy.definition if operator_policy else {}
+    )
+    if policy and operator_policy:
+        for key in policy.definition.keys() & operator_policy.definition.keys():
+            if (option := queue_settings.OPTIONS.get(key)) and option.lowest_wins:
+                effective[key] = min(effective[key], policy.definition[key], key=lambda n: n % 2**64)
+    capacity = report.consumers_with_room / report.consumers if report.consumers else 0.0
+    return plain.queue(queue, typed=typed) | {
+        "id": queue.id,
+        "pid": f"<{node}.0.{queue.id}.0>",
+        "node": node,
+        "worker": queue.owner,
+        "state": state,
+        "exclusive": bool(queue.exclusive_to),
+        "owner_pid": process_id(node, queue.exclusive_to) if queue.exclusive_to else None,
+        "policy": policy and policy.name,
+        "operator_policy": operator_policy and operator_policy.name,
+        "effective_policy_definition": effective,
+        "messages": report.ready + report.unacknowledged,
+        "messages_ready": report.ready,
+        "messages_unacknowledged": report.unacknowledged,
+        "messages_ready_ram": report.ready_in_memory,
+        "messages_unacknowledged_ram": report.unacknowledged,
+        "messages_ram": report.ready_in_memory + report.unacknowledged,
+        "message_bytes": report.ready_body_size + report.unacknowledged_body_size,
+        "message_bytes_ready": report.ready_body_size,
+        "message_bytes_unacknowledged": report.unacknowledged_body_size,
+        "memory": report.memory,
+        "consumers": report.consumers,
+        "consumer_capacity": capacity,
+        "consumer_utilisation": capacity,
+        "oldest_enqueued_ms": report.oldest_enqueued_ms,
+        "message_stats": message_stats(report.counters),
+    }
+
+
+@operation
+async def list_queues(
+    app: Application, *, vhost: str | None = None, name: str | None = None, typed: bool = False
+) -> list[Row]:
+    """With `typed`, arguments are [name, type, value] triples."""
+    chosen = [
+        (each, queue)
+        for each in vhosts_named(app, vhost)
+        for queue in (each.queues.values() if name is None else [each.queue(name)])
+    ]
+    ids = None if vhost is None else [queue.id for _, queue in chosen]
+    reports = {one.id: one for some in await app.ask_workers(protocol.ReportQueues(ids)) for one in some}
+    node, living = app.environment.node_name, app.registry.catalog.queues_by_id
+    return [
+        queue_row(node, each, queue, reports.get(queue.id), typed)
+        for each, queue in chosen
+        if queue.id in living
+    ]
+
+
+@operation
+async def declare_queue(
+    app: Application,
+    *,
+    vhost: str,
+    name: str,
+    durable: bool = True,
+    auto_delete: bool = False,
+    arguments: dict[str, Any] | None = None,
+) -> bool:
+    queue = Queue(
+        vhost, name, durable=durable, auto_delete=auto_delete, arguments=plain.encoded_table(arguments)
+    )
+
+    def rule(edit: Edit) -> bool:
+        catalog = edit.catalog.vhost(vhost)
+        if name not in catalog.queues:
+            accounts.check_name("queue", name)
+            topology.refuse_reserved_name("queue", name)
+        return topology.declare_queue(
+            edit, topology.with_queue_type(catalog, queue, app.settings.default_queue_type)
+        )
+
+    return await app.registry.change(rule)
+
+
+async def _act_on(app: Application, queue: Queue, request: links.Purge | links.Delete) -> int:
+    if not (control := app.workers[queue.owner or 0].control):
+        raise Failed(f"the worker of {queue} is being restarted; try again")
+    return await control.ask(protocol.ActOnQueue(request))
+
+
+@operation
+async def purge_queue(app: Application, *, vhost: str, name: str) -> int:
+    """Returns how many messages went. Unacknowledged ones stay."""
+    queue = app.registry.catalog.vhost(vhost).queue(name)
+    count = await _act_on(app, queue, links.Purge(queue.id))
+    log.info("Purged %d messages from %s", count, queue)
+    return count
+
+
+@operation
+async def delete_queue(
+    app: Application, *, vhost: str, name: str, if_empty: bool = False, if_unused: bool = False
+) -> int:
+    """Returns how many messages were ready."""
+    queue = app.registry.catalog.vhost(vhost).queue(name)
+    count = await _act_on(app, queue, links.Delete(queue.id, if_unused, if_empty))
+    log.info("Deleted %s with %d messages", queue, count)
+    return count
