@@ -75,6 +75,13 @@ class Flow:
             self.paused = bool(self._reasons)
             self._connection.socket.pause(self.paused)
 
+    def hold_still(self, still: bool) -> None:
+        self._pause("moving", still)
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._in_flight and not self._connection.socket.backlog
+
     # Publishers
 
     def charge(self, size: int) -> None:

@@ -34,6 +34,9 @@ class LoadTable:
     def note_handed(self, worker: int, acceptor: int) -> None:
         self._rows[worker][_HANDED + acceptor] += 1
 
+    def loads(self) -> list[int]:
+        return [row[_OPEN] - row[_TAKEN] + sum(row[_HANDED:]) for row in self._rows]
+
     def least_loaded_first(self) -> list[int]:
-        loads = [row[_OPEN] - row[_TAKEN] + sum(row[_HANDED:]) for row in self._rows]
+        loads = self.loads()
         return sorted(range(len(loads)), key=loads.__getitem__)
