@@ -7,6 +7,7 @@ from pamqp import commands
 
 from broker.native.batch import Batch
 from broker.native.poller import PUBLISH, SETTLE
+from broker.scheduling import Future
 
 if TYPE_CHECKING:
     from broker.front.connection import Connection
@@ -38,7 +39,7 @@ class Parked(NamedTuple):
 
 class Flow:
     __slots__ = (
-        *("parked", "held_by_alarm", "told_blocked", "acks_overtook", "paused"),
+        *("parked", "held_by_alarm", "told_blocked", "acks_overtook", "paused", "caught_up", "_hung_up"),
         *("_connection", "_in_flight", "_parked_size", "_reasons", "_owing", "_flow_until_s", "_reply_size"),
     )
 
@@ -51,6 +52,8 @@ class Flow:
         self.told_blocked = False
         self.acks_overtook = False
         self.paused = False
+        self.caught_up: Future[None] | None = None  # While the client has too many replies unread.
+        self._hung_up = False
         self._in_flight = 0
         self._parked_size = 0
         self._reply_size = 0
@@ -147,13 +150,27 @@ class Flow:
         self._reply_size += size
         if self._reply_size > SEND_BACKLOG_FOR_CREDIT:
             self._connection.socket.watch_drain(SEND_BACKLOG_FOR_CREDIT)
-            if self._reply_size > UNREAD_REPLIES_MAX:
+            if self._reply_size > UNREAD_REPLIES_MAX and not self.caught_up:
+                self.caught_up = Future()
                 self._pause("unread", True)
+                self._drop_if_stuck()
+
+    def note_hang_up(self) -> None:
+        self._hung_up = True
+        self._drop_if_stuck()
+
+    def _drop_if_stuck(self) -> None:
+        """A client that has gone will never read, and so would never be read to its end."""
+        if self._hung_up and self.caught_up:
+            connection = self._connection
+            connection.context.scheduler.soon(lambda: connection.abort("client left with its replies unread"))
 
     def on_drained(self) -> None:
         self._reply_size = 0
-        if self.paused:
+        if caught_up := self.caught_up:
+            self.caught_up = None
             self._pause("unread", False)
+            caught_up.resolve(None)
         owing, self._owing = self._owing, {}
         for subscription in owing:
             subscription.give_credit()
@@ -164,6 +181,7 @@ class Flow:
         self.held_by_alarm.clear()
         self._owing.clear()
         self._reasons.clear()
+        self.caught_up = None
         self._in_flight = -(2**62)
         self.paused = False
         self._connection.socket.pause(False)

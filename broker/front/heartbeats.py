@@ -21,8 +21,8 @@ class Heartbeats:
     def _check(self) -> None:
         connection = self._connection
         traffic = connection.socket.traffic()
-        # Silence proves nothing while we are the ones who do not read, unless it does not read either.
-        excused = connection.flow.paused and (
+        # Silence proves nothing while we are the ones who keep it waiting, unless it does not read either.
+        excused = (connection.flow.paused or connection.flow.told_blocked) and (
             traffic.bytes_out > self._bytes_out or not connection.socket.backlog
         )
         self._silent_checks = 0 if traffic.bytes_in > self._bytes_in or excused else self._silent_checks + 1

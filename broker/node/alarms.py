@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -72,7 +73,11 @@ class Alarms:
         return used
 
     def disk_free(self) -> int:
-        return shutil.disk_usage(self._directory).free
+        """A disk that cannot be asked, such as one that was unmounted, has no room."""
+        try:
+            return shutil.disk_usage(self._directory).free
+        except OSError:
+            return 0
 
     async def run(self) -> None:
         while True:
@@ -96,10 +101,10 @@ class Alarms:
         if excess or self._excess:
             self._excess = excess
             self._on_excess(excess)
-        if self.active or excess:
-            return INTERVAL_WHILE_PAGING_S
-        room = min(paging_level - used, free - self.disk_free_limit)
-        return min(max(room / FILL_RATE, INTERVAL_MIN_S), INTERVAL_MAX_S)
+        longest_s = INTERVAL_WHILE_PAGING_S if self.active or excess else INTERVAL_MAX_S
+        rooms = (paging_level - used, free - self.disk_free_limit)
+        room = min((room for room in rooms if room >= 0), default=math.inf)
+        return min(max(room / FILL_RATE, INTERVAL_MIN_S), longest_s)
 
     def _set_alarm(self, name: str, raised: bool, figures: str) -> None:
         if raised == (name in self.active):

@@ -16,8 +16,9 @@ from broker.node.processes import Launcher, Process
 
 log = logging.getLogger("leveret.node")
 
-CRASHES_MAX: Final = 5  # Of one child, within the window.
+CRASHES_MAX: Final = 5  # Of one child: within the window, or in a row before it has served.
 CRASH_WINDOW_S: Final = 10.0
+LAUNCH_RETRY_S: Final = 1.0
 _serials: Final = itertools.count(1)
 
 
@@ -34,6 +35,7 @@ class Child:
         self.restarts = 0
         self.ready = trio.Event()  # Its first process has been set up.
         self._set_up = set_up
+        self._failed_starts = 0
 
     async def keep_running(self, launcher: Launcher, boot: Callable[["Child"], protocol.Boot]) -> None:
         crashes: list[float] = []
@@ -41,16 +43,22 @@ class Child:
             ending = await self._run_once(launcher, boot)
             now = trio.current_time()
             crashes = [at for at in crashes if now - at < CRASH_WINDOW_S] + [now]
-            if len(crashes) > CRASHES_MAX:
+            if (count := max(len(crashes), self._failed_starts)) > CRASHES_MAX:
+                when = f"within {CRASH_WINDOW_S:.0f} s" if count == len(crashes) else "while starting"
                 raise CrashLoop(
-                    f"{self.name} ended {len(crashes)} times within {CRASH_WINDOW_S:.0f} s "
+                    f"{self.name} ended {count} times {when} "
                     f"(the last time it {ending}), so the node stops; its log has the causes"
                 )
             log.error("%s %s, and is started again", self.name, ending)
             self.restarts += 1
 
     async def _run_once(self, launcher: Launcher, boot: Callable[["Child"], protocol.Boot]) -> str:
-        process = self.process = launcher.launch()
+        self._failed_starts += 1  # Until it is set up.
+        try:
+            process = self.process = launcher.launch()
+        except OSError as error:
+            await trio.sleep(LAUNCH_RETRY_S)
+            return f"could not be launched: {error.strerror}"
         self.serial = next(_serials)
         try:
             await trio.to_thread.run_sync(_send_boot, process, boot(self), abandon_on_cancel=True)
@@ -73,6 +81,7 @@ class Child:
             return
         except (AmqpError, OSError) as error:
             raise StartError(f"{self.name} cannot start: {error}") from error
+        self._failed_starts = 0
         self.ready.set()
 
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import time
+import zlib
 from pathlib import Path
 from typing import Final
 
@@ -13,6 +14,8 @@ import psutil
 from broker.node.errors import StartError
 
 LOCK_WAIT_S: Final = 10.0
+_MARKS_VERSION: Final = 1
+_MARKS_HEAD_SIZE: Final = 8
 _RABBITMQ_FILES: Final = (
     *("schema.DAT", "msg_stores", "nodes_running_at_shutdown", "cluster_nodes.config"),
     *("coordination", "quorum", "node-type.txt", "LATEST.LOG", "recovery.dets"),
@@ -36,6 +39,7 @@ class DataDirectory:
             self._make()
             self.lock_fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             self._lock()
+            self._require_definitions()
         except OSError as error:
             raise StartError(f"cannot use the data directory {path}: {error.strerror}") from error
 
@@ -61,35 +65,63 @@ class DataDirectory:
                 time.sleep(0.01)
         os.pwrite(self.lock_fd, b"%-19d\n" % os.getpid(), 0)
 
+    def _require_definitions(self) -> None:
+        """A start without them would drop every message, as belonging to no queue."""
+        has_definitions = self.definitions.exists() and self.definitions.stat().st_size
+        if not has_definitions and self.persistent_store.exists():
+            raise StartError(
+                f"{self.definitions} is missing or empty, and names the queues of the stored messages; "
+                f"restore it, or remove {self.persistent_store} to start with none"
+            )
+
     def empty_transient_store(self) -> None:
         if self.transient_store.exists():
             shutil.rmtree(self.transient_store)
 
     def erase(self) -> None:
-        """Definitions go first: messages without them are dropped by the next start."""
-        for path in (self.definitions, self._marks, *self.path.glob(self.definitions.name + "-*")):
+        """The messages go first, in one step, so that an interrupted erase leaves a node that starts."""
+        self.empty_transient_store()
+        if self.persistent_store.exists():
+            self.persistent_store.rename(self.transient_store)
+            _sync(self.path)
+        for path in (*self.path.glob(self.definitions.name + "-*"), self.definitions, self._marks):
             path.unlink(missing_ok=True)
-        for store in filter(Path.exists, (self.persistent_store, self.transient_store)):
-            shutil.rmtree(store)
+        self.empty_transient_store()
         _sync(self.path)
 
     def save_delivered_marks(self, marks: dict[int, int]) -> None:
+        data = msgspec.msgpack.encode(marks)
         unfinished = self._marks.with_suffix(".new")
-        unfinished.write_bytes(msgspec.msgpack.encode(marks))
+        unfinished.write_bytes(_marks_head(data) + data)
         _sync(unfinished)
         unfinished.rename(self._marks)
 
-    def take_delivered_marks(self) -> dict[int, int]:
-        """They hold for one start only. Without them every recovered message counts as redelivered."""
-        if not self._marks.exists():
-            return {}
-        data = self._marks.read_bytes()
-        self._marks.unlink()
-        _sync(self.path)
+    def read_delivered_marks(self) -> dict[int, int]:
+        """Without them every recovered message counts as redelivered, which is always safe."""
         try:
-            return msgspec.msgpack.decode(data, type=dict[int, int])
-        except msgspec.DecodeError:
+            content = self._marks.read_bytes()
+        except OSError:
             return {}
+        head, data = content[:_MARKS_HEAD_SIZE], content[_MARKS_HEAD_SIZE:]
+        return msgspec.msgpack.decode(data, type=dict[int, int]) if head == _marks_head(data) else {}
+
+    def forget_delivered_marks(self) -> None:
+        """They hold only until the next delivery. Raises StartError."""
+        try:
+            if self._marks.exists():
+                self._marks.unlink()
+                _sync(self.path)
+        except OSError as error:
+            raise StartError(f"cannot remove {self._marks}: {error.strerror}") from error
+
+    def take_delivered_marks(self) -> dict[int, int]:
+        marks = self.read_delivered_marks()
+        self.forget_delivered_marks()
+        return marks
+
+
+def _marks_head(data: bytes) -> bytes:
+    return _MARKS_VERSION.to_bytes(4) + zlib.crc32(data).to_bytes(4)
 
 
 def _sync(path: Path) -> None:
