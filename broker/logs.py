@@ -5,13 +5,14 @@ import fcntl
 import json
 import logging
 import os
+import socket
 import stat
 import sys
 from datetime import datetime
 from itertools import pairwise
 from typing import TextIO
 
-from broker.config.environment import Environment
+from broker.config.environment import Environment, log_socket_path
 from broker.config.errors import ConfigError, printable, quoted
 from broker.config.schedule import parse_schedule
 from broker.config.settings import LogSettings, Settings
@@ -29,6 +30,7 @@ LEVELS = {
     "none": logging.CRITICAL + 50,
 }
 MESSAGE_LENGTH_MAX = 8192
+DATAGRAM_SIZE_MAX = 65_536
 
 _LEVEL_NAMES = {number: name for name, number in LEVELS.items()}
 _outputs: dict[logging.Handler, "_Threshold"] = {}
@@ -50,6 +52,8 @@ def configure(settings: Settings, environment: Environment) -> None:
     if log.console or environment.log_file is None:
         console = _Console(sys.stderr if log.console_stream == "stderr" else sys.stdout)
         add_output(console, log, log.console_level, log.console_formatter)
+    if log.exchange:
+        add_output(_ToExchange(log_socket_path(environment.node_name)), log, log.exchange_level)
     if not _outputs:
         add_output(logging.NullHandler(), log, "none")  # Or else logging falls back on stderr.
     logging.captureWarnings(True)
@@ -175,6 +179,24 @@ class _Console(_Output):
     def _write(self, line: str) -> None:
         self._stream.write(line)
         self._stream.flush()
+
+
+class _ToExchange(logging.Handler):
+    """Sends to the worker that publishes. What it cannot take at once is dropped, so logging never waits."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        datagram = f"{_LEVEL_NAMES.get(record.levelno, 'info')} {self.format(record)}".encode()
+        with contextlib.suppress(OSError):
+            self._socket.sendto(datagram[:DATAGRAM_SIZE_MAX], self._path)
+
+    def close(self) -> None:
+        self._socket.close()
+        super().close()
 
 
 class _SharedFile(_Output):

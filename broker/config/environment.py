@@ -137,6 +137,11 @@ def control_socket_path(node_name: str) -> str:
     return _socket_in(directory, node_name)
 
 
+def log_socket_path(node_name: str) -> str:
+    """Where the node's processes send the records for amq.rabbitmq.log."""
+    return control_socket_path(node_name).removesuffix("sock") + "logs"
+
+
 def find_control_socket(node_name: str) -> str:
     """The socket for a command to connect to: the user's own, or under sudo the service account's."""
     if os.geteuid() == 0:

@@ -96,12 +96,12 @@ def put_user(
         fresh = new_user(name, password, (), settings)
         changes |= {"password_hash": fresh.password_hash, "hashing_algorithm": fresh.hashing_algorithm}
     elif password_hash is not None:
-        algorithm = passwords.algorithm_named(hashing_algorithm or settings.password_hashing_module)
         try:
             hashed = base64.b64decode(password_hash.strip(), validate=True)
         except (binascii.Error, ValueError):
             raise PreconditionFailed(f"the password hash of user '{name}' is not base64") from None
-        changes |= {"password_hash": hashed, "hashing_algorithm": algorithm}
+        named = hashing_algorithm or passwords.algorithm_of(hashed) or settings.password_hashing_module
+        changes |= {"password_hash": hashed, "hashing_algorithm": passwords.algorithm_named(named)}
     edit.put(msgspec.structs.replace(existing or User(name), **changes))
     return not existing
 
@@ -151,12 +151,19 @@ def add_vhost(edit: Edit, vhost: Vhost, settings: Settings) -> None:
     edit.put(msgspec.structs.replace(vhost, tracing=vhost.name in settings.trace_vhosts))
     for name, kind in _STANDARD_EXCHANGES.items():
         edit.put(Exchange(vhost.name, name, kind, internal=name == TRACE_EXCHANGE))
+    if vhost.name == settings.default_vhost:
+        add_log_exchange(edit, vhost.name)
     for user in settings.default_users:
         patterns.check(user.vhost_pattern)
         if patterns.matches(user.vhost_pattern, vhost.name):
             if user.name not in edit.catalog.users:
                 edit.put(new_user(user.name, user.password, user.tags, settings))
             _grant_default(edit, vhost.name, user.name, user.permissions)
+
+
+def add_log_exchange(edit: Edit, vhost: str) -> None:
+    if LOG_EXCHANGE not in edit.catalog.vhost(vhost).exchanges:
+        edit.put(Exchange(vhost, LOG_EXCHANGE, "topic", internal=True))
 
 
 def put_vhost(

@@ -21,6 +21,12 @@ def algorithm_named(name: str) -> str:
     raise PreconditionFailed(f"'{name}' is not a hashing algorithm: use one of {', '.join(ALGORITHMS)}")
 
 
+def algorithm_of(hashed: bytes) -> str | None:
+    """Exports from before 3.6 name none, but each has a size of its own."""
+    sizes = {SALT_SIZE + hashlib.new(digest).digest_size: module for module, digest in ALGORITHMS.items()}
+    return sizes.get(len(hashed))
+
+
 def hash_password(password: bytes, algorithm: str, salt: bytes = b"") -> bytes:
     salt = salt or secrets.token_bytes(SALT_SIZE)
     return salt + hashlib.new(ALGORITHMS[algorithm], salt + password).digest()

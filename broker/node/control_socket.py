@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
-from broker.config.environment import control_socket_path
+from broker.config.environment import control_socket_path, log_socket_path
 from broker.node.errors import StartError
 from broker.operations.protocol import LENGTH, REQUEST_SIZE_MAX, Answer, Perform, framed
 
@@ -26,7 +26,7 @@ Performer = Callable[[str, dict[str, Any]], Awaitable[Any]]
 class ControlSocket:
     def __init__(self, node_name: str) -> None:
         """Claims the name. Raises StartError if a living node has it."""
-        self._path = control_socket_path(node_name)
+        self._path, self._log_path = control_socket_path(node_name), log_socket_path(node_name)
         self._listener = socket.socket(socket.AF_UNIX)
         directory = os.open(os.path.dirname(self._path), os.O_RDONLY)
         try:
@@ -57,8 +57,9 @@ class ControlSocket:
             return True
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._path)
+        for path in (self._log_path, self._path):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         self._listener.close()
 
     async def serve(self, perform: Performer) -> None:

@@ -5,6 +5,7 @@ from broker.definitions import plain
 from broker.front.context import LOCAL_ID_BITS
 from broker.node import protocol
 from broker.node.application import Application
+from broker.operations.host_names import names_of
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
 from broker.reports import ChannelReport, ConnectionReport, ConsumerReport
@@ -18,7 +19,12 @@ def process_id(node: str, connection: int, channel: int = 0) -> str:
 async def connection_reports(app: Application, vhost: str | None = None) -> list[ConnectionReport]:
     vhosts_named(app, vhost)
     answers = await app.ask_workers(protocol.ReportConnections())
-    return [one for some in answers for one in some if vhost in (None, one.vhost)]
+    reports = [one for some in answers for one in some if vhost in (None, one.vhost)]
+    if app.settings.reverse_dns_lookups:
+        names = await names_of(address for one in reports for address in (one.host, one.peer_host))
+        for one in reports:
+            one.host, one.peer_host = names[one.host], names[one.peer_host]
+    return reports
 
 
 def connection_row(node: str, report: ConnectionReport, typed: bool = False) -> Row:

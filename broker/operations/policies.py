@@ -74,10 +74,7 @@ async def get_cluster_name(app: Application) -> str:
 
 @operation
 async def list_global_parameters(app: Application) -> list[Row]:
-    rows = {name: plain.global_parameter(one) for name, one in app.registry.catalog.global_parameters.items()}
-    return list(
-        ({"cluster_name": {"name": "cluster_name", "value": await get_cluster_name(app)}} | rows).values()
-    )
+    return list(map(plain.global_parameter, app.registry.catalog.global_parameters.values()))
 
 
 @operation

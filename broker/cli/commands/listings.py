@@ -14,9 +14,9 @@ from broker.cli.session import Exit, Session
 QUEUE_COLUMNS: Final = (
     "name messages",
     "durable auto_delete arguments policy operator_policy effective_policy_definition pid owner_pid "
-    "exclusive messages_ready messages_unacknowledged messages_ready_ram messages_unacknowledged_ram messages_ram "
-    "message_bytes message_bytes_ready message_bytes_unacknowledged consumers consumer_utilisation "
-    "consumer_capacity memory state type node worker",
+    "exclusive messages_ready messages_unacknowledged messages_ready_ram messages_unacknowledged_ram "
+    "messages_ram message_bytes message_bytes_ready message_bytes_unacknowledged consumers "
+    "consumer_utilisation consumer_capacity memory state type node worker",
 )
 EXCHANGE_COLUMNS: Final = ("name type", "durable auto_delete internal arguments policy")
 BINDING_COLUMNS: Final = (

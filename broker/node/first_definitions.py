@@ -1,0 +1,61 @@
+"""What the configuration puts into the definitions at each start, before any client is served."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from broker.amqp.errors import AmqpError
+from broker.config.settings import Settings
+from broker.definitions import accounts, documents, importing
+from broker.definitions.edit import Edit
+from broker.definitions.registry import Registry
+from broker.node.errors import StartError
+
+log = logging.getLogger("leveret.node")
+
+
+async def establish(registry: Registry, settings: Settings) -> None:
+    """Raises StartError, and has then changed nothing."""
+    source, is_blank = settings.load_definitions, registry.is_blank
+    parsed = _read(Path(source)) if source else []
+
+    def rule(edit: Edit) -> list[str]:
+        if is_blank and not parsed:
+            accounts.add_defaults(edit, settings)
+        for vhost in list(edit.catalog.vhosts.values()):
+            if vhost.record.tracing != (vhost.name in settings.trace_vhosts):
+                edit.put(msgspec.structs.replace(vhost.record, tracing=not vhost.record.tracing))
+        if settings.cluster_name and (renamed := edit.catalog.global_parameters.get("cluster_name")):
+            edit.remove(renamed)
+        warnings = importing.import_documents(edit, settings, parsed)
+        if settings.default_vhost in edit.catalog.vhosts:
+            accounts.add_log_exchange(edit, settings.default_vhost)
+        return warnings
+
+    try:
+        warnings = await registry.change(rule)
+    except AmqpError as error:
+        what = f"load the definitions in {source}" if parsed else "set up the definitions"
+        raise StartError(f"cannot {what}: {error.reason}") from None
+    for warning in warnings:
+        log.warning("%s: %s", source, warning)
+    if parsed:
+        log.info("Loaded the definitions in %s", source)
+
+
+def _read(source: Path) -> list[dict[str, Any]]:
+    parsed = []
+    for path in sorted(source.glob("[!.]*.json")) if source.is_dir() else [source]:
+        try:
+            with path.open("rb") as file:
+                parsed.append(documents.parse(file.read(documents.SIZE_MAX + 1)))
+        except OSError as error:
+            raise StartError(f"cannot read {path}: {error.strerror}") from None
+        except documents.NotDefinitions as error:
+            raise StartError(f"cannot load {path}: {error}") from None
+    # Falling back on the defaults would open a node to guest because a volume was not mounted.
+    if not parsed:
+        raise StartError(f"the directory of definitions, {source}, holds no *.json file")
+    return parsed
