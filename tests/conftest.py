@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.faulty_disk import FaultyDisk, compile_library  # noqa: E402
 from tests.support.node import Node  # noqa: E402
 
 
@@ -40,3 +41,14 @@ def shared_node(tmp_path_factory):
     node = Node(tmp_path_factory.mktemp("shared")).start()
     yield node
     _finish(node)
+
+
+@pytest.fixture(scope="session")
+def faulty_disk_library(tmp_path_factory):
+    return compile_library(tmp_path_factory.mktemp("faulty_disk"))
+
+
+@pytest.fixture
+def disk(faulty_disk_library, tmp_path):
+    """Makes the disk of a node with `env=disk.env` stall or fail."""
+    return FaultyDisk(faulty_disk_library, tmp_path / "switches")

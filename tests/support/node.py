@@ -63,6 +63,7 @@ class Node:
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.directory / "enabled_plugins"),
             **(env or {}),
         }
+        self.command = [BIN / "leveret-server"]
         self.process = None
         self._output = self.directory / "output.txt"
         self._connections = []
@@ -71,7 +72,7 @@ class Node:
     def launch(self):
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [BIN / "leveret-server"], env=self.env, stdout=output, stderr=output, start_new_session=True
+                self.command, env=self.env, stdout=output, stderr=output, start_new_session=True
             )
         return self
 
@@ -122,6 +123,37 @@ class Node:
                 if title.startswith("leveret: "):
                     found[title.removeprefix("leveret: ").partition(" (")[0]] = child
         return found
+
+    def kill_children(self, *names):
+        """kill -9 of these at once. Returns when each has a successor, which may still be starting."""
+        doomed = eventually(lambda: (found := self.children()).keys() >= set(names) and found)
+        for name in names:
+            doomed[name].kill()
+        eventually(
+            lambda: (
+                self.process.poll() is not None
+                or all(self.children().get(name, doomed[name]) != doomed[name] for name in names)
+            )
+        )
+
+    def worker_of(self, client_port):
+        """The name of the process that holds the socket of the client with this port."""
+        for name, child in self.children().items():
+            if any(one.raddr and one.raddr.port == client_port for one in child.net_connections("tcp")):
+                return name
+        return None
+
+    def memory(self):
+        """Of all its processes, as the memory alarm counts it."""
+        supervisor = psutil.Process(self.process.pid)
+        return sum(one.memory_full_info().pss for one in (supervisor, *supervisor.children()))
+
+    def stored_size(self, store="msg_store_persistent"):
+        size = 0
+        for file in (self.data_dir / store).iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                size += file.stat().st_size
+        return size
 
     def connect(self, user="guest", password="guest", vhost="/", **options):
         """A pika connection, which is closed with the node."""

@@ -98,6 +98,17 @@ class Wire:
         """Methods and ready-made bytes, in one write."""
         self.socket.sendall(b"".join(i if isinstance(i, bytes) else method(i, channel) for i in items))
 
+    def send_until_stuck(self, pieces, size_max=200 << 20):
+        """Writes until the broker stops reading. Returns how many were begun, and the rest of the last."""
+        size = 0
+        for count, piece in enumerate(pieces, 1):
+            size += len(piece)
+            assert size < size_max, "the broker never stopped reading"
+            while piece:
+                if not select.select([], [self.socket], [], 3 * QUIET_S)[1]:
+                    return count, piece
+                piece = piece[self.socket.send(piece) :]
+
     def call(self, request, channel=1):
         self.send(request, channel=channel)
         return self.expect(*request.valid_responses)
