@@ -1,0 +1,15 @@
+"""Why a membership command, or a member's start, cannot go on. The text is what the operator sees."""
+
+from broker.amqp.errors import AmqpError
+
+
+class ClusterError(AmqpError):
+    """An AmqpError so that it can cross a link. Its code never reaches an AMQP client."""
+
+    reply_code, label = 1010, "CLUSTER"
+
+
+class Expelled(ClusterError):
+    """etcd has answered, and this node is no part of what it holds."""
+
+    reply_code = 1011
