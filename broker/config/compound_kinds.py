@@ -225,15 +225,3 @@ class Properties(Kind):
         if isinstance(term, int):
             return Integer(-(2**63), 2**63 - 1).from_term(term)
         return Text().from_term(term)
-
-
-class ClusterNodes(ListOf):
-    def __init__(self) -> None:
-        super().__init__(Name(Atom))
-        self.description = "node name"
-
-    def from_term(self, term: Term) -> tuple[Any, ...]:
-        match term:
-            case (list(nodes), "disc" | "disk" | "ram"):
-                return super().from_term(nodes)
-        return super().from_term(term)

@@ -57,6 +57,10 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True):
     # Every variable, after rabbitmq-env.conf: rabbitmq.conf may name any of them as $(NAME).
     variables: dict[str, str] = {}
 
+    @property
+    def cookie_file(self) -> str:
+        return os.path.join(self.variables.get("HOME") or _account_home(), ".erlang.cookie")
+
     def get(self, name: str) -> str | None:
         """The value of RABBITMQ_<name>. An empty variable counts as unset."""
         return self.variables.get(PREFIX + name) or None

@@ -32,7 +32,7 @@ HARMLESS_TLS_OPTIONS = frozenset(
 _BY_PREFIX = {
     "": """anonymous_login_user anonymous_login_pass background_gc_enabled background_gc_target_interval
         channel_max_per_node classic_queue.default_version cluster_exchange_limit cluster_keepalive_interval
-        cluster_partition_handling cluster_queue_limit cluster_tags.<tag> collect_statistics connection_max
+        cluster_queue_limit cluster_tags.<tag> collect_statistics connection_max
         consumer_max_per_channel default_worker_pool_size delegate_count deprecated_features.permit.<name>
         erlang.K exchange_types.local_random.enabled hipe_compile initial_frame_max
         lazy_queue_explicit_gc_run_operation_threshold link_max_per_session memory_monitor_interval
@@ -40,14 +40,14 @@ _BY_PREFIX = {
         metadata_store.khepri.default_timeout mirroring_sync_batch_size mirroring_sync_max_throughput
         mnesia_table_loading_retry_limit mnesia_table_loading_retry_timeout motd_file net_ticktime
         node_tags.<tag> prevent_startup_if_node_was_reset product.name product.version
-        queue_explicit_gc_run_operation_threshold queue_leader_locator queue_master_locator
+        queue_explicit_gc_run_operation_threshold
         ranch_connection_max runtime_parameters.limits.<category> session_max_per_connection
         socket_writer.gc_threshold ssl_allow_poodle_attack ssl_options tcp_listen_options vhost_max
         vhost_restart_strategy vm_memory_calculation_strategy""",
-    "cluster_formation.": """node_type registration.enabled internal_lock_retries lock_retry_limit
+    "cluster_formation.": """registration.enabled internal_lock_retries lock_retry_limit
         lock_retry_timeout discovery_retry_limit discovery_retry_interval target_cluster_size_hint
         dns.hostname randomized_startup_delay_range.min randomized_startup_delay_range.max""",
-    "cluster_partition_handling.pause_if_all_down.": "recover nodes.<n>",
+    "cluster_partition_handling.pause_if_all_down.": "recover",
     "credential_validator.": "min_length regexp",
     "credentials_obfuscation.": "enabled cipher hash iterations",
     "default_limits.vhosts.<id>.": "pattern max_connections max_queues",
@@ -56,7 +56,7 @@ _BY_PREFIX = {
         classic_queues.ha_params classic_queues.ha_sync_mode classic_queues.queue_version""",
     "definitions.": "skip_if_unchanged hashing.algorithm https.url",
     "definitions.tls.": _TLS_CLIENT,
-    "distribution.listener.": "interface port_range.min port_range.max",
+    "distribution.listener.": "port_range.max",
     "log.": """summarize_process_state error_logger_format_depth console.use_colors
         console.color_esc_seqs.<level> exchange.formatter file.rotation.compress journald journald.level
         journald.fields syslog""",

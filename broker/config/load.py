@@ -15,7 +15,7 @@ from broker.config.resolve import resolve
 from broker.config.settings import Settings
 from broker.config.terms import parse_file
 
-_INERT_VARIABLES = ("SASL_LOGS", "PLUGINS_DIR", "PLUGINS_EXPAND_DIR", "DIST_PORT", "ERLANG_COOKIE")
+_INERT_VARIABLES = ("SASL_LOGS", "PLUGINS_DIR", "PLUGINS_EXPAND_DIR")
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -98,6 +98,9 @@ def _read_variables(environment: Environment, choices: Choices) -> None:
     for name in ("DEFAULT_VHOST", "DEFAULT_USER", "DEFAULT_PASS"):
         if value := environment.get(name):
             choices.add_term(("rabbit", name.lower()), value, Origin(PREFIX + name))
+    if port := environment.get("DIST_PORT"):
+        number = int(port) if port.isascii() and port.isdigit() and len(port) < 6 else port
+        choices.add_term(("kernel", "inet_dist_listen_min"), number, Origin(PREFIX + "DIST_PORT"))
     for name in _INERT_VARIABLES:
         if environment.get(name):
             choices.notice(f"{PREFIX}{name} has no effect in Leveret")

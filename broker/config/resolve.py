@@ -15,6 +15,7 @@ from broker.config.settings import (
     LOOPBACK,
     MANAGEMENT_PORT,
     PROMETHEUS_PORT,
+    Cluster,
     HttpListener,
     Listener,
     Plugins,
@@ -59,7 +60,6 @@ class _Resolver:
             self._origins[setting.field] = choice.origin
 
     def settings(self) -> Settings:
-        self._refuse_other_nodes()
         self._warn_of_missing_plugins()
         settings = Settings(tcp_listeners=(self._default_listener(),), plugins=self._plugins)
         for field, value in self._values.items():
@@ -75,6 +75,8 @@ class _Resolver:
             "log.file": self._log_file(settings),
             "management.listeners": self._http_listeners("management", settings),
             "prometheus.listeners": self._http_listeners("prometheus", settings),
+            "cluster": self._cluster(settings.cluster),
+            **self._partition_handling(settings),
         }
         if self._environment.get("LOGS") == "-stderr":
             derived["log.console_stream"] = "stderr"
@@ -100,16 +102,29 @@ class _Resolver:
         except ValueError as error:
             raise ConfigError(str(error), Origin(PREFIX + "NODE_IP_ADDRESS")) from error
 
-    def _refuse_other_nodes(self) -> None:
-        own_name = self._environment.node_name
-        listed = self._values.get("~cluster_nodes", ())
-        others = [name for name in listed if name not in (own_name, own_name.partition("@")[0])]
-        if others:
+    def _cluster(self, cluster: Cluster) -> Cluster:
+        nodes, node_type = self._values.get("~cluster_nodes", ((), None))
+        cluster = replace(cluster, nodes=nodes, node_type=node_type or cluster.node_type)
+        if cluster.witness and (cluster.node_type == "ram" or cluster.etcd_endpoints):
             raise ConfigError(
-                f"Leveret has no clustering: {own_name} and {', '.join(others)} would run as separate "
-                "brokers; list only this node, or remove the list",
-                self._origins["~cluster_nodes"],
+                "a witness only runs an etcd member, so it cannot be a ram node or use an outside etcd",
+                self._origins["cluster.witness"],
             )
+        for name in ("link_port", "etcd_peer_port", "etcd_client_port"):
+            if f"cluster.{name}" not in self._values:
+                port = self._shifted(getattr(cluster, name))
+                cluster = replace(cluster, **{name: port if port <= 65535 else 0})
+        return cluster
+
+    def _partition_handling(self, settings: Settings) -> dict[str, Any]:
+        mode, nodes = self._values.get("~cluster_partition_handling", (None, ()))
+        nodes = nodes or settings.pause_if_all_down_nodes
+        if mode == "pause_if_all_down" and not nodes:
+            raise ConfigError(
+                "pause_if_all_down needs cluster_partition_handling.pause_if_all_down.nodes.1",
+                self._origins["~cluster_partition_handling"],
+            )
+        return {"cluster_partition_handling": mode, "pause_if_all_down_nodes": nodes}
 
     def _warn_of_missing_plugins(self) -> None:
         for name in sorted(self._plugins.enabled - AVAILABLE.keys()):

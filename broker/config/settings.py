@@ -7,6 +7,7 @@ import msgspec
 from broker.config.limits import Limit, parse_bytes, parse_disk_free_limit, parse_memory_watermark
 
 __all__ = [
+    "Cluster",
     "DefaultUser",
     "HttpListener",
     "Limit",
@@ -29,6 +30,7 @@ MESSAGE_SIZE_MAX = 512 * MIB
 WORKERS_MAX = 64
 MANAGEMENT_PORT = 15672
 PROMETHEUS_PORT = 15692
+LINK_PORT = 25672
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency", "none")
 LOOPBACK = "127.0.0.1"
 DEFAULT_PLUGINS = frozenset({"rabbitmq_management"})
@@ -135,6 +137,24 @@ class Prometheus(_Section, frozen=True):
     return_per_object_metrics: bool = False
 
 
+class Cluster(_Section, frozen=True):
+    nodes: tuple[str, ...] = ()  # Whom a blank node joins. The first may found the cluster.
+    node_type: str = "disc"
+    witness: bool = False
+    force_boot_wait: int = 60_000
+    interface: str = ""  # "" is every interface.
+    # A port is 0 if none follows from the node's.
+    link_port: int = LINK_PORT
+    etcd_peer_port: int = LINK_PORT + 1000
+    etcd_client_port: int = LINK_PORT + 2000
+    etcd_binary: str = "etcd"
+    etcd_quota: int = 2048 * MIB
+    etcd_endpoints: tuple[str, ...] = ()  # Of an outside etcd.
+    etcd_cacertfile: str | None = None
+    etcd_certfile: str | None = None
+    etcd_keyfile: str | None = None
+
+
 class Settings(_Section, frozen=True):
     tcp_listeners: tuple[Listener, ...] = (Listener("", 5672),)
     ssl_listeners: tuple[Listener, ...] = ()
@@ -180,6 +200,10 @@ class Settings(_Section, frozen=True):
     password_hashing_module: str = "rabbit_password_hashing_sha256"
 
     cluster_name: str | None = None  # None is the node's name.
+    cluster: Cluster = Cluster()
+    cluster_partition_handling: str | None = None  # None follows the number of voters.
+    pause_if_all_down_nodes: tuple[str, ...] = ()
+    queue_master_locator: str = "client-local"
     trace_vhosts: tuple[str, ...] = ()
     collect_statistics_interval: int = 5_000
     log: LogSettings = LogSettings()

@@ -4,8 +4,8 @@ Parsing, validation, `environment` and the reference in docs/configuration.rst a
 Defaults are those of `Settings`.
 """
 
+from broker.config.cluster_table import CLUSTER
 from broker.config.compound_kinds import (
-    ClusterNodes,
     DefaultUsers,
     DiskLimit,
     Linger,
@@ -293,27 +293,6 @@ _LOG = [
     ),
 ]
 
-_CLUSTER = [
-    row("cluster_name", Name(), "Sent to clients; by default the node's name."),
-    row(
-        "~cluster_nodes",
-        ClusterNodes(),
-        "May name only this node.",
-        "cluster_formation.classic_config.nodes.<n>",
-    ),
-    row(
-        "~cluster_formation.peer_discovery_backend",
-        Only(
-            "Leveret has no clustering, and the nodes that this discovers would run as separate brokers",
-            "classic_config",
-            "classic",
-            "config",
-            "rabbit_peer_discovery_classic_config",
-        ),
-        "There is no clustering.",
-    ),
-]
-
 SECTIONS = {
     "Listeners": _NETWORK,
     "TLS": _TLS,
@@ -323,6 +302,6 @@ SECTIONS = {
     "Logging": _LOG,
     "Management": MANAGEMENT,
     "Prometheus": PROMETHEUS,
-    "Cluster": _CLUSTER,
+    "Cluster": CLUSTER,
 }
 TABLE = [setting for section in SECTIONS.values() for setting in section]

@@ -145,8 +145,9 @@ def test_a_bad_erlang_argument_names_its_variable(site, arguments):
         ("include rabbitmq.conf", "includes itself"),
         ("include gone.conf", "no file 'gone.conf'"),
         ("listeners.ssl.1 = 5671", "needs a certificate"),
-        ("cluster_formation.classic_config.nodes.1 = b@far", "b@far would run as separate brokers"),
-        ("cluster_formation.peer_discovery_backend = k8s", "no clustering"),
+        ("cluster_partition_handling = pause_if_all_down", "needs cluster_partition_handling.pause_if"),
+        ("cluster.etcd.endpoints.1 = ftp://far", "write https://host:port"),
+        ("cluster_formation.peer_discovery_backend = k8s", "only from a list"),
         ("auth_backends.1 = ldap", "only the internal backend"),
         ("auth_backends.2.authz = rabbit_auth_backend_http", "only the internal backend"),
         ("http_dispatch.auth_backends.1 = ldap", "only the internal backend"),
@@ -181,7 +182,7 @@ def test_a_line_that_cannot_be_honoured_stops_the_start(site, line, cause):
         ("{ssl_options, [{verifyy, verify_peer}]}", "did you mean 'verify'?"),
         ("{ssl_options, [{cacerts, [<<1>>]}]}", "give this in a file"),
         ("{ssl_options, [{crl_check, peer}]}", "revocation"),
-        ("{cluster_nodes, {['b@far'], disc}}", "separate brokers"),
+        ("{cluster_nodes, {['b@far'], tape}}", "not one of disc, ram"),
     ],
 )
 def test_a_term_that_cannot_be_honoured_stops_the_start(site, pair, cause):
