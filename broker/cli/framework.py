@@ -27,10 +27,10 @@ _EXITS: Final[Exits] = {
     WrongState: Exit.USAGE,
     Unparsable: Exit.DATA,
     AccessRefused: Exit.DATA,
-    NotFound: Exit.UNAVAILABLE,
     AlreadyExists: Exit.SOFTWARE,
     InternalError: Exit.SOFTWARE,
 }
+NO_VHOST: Final[Exits] = {NotFound: Exit.DATA}
 _TIMEOUT_S_MAX: Final = 10**9
 _commands: Final[dict[str, dict[str, click.Command]]] = {}
 
@@ -94,7 +94,9 @@ def command(
 
 
 def _fail(session: Session, failure: Failure) -> NoReturn:
-    if session.formatter == "json":
+    if failure.code == Exit.OK:
+        session.warn(str(failure))
+    elif session.formatter == "json":
         click.echo(compact_json({"result": "error", "message": str(failure)}), err=True)
     else:
         click.echo("Error: " + printable(str(failure)), err=True)

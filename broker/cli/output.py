@@ -71,18 +71,24 @@ def _cell(column: str, value: Any) -> str:
     match value:
         case list():
             return "[" + ", ".join(_cell("", item) for item in value) + "]"
+        case dict():
+            return (
+                "["
+                + ", ".join(f"{{{_cell('', key)}, {_cell('', item)}}}" for key, item in value.items())
+                + "]"
+            )
         case str():
             return printable(value)
     return compact_json(value)
 
 
 def show_rows(session: Session, rows: Sequence[Row], columns: Sequence[str]) -> None:
-    rows = [{column: "" if row[column] is None else row[column] for column in columns} for row in rows]
+    rows = [{column: "" if row.get(column) is None else row[column] for column in columns} for row in rows]
     if session.formatter == "json":
         lines = "\n,".join(
             _without_escapes(json.dumps(row, separators=(",", ":"), ensure_ascii=False)) for row in rows
         )
-        click.echo(f"[\n{lines}\n]")
+        click.echo(f"[\n{lines}\n]" if rows else "[\n]")
     elif session.formatter == "erlang":
         click.echo("[" + ",\n ".join(map(_term, rows)) + "]")
     elif rows:
@@ -113,7 +119,6 @@ def show_value(session: Session, value: Any, *lines: str) -> None:
         session.say(*lines)
 
 
-def show_passed(session: Session, *lines: str, **details: Any) -> None:
-    """The outcome of a check. With --silent, the exit code says it all."""
-    if not session.silent:
-        show_value(session, {"result": "ok", **details}, *lines)
+def show_message(session: Session, text: str, *, even_if_silent: bool = False, **details: Any) -> None:
+    if even_if_silent or not session.silent:
+        show_value(session, {"result": "ok", "message": text, **details}, text)

@@ -16,6 +16,7 @@ from broker.operations import client
 class Exit(IntEnum):
     """RabbitMQ's exit codes, which are those of sysexits.h."""
 
+    OK = 0  # For a refusal that RabbitMQ lets pass. It is shown as a warning.
     USAGE = 64
     DATA = 65
     NO_USER = 67

@@ -80,6 +80,14 @@ async def list_alarms(app: Application) -> list[Row]:
     return [{"type": "resource_limit", "resource": name, "node": node} for name in app.alarms.active]
 
 
+@operation
+async def list_faults(app: Application) -> list[str]:
+    """What keeps the node from serving its vhosts in full."""
+    faults = [f"{child.name} is not running" for child in app.children if not child.control]
+    stores = await gather(app.tell(app.stores, protocol.ReportStore()))
+    return faults + [f"messages cannot be stored: {store.failing}" for store in stores if store.failing]
+
+
 def _open_files(pids: list[int]) -> int:
     count = 0
     for pid in pids:

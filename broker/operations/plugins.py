@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 # No flag gates anything. These are RabbitMQ's names for what Leveret always does.
 FEATURE_FLAGS: Final = {
-    "detailed_queues_endpoint": "Queue listings with full statistics",
     "drop_unroutable_metric": "A count of unroutable messages",
     "empty_basic_get_metric": "A count of gets that found nothing",
+    "feature_flags_v2": "Feature flags",
     "implicit_default_bindings": "Implied bindings of the default exchange",
     "quorum_queue": "Quorum queues",
     "user_limits": "Connection and channel limits for users",
@@ -24,7 +24,8 @@ FEATURE_FLAGS: Final = {
 @node_operation
 async def list_plugins(node: "Supervisor") -> Row:
     running = node.loaded.settings.plugins.running if node.application else ()
-    return {"file": node.environment.enabled_plugins_file, "running": sorted(running)}
+    fixed = "RABBITMQ_ENABLED_PLUGINS" in node.environment.variables
+    return {"file": node.environment.enabled_plugins_file, "running": sorted(running), "fixed": fixed}
 
 
 @node_operation

@@ -6,7 +6,7 @@ from typing import Any
 from broker.definitions import accounts, plain, queue_settings, topology
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
-from broker.definitions.records import Queue
+from broker.definitions.records import QUORUM, Queue
 from broker.node import protocol
 from broker.node.application import Application
 from broker.operations.clients import process_id
@@ -54,7 +54,9 @@ def queue_row(
             if (option := queue_settings.OPTIONS.get(key)) and option.lowest_wins:
                 effective[key] = min(effective[key], policy.definition[key], key=lambda n: n % 2**64)
     capacity = report.consumers_with_room / report.consumers if report.consumers else 0.0
+    replicas = {"leader": node, "members": [node], "online": [node]} if queue.type == QUORUM else {}
     return plain.queue(queue, typed=typed) | {
+        **replicas,
         "id": queue.id,
         "pid": f"<{node}.0.{queue.id}.0>",
         "node": node,

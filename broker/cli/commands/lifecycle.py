@@ -1,5 +1,6 @@
 """Stopping, starting and waiting."""
 
+import contextlib
 import os
 import select
 import time
@@ -18,11 +19,10 @@ AWAIT_STARTUP_S: Final = 300.0
 
 
 def _stop(session: Session, *, wait: bool = True) -> None:
-    # A pidfd keeps naming this process, also if its number is used again.
-    process = os.pidfd_open(session.call("ping")["pid"])
-    session.call("stop")
-    if wait and not select.select([process], [], [], session.timeout_s)[0]:
-        raise session.timed_out("stop")
+    pid = session.call("stop")
+    with contextlib.suppress(ProcessLookupError):
+        if wait and not select.select([os.pidfd_open(pid)], [], [], session.timeout_s)[0]:
+            raise session.timed_out("stop")
 
 
 @command()
@@ -130,3 +130,19 @@ def wait(session: Session, pidfile: Path | None, pid: int | None) -> None:
             raise
     process, session.timeout_s = named_process(), patience_s
     wait_until(session, "wait", is_serving, AWAIT_STARTUP_S)
+
+
+@command()
+@click.argument("count", type=click.IntRange(1))
+def await_online_nodes(session: Session, count: int) -> None:
+    """Wait until the cluster has this many running nodes."""
+    session.banner(f"Will wait for at least {count} nodes to join the cluster of {session.node}.")
+
+    def have_joined() -> bool:
+        return len(session.call("cluster_status")["running_nodes"]) >= count
+
+    try:
+        wait_until(session, "await_online_nodes", have_joined, AWAIT_STARTUP_S)
+    except Failure as failure:
+        failure.code = Exit.SOFTWARE if failure.code == Exit.TIMEOUT else failure.code
+        raise

@@ -7,7 +7,7 @@ import click
 
 from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.cli.framework import BOTH, chosen_columns, command
-from broker.cli.output import show_rows, show_value
+from broker.cli.output import Row, show_message, show_rows
 from broker.cli.session import Exit, Session
 
 # The default columns, and the others.
@@ -16,7 +16,11 @@ QUEUE_COLUMNS: Final = (
     "durable auto_delete arguments policy operator_policy effective_policy_definition pid owner_pid "
     "exclusive messages_ready messages_unacknowledged messages_ready_ram messages_unacknowledged_ram "
     "messages_ram message_bytes message_bytes_ready message_bytes_unacknowledged consumers "
-    "consumer_utilisation consumer_capacity memory state type node worker",
+    "consumer_utilisation consumer_capacity memory state type node worker "
+    "exclusive_consumer_pid exclusive_consumer_tag leader members online "
+    # Accepted so that scripts run, and left blank.
+    "disk_reads disk_writes head_message_timestamp message_bytes_persistent message_bytes_ram "
+    "messages_persistent",
 )
 EXCHANGE_COLUMNS: Final = ("name type", "durable auto_delete internal arguments policy")
 BINDING_COLUMNS: Final = (
@@ -27,7 +31,9 @@ CONNECTION_COLUMNS: Final = (
     "user peer_host peer_port state",
     "pid name port host ssl ssl_protocol ssl_cipher peer_cert_subject peer_cert_issuer channels "
     "protocol auth_mechanism vhost timeout frame_max channel_max client_properties recv_oct recv_cnt "
-    "send_oct send_cnt send_pend connected_at node worker user_provided_name",
+    "send_oct send_cnt send_pend connected_at node worker user_provided_name "
+    # Likewise.
+    "container_id peer_cert_validity ssl_hash ssl_key_exchange",
 )
 CHANNEL_COLUMNS: Final = (
     "pid user consumer_count messages_unacknowledged",
@@ -53,6 +59,14 @@ def _columns(known: tuple[str, str]) -> Callable[[Callable[..., None]], Callable
     return decorate
 
 
+def _rows_in_vhost(session: Session, listing: str) -> list[Row]:
+    try:
+        return list(session.call(listing, vhost=session.vhost, typed=True))
+    except NotFound as error:  # RabbitMQ lists nothing, and succeeds.
+        session.warn(error.reason)
+        return []
+
+
 @command(*BOTH)
 @_columns(QUEUE_COLUMNS)
 @click.option("--online", is_flag=True, help="Only queues that are running.")
@@ -64,10 +78,19 @@ def list_queues(session: Session, columns: tuple[str, ...], online: bool, offlin
     session.banner(f"Listing queues for vhost {session.vhost} ...")
     rows = [
         row
-        for row in session.call("list_queues", vhost=session.vhost, typed=True)
+        for row in _rows_in_vhost(session, "list_queues")
         if (online == offline or online == (row["state"] != "down"))
         and (not local or row["node"] == session.node)
     ]
+    if any(column.startswith("exclusive_consumer") for column in chosen):
+        consumers = {
+            one["queue_name"]: one for one in _rows_in_vhost(session, "list_consumers") if one["exclusive"]
+        }
+        for row in rows:
+            if one := consumers.get(row["name"]):
+                row.update(
+                    exclusive_consumer_pid=one["channel_pid"], exclusive_consumer_tag=one["consumer_tag"]
+                )
     show_rows(session, rows, chosen)
 
 
@@ -77,7 +100,7 @@ def list_exchanges(session: Session, columns: tuple[str, ...]) -> None:
     """List a vhost's exchanges."""
     chosen = chosen_columns(columns, *EXCHANGE_COLUMNS)
     session.banner(f"Listing exchanges for vhost {session.vhost} ...")
-    show_rows(session, session.call("list_exchanges", vhost=session.vhost, typed=True), chosen)
+    show_rows(session, _rows_in_vhost(session, "list_exchanges"), chosen)
 
 
 @command(*BOTH)
@@ -86,7 +109,7 @@ def list_bindings(session: Session, columns: tuple[str, ...]) -> None:
     """List a vhost's bindings."""
     chosen = chosen_columns(columns, *BINDING_COLUMNS)
     session.banner(f"Listing bindings for vhost {session.vhost}...")
-    rows = session.call("list_bindings", vhost=session.vhost, typed=True)
+    rows = _rows_in_vhost(session, "list_bindings")
     for row in rows:
         row.update(source_name=row["source"], source_kind="exchange")
         row.update(destination_name=row["destination"], destination_kind=row["destination_type"])
@@ -121,7 +144,7 @@ def list_consumers(session: Session, columns: tuple[str, ...]) -> None:
     """List a vhost's consumers."""
     chosen = chosen_columns(columns, *CONSUMER_COLUMNS)
     session.banner(f"Listing consumers in vhost {session.vhost} ...")
-    show_rows(session, session.call("list_consumers", vhost=session.vhost, typed=True), chosen)
+    show_rows(session, _rows_in_vhost(session, "list_consumers"), chosen)
 
 
 @command(exits={NotFound: Exit.DATA})
@@ -141,14 +164,10 @@ def delete_queue(session: Session, queue: str, **conditions: bool) -> None:
     """Delete a queue and its messages."""
     session.banner(f"Deleting queue '{queue}' on vhost '{session.vhost}' ...")
     count = session.call("delete_queue", vhost=session.vhost, name=queue, **conditions)
-    show_value(
-        session,
-        {"result": "ok", "value": count},
-        f"Queue was successfully deleted with {count} ready messages",
-    )
+    show_message(session, f"Queue was successfully deleted with {count} ready messages")
 
 
-@command()
+@command(exits={NotFound: Exit.OK})
 @click.argument("pid")
 @click.argument("explanation")
 def close_connection(session: Session, pid: str, explanation: str) -> None:
@@ -159,10 +178,10 @@ def close_connection(session: Session, pid: str, explanation: str) -> None:
 
 def _close(session: Session, **chosen: Any) -> None:
     count = session.call("close_connections", **chosen)
-    show_value(session, {"result": "ok", "value": count}, f"Closed {count} connections")
+    show_message(session, f"Closed {count} connections")
 
 
-@command()
+@command(exits={NotFound: Exit.OK})
 @click.argument("explanation")
 @click.option("--global", "everywhere", is_flag=True, help="In every vhost.")
 @click.option("--limit", type=click.IntRange(0), help="Close at most this many.")

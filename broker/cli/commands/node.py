@@ -198,7 +198,7 @@ def set_disk_free_limit(session: Session, words: tuple[str, ...]) -> None:
     session.call("set_disk_free_limit", value=value, relative=relative)
 
 
-@command(exits=BAD_VALUE)
+@command()
 @click.argument("level")
 def set_log_level(session: Session, level: str) -> None:
     """Set the level of every log category, until the next start."""

@@ -1,0 +1,106 @@
+"""Vhosts, their limits and their tracing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from broker.amqp.errors import NotFound
+from broker.cli.framework import NO_VHOST, chosen_columns, command, json_argument
+from broker.cli.output import compact_json, show_message, show_rows, show_value
+from broker.cli.session import Exit, Session
+
+
+def _name_and_metadata(function: Callable[..., None]) -> Callable[..., None]:
+    for parameter in (
+        click.option(
+            "--default-queue-type", metavar="classic|quorum", help="For queues declared with no type."
+        ),
+        click.option("--tags", help="Words with commas between them."),
+        click.option("--description", help="Any text."),
+        click.argument("name"),
+    ):
+        function = parameter(function)
+    return function
+
+
+@command()
+@_name_and_metadata
+def add_vhost(session: Session, name: str, **metadata: str | None) -> None:
+    """Add a vhost, unless it exists."""
+    session.banner(f'Adding vhost "{name}" ...')
+    session.call("put_vhost", name=name, **metadata)
+
+
+@command(exits=NO_VHOST)
+@_name_and_metadata
+def update_vhost_metadata(session: Session, name: str, **metadata: str | None) -> None:
+    """Change a vhost's description, tags or default queue type."""
+    session.banner(f'Updating metadata of vhost "{name}" ...')
+    session.call("put_vhost", name=name, exists=True, **metadata)
+
+
+@command(exits=NO_VHOST)
+@click.argument("name")
+def delete_vhost(session: Session, name: str) -> None:
+    """Delete a vhost with all that it holds, and close its connections."""
+    session.banner(f'Deleting vhost "{name}" ...')
+    session.call("delete_vhost", name=name)
+
+
+@command()
+@click.argument("columns", nargs=-1)
+def list_vhosts(session: Session, columns: tuple[str, ...]) -> None:
+    """List vhosts.
+
+    Columns: name. On request: description, tags, default_queue_type, tracing, cluster_state.
+    """
+    chosen = chosen_columns(columns, "name", "description tags default_queue_type tracing cluster_state")
+    session.banner("Listing vhosts ...")
+    show_rows(session, session.call("list_vhosts"), chosen)
+
+
+@command(exits={NotFound: Exit.OK})
+def trace_on(session: Session) -> None:
+    """Copy a vhost's publishes and deliveries to amq.rabbitmq.trace, until the next start."""
+    session.banner(f'Starting tracing for vhost "{session.vhost}" ...')
+    session.call("put_vhost", name=session.vhost, tracing=True, exists=True)
+    show_message(session, f"Trace enabled for vhost {session.vhost}")
+
+
+@command(exits={NotFound: Exit.OK})
+def trace_off(session: Session) -> None:
+    """Stop tracing a vhost."""
+    session.banner(f'Stopping tracing for vhost "{session.vhost}" ...')
+    session.call("put_vhost", name=session.vhost, tracing=False, exists=True)
+    show_message(session, f"Trace disabled for vhost {session.vhost}")
+
+
+@command(exits=NO_VHOST)
+@click.argument("definition", metavar="JSON")
+def set_vhost_limits(session: Session, definition: str) -> None:
+    """Replace a vhost's limits, as in '{"max-connections": 10, "max-queues": 100}'."""
+    session.banner(f'Setting vhost limits to "{definition}" for vhost "{session.vhost}" ...')
+    session.call("set_vhost_limits", vhost=session.vhost, limits=json_argument(definition, dict[str, Any]))
+
+
+@command()
+def clear_vhost_limits(session: Session) -> None:
+    """Lift a vhost's limits."""
+    session.banner(f'Clearing vhost "{session.vhost}" limits ...')
+    session.call("clear_vhost_limits", vhost=session.vhost)
+
+
+@command(exits={NotFound: Exit.OK})
+@click.option("--global", "of_all", is_flag=True, help="Of every vhost.")
+def list_vhost_limits(session: Session, of_all: bool) -> None:
+    """Show a vhost's limits as JSON, or an empty line."""
+    which = "all vhosts" if of_all else f'vhost "{session.vhost}"'
+    session.banner(f"Listing limits for {which} ...")
+    vhosts = session.call("list_vhosts", name=None if of_all else session.vhost)
+    rows = [{"vhost": row["name"], "limits": compact_json(row["limits"])} for row in vhosts if row["limits"]]
+    if of_all:
+        show_rows(session, rows, ("vhost", "limits"))
+    else:
+        limits = rows[0]["limits"] if rows else ""
+        show_value(session, {"result": "ok", "node": session.node, "value": limits or []}, limits)
