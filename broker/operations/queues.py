@@ -87,15 +87,24 @@ def queue_row(
 
 @operation
 async def list_queues(
-    app: Application, *, vhost: str | None = None, name: str | None = None, typed: bool = False
+    app: Application,
+    *,
+    vhost: str | None = None,
+    name: str | None = None,
+    among: list[tuple[str, str]] | None = None,
+    typed: bool = False,
 ) -> list[Row]:
-    """With `typed`, arguments are [name, type, value] triples."""
-    chosen = [
-        (each, queue)
-        for each in vhosts_named(app, vhost)
-        for queue in (each.queues.values() if name is None else [each.queue(name)])
-    ]
-    ids = None if vhost is None else [queue.id for _, queue in chosen]
+    """`among` picks by vhost and name. With `typed`, arguments are [name, type, value] triples."""
+    if among is None:
+        chosen = [
+            (each, queue)
+            for each in vhosts_named(app, vhost)
+            for queue in (each.queues.values() if name is None else [each.queue(name)])
+        ]
+    else:
+        places = ((app.registry.catalog.vhosts.get(where), which) for where, which in among)
+        chosen = [(each, each.queues[which]) for each, which in places if each and which in each.queues]
+    ids = None if vhost is None and among is None else [queue.id for _, queue in chosen]
     reports = {one.id: one for some in await app.ask_workers(protocol.ReportQueues(ids)) for one in some}
     node, living = app.environment.node_name, app.registry.catalog.queues_by_id
     return [
