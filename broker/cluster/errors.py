@@ -13,3 +13,9 @@ class Expelled(ClusterError):
     """etcd has answered, and this node is no part of what it holds."""
 
     reply_code = 1011
+
+
+class NoMajority(ClusterError):
+    """It may work later."""
+
+    reply_code = 1012

@@ -13,7 +13,9 @@ from broker.cluster.keys import NodeRecord
 FILE_NAME: Final = "membership.json"
 
 # A command records its step before it acts. The next start undoes `founding`, and finishes the others.
-Step = Literal["founding", "joining", "withdrawing", "leaving", "erasing", "forcing", "rejoining"]
+Step = Literal[
+    "founding", "joining", "moving_in", "withdrawing", "leaving", "erasing", "forcing", "rejoining"
+]
 
 
 class Membership(msgspec.Struct, frozen=True):
