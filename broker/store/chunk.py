@@ -11,6 +11,7 @@ from broker.native.stored_entry import stored_size
 
 SEGMENT_ENTRIES: Final = 16384
 CHUNK_SIZE: Final = 1 << 20
+SMALL_CHUNK_SIZE: Final = 64 << 10
 
 
 def segment_start(index: int) -> int:

@@ -76,12 +76,12 @@ class Directory:
         file = self.files.get(number)
         return self.disk.directory / (file.name if file else f"{number:08}.{role}")
 
-    def create(self, role: Role, reused: File | None = None) -> tuple[File, int]:
+    def create(self, role: Role, reused: File | None = None, *, cached: bool = False) -> tuple[File, int]:
         """A new file and a descriptor to write it. It takes over the blocks of `reused`."""
         file = self.rename(reused, role) if reused else self._add(role)
         try:
             # Without syncs to wait for, the page cache is the faster way.
-            return file, self.disk.open_to_write(file.name, direct=self.durable)
+            return file, self.disk.open_to_write(file.name, direct=self.durable and not cached)
         except OSError:
             if not reused:
                 del self.files[file.number]

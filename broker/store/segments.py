@@ -15,7 +15,7 @@ from broker.native.batch import ALL, Batch
 from broker.native.index_set import end_of_ranges, mask_without, next_in_ranges, table_with_returns
 from broker.native.stored_body import BODY_USE
 from broker.native.stored_entry import Selection, append_entries, ranges_of, read_chunk
-from broker.store.chunk import SEGMENT_ENTRIES, Chunk, segment_start
+from broker.store.chunk import SEGMENT_ENTRIES, SMALL_CHUNK_SIZE, Chunk, segment_start
 from broker.store.damage import report_lost
 from broker.store.directory import Directory, Role
 from broker.store.reserve import Reserve
@@ -58,7 +58,8 @@ class Segments:
                 file = self.writer.file
                 if file is None or appender.size >= self.file_size_limit:
                     self.writer.save()
-                    file = self.writer.open()
+                    # Small chunks are soon read again, one by one, to be joined.
+                    file = self.writer.open(cached=entries.size < SMALL_CHUNK_SIZE)
                 offset = appender.size
                 append_entries(appender, log, entries)
                 chunks.append(Chunk.of(log, entries, file.number, offset, appender.size - offset))

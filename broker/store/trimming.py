@@ -13,14 +13,13 @@ from broker.native.disk import ReadError
 from broker.native.stored_body import BODY_USE, uses_by_file
 from broker.native.stored_entry import count_within, stored_size
 from broker.store.checkpoint import Checkpoint, write_checkpoint
-from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES, Chunk, segment_start
+from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES, SMALL_CHUNK_SIZE, Chunk, segment_start
 from broker.store.directory import File, Role
 from broker.store.engine import Engine
 from broker.store.index import merge_logs
 from broker.store.reserve import RESERVE_FILE_SIZE_MIN, RESERVE_FILES
 
 LOGS_PER_STEP: Final = 128
-SMALL_CHUNK_SIZE: Final = 64 << 10
 SMALL_CHUNKS_JOINED_MIN: Final = 3
 # Consumers that keep up settle what is in flight within this time, and then it is never written.
 GRACE_SECONDS: Final = 0.02
@@ -34,6 +33,7 @@ class Trimmer:
     def __init__(self, engine: Engine, replay_from: int) -> None:
         self._engine = engine
         self._replay_from = replay_from
+        self.progress = 0.0  # Of the running trim. It stays below 1.
 
     def trim(self, *, busy: bool) -> Job:
         journal, index = self._engine.journal, self._engine.index
@@ -42,10 +42,11 @@ class Trimmer:
         if not busy:
             journal.drop_spare()
         journal.open()
+        self.progress, total = 0, 1 + sum(map(len, index.outgoing.values()))
         is_small = len(index.outgoing) <= LOGS_PER_STEP and size_of(index.outgoing) < GRACE_SIZE_MAX
         yield GRACE_SECONDS if busy and is_small else 0
         while index.outgoing:
-            self._write_some()
+            self.progress += self._write_some() / total
             yield 0
         self._checkpoint(replay_from, busy=busy)
         if not self._engine.reserve.in_use:
@@ -110,7 +111,8 @@ class Trimmer:
         for file in dead:
             directory.discard(file)
 
-    def _write_some(self) -> None:
+    def _write_some(self) -> int:
+        """Returns how many outgoing entries it wrote."""
         outgoing, segments = self._engine.index.outgoing, self._engine.segments
         room = CHUNK_SIZE
         pieces: list[tuple[int, Batch]] = []
@@ -137,6 +139,7 @@ class Trimmer:
                 del outgoing[chunk.log]
         for chunk in replaced:
             segments.discard(chunk)
+        return sum(counts)
 
     def _small_chunks_to_join(self, log: int, start: int, size: int) -> list[Chunk]:
         """Slow queues would gather a chunk for each trim. Joining only those of like size keeps their

@@ -1,6 +1,5 @@
 """Decides which background job takes the next step."""
 
-from itertools import islice
 from typing import Final
 
 from broker.native.batch import trim_allocator
@@ -16,7 +15,6 @@ JOURNALED_SIZE_MAX: Final = 4 << 20
 # A reference in the journal pins its whole .rdq file, since merging sees only entries in segments.
 BODY_FILES_MAX: Final = 8
 
-CATCH_UP_STEPS: Final = 6
 REVIEW_SECONDS: Final = 1.0
 IDLE_JOURNAL_SIZE_MAX: Final = 256 << 10
 
@@ -61,9 +59,10 @@ class Upkeep:
         # Merging waits for a trim: replay must not bring back an entry's old place once its body has moved.
         if self._trim is not None:
             if now >= self._trim_at or fullness >= 1:
-                # If the journal fills faster than it is trimmed, publishers have to be slowed down.
-                steps = int(CATCH_UP_STEPS * min(fullness, 4) ** 3)
-                pause = next(islice(self._trim, steps, None), None)
+                pause = next(self._trim, None)
+                # Keeping pace with the next journal bounds memory, and spreads the work evenly over commits.
+                while pause is not None and self.trimmer.progress < min(fullness, 1):
+                    pause = next(self._trim, None)
                 self._trim_at = now + (pause or 0)
                 if pause is None:
                     self._trim = None
@@ -105,7 +104,7 @@ class Upkeep:
             journal.entries / self._max_journal_entries,
             journal.runs / JOURNAL_RUNS_MAX,
             size / JOURNAL_SIZE_MAX,
-            self._held / JOURNALED_SIZE_MAX,
+            (self._held + size - self._measured_at_size) / JOURNALED_SIZE_MAX,
             self._engine.bodies.files_started / BODY_FILES_MAX,
         )
 

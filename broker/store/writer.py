@@ -18,9 +18,9 @@ class Writer:
         self.appender = Appender()
         self.file: File | None = None
 
-    def open(self, reused: File | None = None) -> File:
+    def open(self, reused: File | None = None, *, cached: bool = False) -> File:
         self.close()
-        self.file, self._fd = self._directory.create(self._role, reused)
+        self.file, self._fd = self._directory.create(self._role, reused, cached=cached)
         self.appender.start(self._directory.disk, self._fd, self.file.name)
         self._written = self._synced = self._kept = FILE_HEAD_SIZE
         self._is_listed = False
