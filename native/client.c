@@ -60,6 +60,11 @@ client_counters *client_count(client *c) { return &c->counters; }
 uint64_t client_backlog(const client *c) { return c->plain.size + c->wire.size; }
 void client_filter(client *c, bool filtered) { c->filtered = filtered; }
 
+const uint8_t *client_unscanned(const client *c, size_t *size) {
+    *size = c->unscanned_size;
+    return c->unscanned;
+}
+
 void client_pause(client *c, bool paused) {
     c->paused = paused;
     update_interest(c);

@@ -25,6 +25,8 @@ void client_pause(client *c, bool paused);
 void client_watch_drain(client *c, uint64_t backlog); /* Asks for one EVENT_DRAINED. */
 void client_finish(client *c); /* Sends what waits and then a FIN, and ignores what comes. */
 
+const uint8_t *client_unscanned(const client *c, size_t *size); /* The start of a frame. */
+
 void client_filter(client *c, bool filtered);
 void client_feed(client *c, const char *data, size_t size);
 void client_write_wire(client *c, const char *data, size_t size);

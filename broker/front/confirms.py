@@ -40,11 +40,16 @@ class Confirms:
     __slots__ = ("_answered", "_channel", "_counters", "_due", "_scheduler", "_write", "runs")
 
     def __init__(
-        self, channel: int, write: Callable[[bytes], None], scheduler: Scheduler, counters: PublishCounters
+        self,
+        channel: int,
+        write: Callable[[bytes], None],
+        scheduler: Scheduler,
+        counters: PublishCounters,
+        first_tag: int,
     ) -> None:
         self._channel, self._write, self._scheduler, self._counters = channel, write, scheduler, counters
         self.runs: deque[Run] = deque()
-        self._answered = 0  # The highest tag that was acked or nacked.
+        self._answered = first_tag - 1  # The highest tag that was acked or nacked.
         self._due = False
 
     @property

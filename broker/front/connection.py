@@ -11,7 +11,14 @@ from pamqp.base import Frame as Method
 from pamqp.commands import Basic
 
 from broker.amqp import methods
-from broker.amqp.errors import AmqpError, ChannelError, CommandInvalid, InternalError, NotAllowed
+from broker.amqp.errors import (
+    AmqpError,
+    ChannelError,
+    CommandInvalid,
+    ConnectionForced,
+    InternalError,
+    NotAllowed,
+)
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.passwords import is_password_of
 from broker.definitions.requests import DeleteExclusiveQueues
@@ -20,6 +27,7 @@ from broker.front.channel import Channel, ChannelGone
 from broker.front.context import FrontContext
 from broker.front.flow import Flow, Parked
 from broker.front.heartbeats import Heartbeats
+from broker.front.moving import ConnectionState, Mover
 from broker.front.transport import Transport, TransportError
 from broker.native import poller
 from broker.native.batch import Batch
@@ -45,16 +53,32 @@ class Connection:
     __slots__ = (
         *("context", "id", "socket", "transport", "flow", "channels", "phase", "expected", "connected_at_ms"),
         *("user", "vhost", "mechanism", "client_properties", "capabilities", "expects_live_prefetch"),
-        *("heartbeat", "frame_max", "channel_max", "owns_queues", "_timer", "_when_idle", "_released"),
+        *(
+            "heartbeat",
+            "frame_max",
+            "channel_max",
+            "owns_queues",
+            "_timer",
+            "_when_idle",
+            "_released",
+            "mover",
+            "handlers_waiting",
+        ),
     )
 
     def __init__(
-        self, context: FrontContext, transport: Transport, open_socket: Callable[[Handler], ClientSocket]
+        self,
+        context: FrontContext,
+        transport: Transport,
+        open_socket: Callable[[Handler], ClientSocket],
+        moved: ConnectionState | None = None,
     ) -> None:
         self.context, self.transport = context, transport
-        self.id = next(context.ids)
+        self.id = moved.id if moved else next(context.ids)
         self.socket = open_socket(self.on_event)
         self.flow = Flow(self)
+        self.mover = Mover(self)
+        self.handlers_waiting = 0
         self.channels: dict[int, Channel] = {}
         self.phase = Phase.STARTING
         self.expected: type[Method] | None = None
@@ -74,6 +98,27 @@ class Connection:
         self._await_handshake(settings.ssl_handshake_timeout if transport.tls else settings.handshake_timeout)
         context.connections[self.id] = self
         context.on_connections_changed()
+        if moved:
+            self._arrive(moved)
+
+    def _arrive(self, state: ConnectionState) -> None:
+        catalog = self.context.switchboard.catalog
+        self.vhost = catalog.vhosts.get(state.vhost)
+        if not self.vhost or self.vhost.record.id != state.vhost_id or state.user not in catalog.users:
+            return self.close(ConnectionForced("its user or its vhost is deleted"))
+        waiting = self.mover.arrive(state)
+        self.socket.set_limits(self.frame_max, self.context.settings.max_message_size)
+        self._run_open()
+        for number in waiting:
+            self._resume(number)
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase == Phase.OPEN
+
+    @property
+    def is_about_to_close(self) -> bool:
+        return self._when_idle is not None
 
     @property
     def name(self) -> str:
@@ -106,17 +151,19 @@ class Connection:
         self.set_timer(timeout_ms / 1000, lambda: self.abort(f"handshake_timeout after {timeout_ms} ms"))
 
     def opened(self) -> None:
-        if self.phase != Phase.STARTING:
-            return
+        if self.phase == Phase.STARTING:
+            self._run_open()
+            self.send(commands.Connection.OpenOk)
+            self.context.counters.connections_opened += 1
+            log.info("%s is open", self)
+
+    def _run_open(self) -> None:
         self.phase = Phase.OPEN
         self.socket.set_mode(ScanMode.OPEN)
         self.socket.hold_large_publishes(bool(self.context.alarms))
         self.set_timer(None)
         if self.heartbeat:
             Heartbeats(self)
-        self.send(commands.Connection.OpenOk)
-        self.context.counters.connections_opened += 1
-        log.info("%s is open", self)
 
     # Events
 
@@ -214,8 +261,18 @@ class Connection:
             self._run(self._open_channel(number, method), number, method)
         elif isinstance(method, commands.Channel.Open) and not channel.released:
             raise ChannelError("second 'channel.open' seen")
-        elif not channel.released:
+        elif not channel.released and not self._moves_for(channel, method, payload):
             self._run(channel.handle(method), number, method)
+
+    def _moves_for(self, channel: Channel, method: Method, payload: bytes) -> bool:
+        """A basic.consume is acted on after the move, or after the attempt at one."""
+        if not isinstance(method, Basic.Consume) or not (queue := channel.vhost.queues.get(method.queue)):
+            return False
+        worker = self.context.switchboard.worker_of(queue)
+        if not self.mover.try_before_consuming(worker, lambda: self._resume(channel.number)):
+            return False
+        self.flow.park(channel.number, Parked(METHOD, 0, 0, 0, 0, payload, None))
+        return True
 
     def _on_connection_method(self, method: Method) -> None:
         if isinstance(method, commands.Connection.Close):
@@ -242,13 +299,18 @@ class Connection:
         outcome = spawn(handler, Exception)
         waits = not outcome.done
         if waits:
+            self.handlers_waiting += 1
             self.flow.parked.setdefault(number, deque())
 
         def on_done() -> None:
             if outcome.error:
                 self._refuse(outcome.error, number, method.index)
             if waits:
-                self.context.scheduler.soon(lambda: self._resume(number))
+                self.context.scheduler.soon(go_on)
+
+        def go_on() -> None:
+            self.handlers_waiting -= 1
+            self._resume(number)
 
         outcome.then(on_done)
 
@@ -257,7 +319,9 @@ class Connection:
         waiting = flow.parked.pop(number, None)
         while waiting and self.phase <= Phase.OPEN:
             if number in flow.parked or (waiting[0].messages and self.context.alarms and not despite_alarms):
-                by_alarm, flow.parked[number] = number not in flow.parked, waiting
+                by_alarm = number not in flow.parked
+                waiting.extendleft(flow.parked.get(number, ()))
+                flow.parked[number] = waiting
                 if by_alarm:
                     flow.block(number)
                 break
@@ -389,9 +453,12 @@ class Connection:
         self.destroy()
 
     def destroy(self) -> None:
-        if self.phase == Phase.GONE:
-            return
-        self.release()
+        if self.phase != Phase.GONE:
+            self.release()
+            self.leave()
+
+    def leave(self) -> None:
+        """Forgets it and its socket. By itself, this is for one that another worker has taken."""
         self.phase = Phase.GONE
         self.set_timer(None)
         self.socket.close()

@@ -14,6 +14,7 @@ from broker.scheduling import Future, Scheduler
 
 if TYPE_CHECKING:
     from broker.front.connection import Connection
+    from broker.front.moving import ConnectionState
 
 # Ids of connections and consumers have the serial number of the process that made them above these
 # bits, so they are unique in the node, also across restarts of a worker.
@@ -34,6 +35,9 @@ class FrontContext:
     # Over all workers: a vhost's connections, and a user's connections and channels.
     count_usage: Callable[[str, str], Future[tuple[int, int, int]]]
     on_connections_changed: Callable[[], None] = lambda: None
+    # Whether another worker would take a connection, and handing it one with its socket.
+    has_room: Callable[[int], bool] = lambda worker: False
+    hand_over: Callable[[int, "ConnectionState", int], bool] = lambda worker, state, fd: False
     connections: dict[int, "Connection"] = field(default_factory=dict)
     alarms: tuple[str, ...] = ()  # "memory", "disk"
     counters: FrontCounters = field(default_factory=FrontCounters)

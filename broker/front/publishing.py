@@ -83,7 +83,16 @@ def _check_user_id(catalog: Catalog, name: str, claimed: str) -> None:
 class Publisher:
     __slots__ = (
         *("confirms", "counters", "transaction", "reply_address"),
-        *("_channel", "_flow", "_switchboard", "_scope", "_next_tag", "_unbilled_size", "_unbilled_targets"),
+        *(
+            "_channel",
+            "_flow",
+            "_switchboard",
+            "_scope",
+            "next_tag",
+            "_runs_until_sample",
+            "_unbilled_size",
+            "_unbilled_targets",
+        ),
     )
 
     def __init__(self, channel: "Channel") -> None:
@@ -95,21 +104,23 @@ class Publisher:
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
         self.reply_address: str | None = None
-        self._next_tag = 1
+        self.next_tag = 1
+        self._runs_until_sample = 1
         self._unbilled_size = 0
         self._unbilled_targets: set[Target] = set()
 
-    def select_confirms(self) -> None:
+    def select_confirms(self, first_tag: int = 1) -> None:
         if not self.confirms:
-            channel = self._channel
-            self.confirms = Confirms(channel.number, channel.write, channel.context.scheduler, self.counters)
-            self._next_tag = 1
+            channel, self.next_tag = self._channel, first_tag
+            self.confirms = Confirms(
+                channel.number, channel.write, channel.context.scheduler, self.counters, first_tag
+            )
 
     def publish(self, messages: Batch, count: int, size: int) -> None:
         """Takes `count` from the front of `messages`, even if it raises."""
-        first = self._next_tag
+        first = self.next_tag
         placed = self._switchboard.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK)
-        self._next_tag = first + placed
+        self.next_tag = first + placed
         if placed == count:
             return self._send(first, size)
         messages.move_to(_looked_at, count - placed)
@@ -123,8 +134,8 @@ class Publisher:
         cache = self._switchboard.cache
         while messages:
             self._place_one(messages)
-            self._next_tag += 1
-            self._next_tag += cache.scatter(self._scope, messages, batch.ALL, self._next_tag, NEEDS_A_LOOK)
+            self.next_tag += 1
+            self.next_tag += cache.scatter(self._scope, messages, batch.ALL, self.next_tag, NEEDS_A_LOOK)
 
     def _place_one(self, messages: Batch) -> None:
         vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
@@ -135,14 +146,19 @@ class Publisher:
         if vhost.record.tracing:
             tracing.trace_publish(self._channel, messages, keys, queues)
         remember = remember and len(keys) == 1 and not vhost.record.tracing
-        self._switchboard.place(self._scope, messages, self._next_tag, exchange, queues, remember)
+        self._switchboard.place(self._scope, messages, self.next_tag, exchange, queues, remember)
 
     def _send(self, first: int, size: int) -> None:
         """Empties the outboxes that this run filled."""
         targets, touched = self._switchboard.targets, self._switchboard.cache.take_touched()
         counters = self.counters
-        counters.published += self._next_tag - first
+        counters.published += self.next_tag - first
         counters.size += size
+        self._runs_until_sample -= 1
+        if not self._runs_until_sample:
+            workers = {targets[number].worker for number in touched}
+            mover = self._channel.connection.mover
+            self._runs_until_sample = mover.note_publish(workers.pop() if len(workers) == 1 else None)
         run = None
         if self.confirms:
             run = self._charge(first, size, len(touched))
@@ -169,10 +185,10 @@ class Publisher:
     def _charge(self, first: int, size: int, parts: int) -> Run:
         if parts:
             self._flow.charge(size)
-        return Run(first, self._next_tag, size, parts, self._on_done)
+        return Run(first, self.next_tag, size, parts, self._on_done)
 
     def _bill(self) -> None:
-        run = self._charge(self._next_tag, self._unbilled_size, len(self._unbilled_targets))
+        run = self._charge(self.next_tag, self._unbilled_size, len(self._unbilled_targets))
         for target in self._unbilled_targets:
             assert target.link
             target.link.enqueue(target.queue_id, target.outbox, run)

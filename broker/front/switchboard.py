@@ -21,11 +21,12 @@ SPARE_TARGETS_MAX: Final = 10_000
 class Target:
     """A queue as its publishers see it. The outbox is empty between runs."""
 
-    __slots__ = ("link", "number", "outbox", "queue_id")
+    __slots__ = ("link", "number", "outbox", "queue_id", "worker")
 
-    def __init__(self, queue_id: int, link: QueueLink | None, cache: RouteCache) -> None:
+    def __init__(self, queue_id: int, link: QueueLink | None, worker: int | None, cache: RouteCache) -> None:
         self.queue_id = queue_id
         self.link = link  # None: the target of what is unroutable.
+        self.worker = worker  # None unless it is in this node.
         self.outbox = Batch()
         self.number = cache.add_outbox(self.outbox)
 
@@ -66,7 +67,7 @@ class Switchboard:
         if len(self.targets) != 1 or self.cache.remembers:
             self.cache.forget()
             self._by_queue_id.clear()
-            self.targets[:] = [Target(0, None, self.cache)]
+            self.targets[:] = [Target(0, None, None, self.cache)]
 
     def trim(self) -> None:
         """Call this only between runs."""
@@ -79,6 +80,9 @@ class Switchboard:
 
     def link_to(self, queue: Queue) -> QueueLink:
         return self.links[queue.owner]
+
+    def worker_of(self, queue: Queue) -> int | None:
+        return queue.owner
 
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         route = self._router.route(vhost, exchange, keys, lambda: Properties(envelope.properties).headers())
@@ -102,7 +106,8 @@ class Switchboard:
         self.cache.place(scope, messages, tag, numbers, tally, remember)
 
     def _add_target(self, queue: Queue) -> Target:
-        target = self._by_queue_id[queue.id] = Target(queue.id, self.link_to(queue), self.cache)
+        target = Target(queue.id, self.link_to(queue), self.worker_of(queue), self.cache)
+        self._by_queue_id[queue.id] = target
         self.targets.append(target)
         return target
 

@@ -4,7 +4,7 @@ import enum
 import os
 from typing import Final, NamedTuple
 
-from broker.native._c import lib
+from broker.native._c import ffi, lib
 from broker.native.batch import Batch
 from broker.native.poller import Handler, Poller, raise_errno
 
@@ -93,6 +93,24 @@ class ClientSocket:
     def traffic(self) -> Traffic:
         counters = lib.client_count(self._c)
         return Traffic(counters.bytes_in, counters.bytes_out, counters.reads, counters.writes)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    @property
+    def is_within_publish(self) -> bool:
+        return bool(lib.client_scanner(self._c).unfinished_count)
+
+    def unscanned(self) -> bytes:
+        size = ffi.new("size_t *")
+        data = lib.client_unscanned(self._c, size)
+        return bytes(ffi.buffer(data, size[0])) if size[0] else b""
+
+    def resume(self, traffic: Traffic, unscanned: bytes) -> None:
+        """Goes on where another process stopped."""
+        counters = lib.client_count(self._c)
+        counters.bytes_in, counters.bytes_out, counters.reads, counters.writes = traffic
+        self.feed(unscanned)
 
     def set_filtered(self, filtered: bool) -> None:
         lib.client_filter(self._c, filtered)

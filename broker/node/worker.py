@@ -1,30 +1,21 @@
 """The worker process: owns connections and queues, and wires them to sockets, rings and the supervisor."""
 
-import contextlib
-import functools
 import itertools
 import logging
-import os
-import resource
 import socket
-from collections.abc import Callable
 from typing import Final
 
 from broker.amqp.errors import AmqpError, ConnectionForced, NotFound
-from broker.config.tls import server_context
 from broker.definitions import requests
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.queue_settings import effective_settings
 from broker.definitions.records import Change, Permission, Policy, Queue, User, Vhost
-from broker.front.connection import Connection
 from broker.front.context import LOCAL_ID_BITS, FrontContext
 from broker.front.switchboard import Switchboard
-from broker.front.transport import Transport
 from broker.ipc.store_protocol import ToStore
 from broker.native.batch import trim_allocator, tune_allocator
-from broker.native.client import ClientSocket
 from broker.node import child, protocol, samples, worker_reports
-from broker.node.loads import LoadTable
+from broker.node.doorway import Doorway
 from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
 from broker.node.worker_messages import serve_message_calls
@@ -36,8 +27,6 @@ from broker.scheduling import spawn
 
 log = logging.getLogger("leveret.node")
 
-SOCKETS_TAKEN_IN_A_TURN: Final = 32
-SPARE_DESCRIPTORS: Final = 400  # For rings and the log, however many clients come.
 GOODBYE_CHECKS: Final = 20
 GOODBYE_CHECK_S: Final = 0.01
 
@@ -74,9 +63,7 @@ class Worker:
             count_usage=lambda vhost, user: control.call(protocol.CountUsage(vhost, user)),
         )
         self.links = WorkerLinks(self.loop.poller, self.host, self.switchboard, boot.workers)
-        self._tls = server_context(boot.settings.ssl_options) if boot.settings.ssl_listeners else None
-        self._connections_max = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS)
-        self._stop_taking_sockets: Callable[[], None] = lambda: None
+        self._doorway: Doorway | None = None
         self._serve_calls()
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
@@ -110,7 +97,7 @@ class Worker:
 
     # Starting and stopping
 
-    async def _load(self, call: protocol.Load, table_fd: int, inbox_fd: int, *fds: int) -> None:
+    async def _load(self, call: protocol.Load, *fds: int) -> None:
         self.switchboard.apply([Change(record) for record in call.records])
         self.front.alarms = call.alarms
         own = [queue for queue in self.catalog.queues_by_id.values() if queue.owner == self.number]
@@ -121,14 +108,11 @@ class Worker:
         await self.host.recover(call.delivered_marks)
         await self.links.open_to_workers()
         self.host.start()
-        loads, inbox = LoadTable(table_fd), socket.socket(fileno=inbox_fd)
-        inbox.setblocking(False)
-        self.front.on_connections_changed = lambda: loads.set_open(self.number, len(self.front.connections))
-        self.front.on_connections_changed()
-        self._stop_taking_sockets = self.loop.poller.watch(inbox_fd, lambda: self._take_sockets(inbox, loads))
+        self._doorway = Doorway(self.loop.poller, self.front, fds)
 
     async def _stop_serving(self, reason: str) -> None:
-        self._stop_taking_sockets()
+        if self._doorway:
+            self._doorway.close()
         await self._close_connections(protocol.CloseConnections(reason))
         # A client that has yet to answer may not have read why it is closed.
         for _ in range(GOODBYE_CHECKS):
@@ -144,31 +128,6 @@ class Worker:
         return marks
 
     # Clients
-
-    def _take_sockets(self, inbox: socket.socket, loads: LoadTable) -> None:
-        for _ in range(SOCKETS_TAKEN_IN_A_TURN):
-            try:
-                uses_tls, fds, _, _ = socket.recv_fds(inbox, 1, 1)
-            except BlockingIOError:
-                return
-            for fd in fds:
-                self._open_connection(fd, bool(uses_tls[0]))
-            loads.note_taken(self.number)
-
-    def _open_connection(self, fd: int, uses_tls: bool) -> None:
-        if len(self.front.connections) >= self._connections_max:
-            log.warning("a connection is refused: the limit on open files allows %d", self._connections_max)
-            return os.close(fd)
-        # The client may have gone already.
-        with contextlib.suppress(OSError), socket.socket(fileno=fd) as accepted:
-            accepted.setblocking(False)
-            transport = Transport.of(
-                accepted, self._tls if uses_tls else None, self.front.settings.proxy_protocol
-            )
-            Connection(
-                self.front, transport, functools.partial(ClientSocket, self.loop.poller, accepted.detach())
-            )
-        return None
 
     async def _close_connections(self, call: protocol.CloseConnections) -> int:
         ids = None if call.ids is None else set(call.ids)
