@@ -62,7 +62,8 @@ peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, 
     other->bell = (watched){WATCHED_BELL, own_bell, source};
     other->other_bell = other_bell;
     /* Edge-triggered, so that the bell need never be read. */
-    if (link_attach(&other->link, memory, size, first, source, received) && add(p, &other->bell, EPOLLIN | EPOLLET)) {
+    if (link_attach(&other->link, memory, size, first, source, received) &&
+        (own_bell < 0 || add(p, &other->bell, EPOLLIN | EPOLLET))) {
         TAILQ_INSERT_TAIL(&p->peers, other, peers);
         return other;
     }
@@ -70,8 +71,31 @@ peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, 
     return NULL;
 }
 
+peer *peer_open_stream(poller *p, void *memory, size_t size, uint64_t source, batch *received) {
+    peer *other = peer_open(p, memory, size, true, -1, -1, source, received);
+    if (!other) return NULL;
+    ring_attach(&other->far_in, other->link.out.memory, size / 2, false);
+    ring_attach(&other->far_out, other->link.in.memory, size / 2, true);
+    return other;
+}
+
+size_t peer_take(peer *other, char *bytes, size_t size) {
+    link_flush(&other->link);
+    ring_look(&other->far_in);
+    size = ring_read(&other->far_in, bytes, size);
+    ring_publish(&other->far_in);
+    return size;
+}
+
+size_t peer_give(peer *other, const char *bytes, size_t size) {
+    ring_look(&other->far_out);
+    size = ring_write(&other->far_out, bytes, size);
+    ring_publish(&other->far_out);
+    return size;
+}
+
 void peer_close(poller *p, peer *other) {
-    epoll_ctl(p->epoll_fd, EPOLL_CTL_DEL, other->bell.fd, NULL);
+    if (other->bell.fd >= 0) epoll_ctl(p->epoll_fd, EPOLL_CTL_DEL, other->bell.fd, NULL);
     TAILQ_REMOVE(&p->peers, other, peers);
     link_detach(&other->link);
     free(other);
@@ -90,7 +114,9 @@ uint64_t peer_unread(peer *other) {
     return other->link.backlog.size + other->link.out.capacity - ring_look(&other->link.out);
 }
 
-static void ring_bell(peer *other) { eventfd_write(other->other_bell, 1); }
+static void ring_bell(peer *other) {
+    if (other->other_bell >= 0) eventfd_write(other->other_bell, 1);
+}
 
 bool poller_prepare_to_sleep(poller *p) {
     if (!TAILQ_EMPTY(&p->due) || !TAILQ_EMPTY(&p->dirty)) return false;

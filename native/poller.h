@@ -29,6 +29,11 @@ void poller_unwatch(poller *p, watched *w);
  * peer_close. NULL on failure. */
 peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, int other_bell,
                 uint64_t source, batch *received);
+/* A link whose other end is reached through Python: peer_take gives the bytes to send, and peer_give
+ * takes those that came. Both return how many they copied. `memory` is private and all zeros. */
+peer *peer_open_stream(poller *p, void *memory, size_t size, uint64_t source, batch *received);
+size_t peer_take(peer *other, char *bytes, size_t size);
+size_t peer_give(peer *other, const char *bytes, size_t size);
 void peer_close(poller *p, peer *other);
 void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t c, uint64_t d,
                const char *payload, uint32_t payload_size);
@@ -48,6 +53,7 @@ struct peer {
     watched bell;
     int other_bell;
     record_link link;
+    ring far_in, far_out; /* Of a stream: the ends that another process would have. */
     TAILQ_ENTRY(peer) peers;
 };
 

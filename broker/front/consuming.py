@@ -122,6 +122,7 @@ class Consumers:
             bool(self.shared_prefetch),
             method.exclusive,
             priority,
+            tables.plain(arguments).get("x-cancel-on-ha-failover") is True,
         )
         await channel.ask(queue, request, subscription)
         if not method.nowait:
@@ -133,7 +134,10 @@ class Consumers:
             raise PreconditionFailed("reply consumer cannot acknowledge")
         if channel.publisher.reply_address:
             raise PreconditionFailed("reply consumer already set")
-        queue = reply_queue(channel.vhost.record, channel.context.worker, new_id())
+        cluster = channel.context.switchboard.cluster
+        queue = reply_queue(
+            channel.vhost.record, cluster.reply_owner if cluster else channel.context.worker, new_id()
+        )
         channel.context.host.add(queue, QueueSettings())
         channel.publisher.reply_address = queue.name
         return queue

@@ -14,7 +14,6 @@ from broker.front.flow import Parked
 from broker.front.transport import Address
 from broker.native.client import Traffic
 from broker.native.poller import METHOD
-from broker.queues import links
 from broker.reports import DeliveryCounters, PublishCounters
 from broker.scheduling import spawn
 
@@ -36,7 +35,6 @@ class ChannelState(msgspec.Struct, array_like=True):
     last_queue: str
     confirming: bool
     next_publish_tag: int
-    next_delivery_tag: int
     prefetch: int
     shared_prefetch: int
     publishes: PublishCounters
@@ -118,7 +116,7 @@ class Mover:
             connection.is_open
             and not (connection.transport.tls or connection.owns_queues or connection.context.alarms)
             and not any(
-                one.released or one.consumers.by_tag or one.ledger.runs or one.publisher.transaction
+                one.released or one.consumers.by_tag or one.ledger.next_tag > 1 or one.publisher.transaction
                 for one in connection.channels.values()
             )
         )
@@ -126,9 +124,9 @@ class Mover:
     async def _move(self, worker: int, on_staying: Callable[[], object]) -> None:
         connection, context = self._connection, self._connection.context
         busy = connection.handlers_waiting
-        # What it sent from here must arrive before anything that it sends from there.
-        for answer in [link.request(links.Release([])) for link in context.switchboard.links.values()]:
-            await answer
+        # Receipts show that what it sent from here is ahead of anything that it sends from there.
+        for channel in connection.channels.values() if connection.is_open else ():
+            channel.publisher.bill()
         for _ in range(SETTLE_CHECKS):
             if busy or not self._holds_nothing() or connection.socket.is_within_publish:
                 break
@@ -174,7 +172,7 @@ class Mover:
             setattr(connection, name, getattr(state, name))
         for described in state.channels:
             channel = connection.channels[described.number] = Channel(connection, described.number)
-            channel.last_queue, channel.ledger.next_tag = described.last_queue, described.next_delivery_tag
+            channel.last_queue = described.last_queue
             consumers = channel.consumers
             consumers.prefetch, consumers.shared_prefetch = described.prefetch, described.shared_prefetch
             consumers.counters, channel.publisher.counters = described.deliveries, described.publishes
@@ -197,7 +195,6 @@ def _describe_channel(channel: Channel) -> ChannelState:
         channel.last_queue,
         publisher.confirms is not None,
         publisher.next_tag,
-        channel.ledger.next_tag,
         consumers.prefetch,
         consumers.shared_prefetch,
         publisher.counters,

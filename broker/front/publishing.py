@@ -179,7 +179,7 @@ class Publisher:
         if not run:
             self._unbilled_size += size
             if self._unbilled_size > BILLED_AFTER_SIZE:
-                self._bill()
+                self.bill()
         return None
 
     def _charge(self, first: int, size: int, parts: int) -> Run:
@@ -187,7 +187,8 @@ class Publisher:
             self._flow.charge(size)
         return Run(first, self.next_tag, size, parts, self._on_done)
 
-    def _bill(self) -> None:
+    def bill(self) -> None:
+        """Asks for a receipt from every queue that got messages without one."""
         run = self._charge(self.next_tag, self._unbilled_size, len(self._unbilled_targets))
         for target in self._unbilled_targets:
             assert target.link

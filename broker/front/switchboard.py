@@ -1,7 +1,7 @@
 """Joins routing to links: where messages go, remembered until a definition changes."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, Protocol
 
 from broker.amqp import tables
 from broker.amqp.errors import PreconditionFailed
@@ -12,10 +12,21 @@ from broker.native.batch import MORE_KEYS, Batch, Envelope
 from broker.native.routes import RouteCache, Tally
 from broker.queues.links import QueueLink, Receipt
 from broker.reports import DroppedReport
+from broker.routing.replies import REPLY_ID_BIT
 from broker.routing.router import Route, Router
 
 # Beyond one for each declared queue. These are direct reply-to addresses, which nothing else clears.
 SPARE_TARGETS_MAX: Final = 10_000
+
+
+class Locator(Protocol):
+    """Where queues are, when that may be another node."""
+
+    reply_owner: int  # What this worker is called in direct reply-to addresses.
+
+    def link_to(self, queue: Queue) -> QueueLink: ...
+
+    def worker_of(self, queue: Queue) -> int | None: ...
 
 
 class Target:
@@ -46,6 +57,7 @@ class Switchboard:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.links: dict[int | None, QueueLink] = {}  # By the owner that they lead to.
+        self.cluster: Locator | None = None
         self.cache = RouteCache()
         self.targets: list[Target] = []  # By number.
         self.tallies: dict[tuple[str, str], Tally] = {}  # By vhost and exchange.
@@ -79,16 +91,16 @@ class Switchboard:
         return self._scopes.setdefault((vhost, user), len(self._scopes))
 
     def link_to(self, queue: Queue) -> QueueLink:
-        return self.links[queue.owner]
+        return self.cluster.link_to(queue) if self.cluster else self.links[queue.owner]
 
     def worker_of(self, queue: Queue) -> int | None:
-        return queue.owner
+        return self.cluster.worker_of(queue) if self.cluster else queue.owner
 
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         route = self._router.route(vhost, exchange, keys, lambda: Properties(envelope.properties).headers())
-        if all(queue.owner in self.links for queue in route.queues):
-            return route
-        return Route([queue for queue in route.queues if queue.owner in self.links], route.by_key_alone)
+        # A direct reply-to address is only a client's word for where its queue is.
+        queues = [queue for queue in route.queues if not queue.id & REPLY_ID_BIT or queue.owner in self.links]
+        return Route(queues, route.by_key_alone)
 
     def resolve(self, vhost: str, exchange: str, envelope: Envelope) -> list[Queue] | None:
         found = self.catalog.vhosts.get(vhost)

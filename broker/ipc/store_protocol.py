@@ -3,11 +3,11 @@
 A record is an operation, four unsigned 64-bit arguments, a payload and a batch of entries.
 
 A *log* is one ordered list of entries: a queue has one for each priority. Entries are named by
-(log, index). Indexes have gaps, and msg_store_transient may get them in any order.
+(log, index). Indexes have gaps, and may come in any order.
 
 Each change carries a sequence number that rises by one along its link. The worker keeps a change
 until SAFE covers it, and sends what is left again, in order, to a restarted store, so every change
-must be harmless to repeat. A READ or OPEN sees every change sent before it, safe or not.
+must be harmless to repeat. A question sees every change sent before it, safe or not.
 """
 
 import enum
@@ -20,6 +20,7 @@ LANE_BITS: Final = 8
 QUEUE_ID_BITS: Final = 55
 
 INDEX_RANGE: Final = struct.Struct("<QQ")  # first, end
+LOG_RANGE: Final = struct.Struct("<QQQ")  # log, first, end
 RETURN_COUNT: Final = struct.Struct("<QQ")  # index, how often it was returned in all
 # log, an index above all that the log holds, live entries, their Entry.size, their Entry.body_size
 LOG_SUMMARY: Final = struct.Struct("<QQQQQ")
@@ -37,6 +38,7 @@ class ToStore(enum.IntEnum):
     BARRIER = 36  # sequence: not SAFE until the changes before it are synced, settles too
     OPEN = 37  # request, queue id
     READ = 38  # request, log, first index, end index; payload READ_LIMITS
+    INVENTORY = 39  # request, queue id
 
 
 READ_LIMITS: Final = struct.Struct("<QQ")  # entries, and their total size (the last may overdraw it)
@@ -54,12 +56,15 @@ class FromStore(enum.IntEnum):
     # They are all the live, undamaged ones in [first index, next index), and next index > first index.
     # It is the end index when nothing more is there.
     LOADED = 52
+    INVENTORIED = 53  # request; payload of LOG_RANGE, sorted: exactly the live entries of the queue's logs
 
 
 class RecordSink(Protocol):
     """The sending end of a link. Neither call blocks or fails."""
 
-    def send(self, operation: int, a: int = 0, b: int = 0, c: int = 0, d: int = 0, payload: bytes = b"") -> None: ...
+    def send(
+        self, operation: int, a: int = 0, b: int = 0, c: int = 0, d: int = 0, payload: bytes = b""
+    ) -> None: ...
 
     def send_entries(self, operation: int, a: int, b: int, entries: Batch) -> None:
         """Empties `entries`."""

@@ -1,8 +1,9 @@
-"""One end of a pair of rings to another process. See native/link.h."""
+"""Links, which carry ordered records of numbers, bytes and messages. See native/link.h."""
 
 import mmap
 import os
 from collections.abc import Sequence
+from typing import Final
 
 from broker.native._c import ffi, lib
 from broker.native.batch import Batch
@@ -13,24 +14,20 @@ class LinkBroken(Exception):
     """The other end wrote something that is not a record."""
 
 
-class RingLink:
-    def __init__(self, poller: Poller, fds: Sequence[int], first: bool, handler: Handler) -> None:
-        """Takes over `fds`: the shared memory, and the doorbells of the first and the second end."""
-        memory_fd, *bells = fds
+class _Link:
+    def __init__(self, poller: Poller, mapping: mmap.mmap, handler: Handler) -> None:
         self.received = Batch()
-        self._poller = poller
-        self._bells = bells if first else bells[::-1]
-        self._mapping = mmap.mmap(memory_fd, 0)
-        os.close(memory_fd)
-        self.capacity = len(self._mapping) // 2
+        self.capacity = len(mapping) // 2
+        self._poller, self._mapping = poller, mapping
         # While this export lives, the mapping cannot be closed under the C code.
-        self._memory = ffi.from_buffer(self._mapping, require_writable=True)
+        self._memory = ffi.from_buffer(mapping, require_writable=True)
         self._source = poller._register(handler)
-        self._c = lib.peer_open(
-            poller._c, self._memory, len(self._mapping), first, *self._bells, self._source, self.received._c
-        )
-        if not self._c:
-            raise LinkBroken(f"cannot use {len(self._mapping)} bytes of shared memory as two rings")
+        self._c = ffi.NULL
+
+    def _attach(self, peer: "ffi.CData") -> None:
+        if not peer:
+            raise LinkBroken(f"cannot use {len(self._mapping)} bytes of memory as two rings")
+        self._c = peer
 
     def send(
         self, operation: int, a: int = 0, b: int = 0, c: int = 0, d: int = 0, payload: bytes = b""
@@ -51,5 +48,44 @@ class RingLink:
         del self._c  # Any later use is an AttributeError and not a stray write.
         ffi.release(self._memory)
         self._mapping.close()
+
+
+class RingLink(_Link):
+    """To another process of this node."""
+
+    def __init__(self, poller: Poller, fds: Sequence[int], first: bool, handler: Handler) -> None:
+        """Takes over `fds`: the shared memory, and the doorbells of the first and the second end."""
+        memory_fd, *bells = fds
+        super().__init__(poller, mmap.mmap(memory_fd, 0), handler)
+        os.close(memory_fd)
+        self._bells = bells if first else bells[::-1]
+        size = len(self._mapping)
+        self._attach(
+            lib.peer_open(poller._c, self._memory, size, first, *self._bells, self._source, self.received._c)
+        )
+
+    def close(self) -> None:
+        super().close()
         for bell in self._bells:
             os.close(bell)
+
+
+class StreamLink(_Link):
+    """The same records as bytes, for its owner to carry. Each way it holds more than one read brings."""
+
+    MEMORY_SIZE: Final = 384 << 10
+    _taken: Final = ffi.new("char[]", MEMORY_SIZE // 2)
+
+    def __init__(self, poller: Poller, handler: Handler) -> None:
+        super().__init__(poller, mmap.mmap(-1, self.MEMORY_SIZE, mmap.MAP_PRIVATE), handler)
+        self._attach(
+            lib.peer_open_stream(poller._c, self._memory, self.MEMORY_SIZE, self._source, self.received._c)
+        )
+
+    def take(self) -> memoryview:
+        """Valid until the next call on any link."""
+        return memoryview(ffi.buffer(self._taken, lib.peer_take(self._c, self._taken, len(self._taken))))
+
+    def give(self, data: bytes) -> None:
+        if lib.peer_give(self._c, data, len(data)) < len(data):
+            raise LinkBroken("more came in one turn than the link holds")

@@ -3,18 +3,18 @@
 import itertools
 import logging
 import socket
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import AmqpError, ConnectionForced, NotFound
 from broker.definitions import requests
 from broker.definitions.catalog import Catalog, VhostCatalog
-from broker.definitions.queue_settings import effective_settings
+from broker.definitions.queue_settings import QueueSettings, effective_settings
 from broker.definitions.records import Change, Permission, Policy, Queue, User, Vhost
 from broker.front.context import LOCAL_ID_BITS, FrontContext
 from broker.front.switchboard import Switchboard
 from broker.ipc.store_protocol import ToStore
 from broker.native.batch import trim_allocator, tune_allocator
-from broker.node import child, protocol, samples, worker_reports
+from broker.node import child, cluster_protocol, protocol, samples, worker_reports
 from broker.node.doorway import Doorway
 from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
@@ -24,6 +24,9 @@ from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.queues.links import QueueGone
 from broker.scheduling import spawn
+
+if TYPE_CHECKING:
+    from broker.node.worker_cluster import WorkerCluster
 
 log = logging.getLogger("leveret.node")
 
@@ -64,12 +67,15 @@ class Worker:
         )
         self.links = WorkerLinks(self.loop.poller, self.host, self.switchboard, boot.workers)
         self._doorway: Doorway | None = None
+        self._cluster: WorkerCluster | None = None
+        self._workers = boot.workers
         self._serve_calls()
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
     def _serve_calls(self) -> None:
         serve, front = self.control.serve, self.front
         serve(protocol.Load, lambda call: spawn(self._load(call, *self.control.fds)))
+        serve(cluster_protocol.EnterCluster, self._enter_cluster)
         serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
         serve(protocol.Host, lambda call: self._host(call.queues))
         serve(protocol.Apply, lambda call: self._apply(call.changes))
@@ -97,10 +103,18 @@ class Worker:
 
     # Starting and stopping
 
+    def _enter_cluster(self, call: cluster_protocol.EnterCluster) -> None:
+        from broker.node.worker_cluster import WorkerCluster  # A single node never loads it.
+
+        self._cluster = WorkerCluster(
+            call, self.control, self.loop.poller, self.front, self._workers, self._settings_of
+        )
+
     async def _load(self, call: protocol.Load, *fds: int) -> None:
         self.switchboard.apply([Change(record) for record in call.records])
         self.front.alarms = call.alarms
-        own = [queue for queue in self.catalog.queues_by_id.values() if queue.owner == self.number]
+        is_ours = self._cluster.is_ours if self._cluster else lambda queue: queue.owner == self.number
+        own = list(filter(is_ours, self.catalog.queues_by_id.values()))
         self._host(own)
         for queue in own if call.replaces_another else ():
             # What the last worker paged out has lost its place in the queue.
@@ -108,6 +122,8 @@ class Worker:
         await self.host.recover(call.delivered_marks)
         await self.links.open_to_workers()
         self.host.start()
+        if self._cluster:
+            self._cluster.start()
         self._doorway = Doorway(self.loop.poller, self.front, fds)
 
     async def _stop_serving(self, reason: str) -> None:
@@ -152,11 +168,15 @@ class Worker:
 
     # Queues
 
+    def _settings_of(self, queue: Queue) -> QueueSettings:
+        # Its vhost may be made by the same change, and its policies too: `_apply` sees to those.
+        return effective_settings(
+            self.catalog.vhosts.get(queue.vhost) or VhostCatalog(Vhost(queue.vhost)), queue
+        )
+
     def _host(self, queues: list[Queue]) -> None:
         for queue in queues:
-            # Its vhost may be made by the same change, and its policies too: `_apply` sees to those.
-            vhost = self.catalog.vhosts.get(queue.vhost) or VhostCatalog(Vhost(queue.vhost))
-            self.host.add(queue, effective_settings(vhost, queue))
+            self.host.add(queue, self._settings_of(queue))
 
     async def _act_on_queue(self, call: protocol.ActOnQueue) -> int:
         try:
@@ -177,7 +197,9 @@ class Worker:
         policed, permitted = set[str](), set[tuple[str, str]]()
         for record, removed in ((change.record, change.removed) for change in changes):
             if isinstance(record, Queue) and removed:
-                self.host.remove(record.id)
+                (self._cluster.forget if self._cluster else self.host.remove)(record.id)
+            elif isinstance(record, Queue) and self._cluster and record.id in self.catalog.queues_by_id:
+                self._cluster.place([record])
             elif isinstance(record, Policy):
                 policed.add(record.vhost)
             elif isinstance(record, Permission):
@@ -190,9 +212,7 @@ class Worker:
                 spawn(self._close_connections(call))
         for queue in list(self.host.queues.values()) if policed else ():
             if queue.record.vhost in policed and queue.record.id in self.catalog.queues_by_id:
-                self.host.configure(
-                    queue, effective_settings(self.catalog.vhosts[queue.record.vhost], queue.record)
-                )
+                self.host.configure(queue, self._settings_of(queue.record))
         for connection in self.front.connections.values() if permitted else ():
             if connection.vhost and (connection.vhost.name, connection.user) in permitted:
                 for channel in connection.channels.values():

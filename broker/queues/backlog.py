@@ -6,11 +6,12 @@ from typing import Final
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import QUORUM, Queue
 from broker.ipc.store_protocol import LANE_BITS, log_id
-from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, Batch
+from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, REDELIVERED, Batch
 from broker.queues.context import QueueContext
 from broker.queues.deduplication import Deduplication
 from broker.queues.lane import Lane
-from broker.queues.storage import EPOCH, LANE_SHIFT, READ_SIZE, QueueStorage
+from broker.queues.storage import EPOCH_SHIFT, LANE_SHIFT, READ_SIZE, QueueStorage
+from broker.scheduling import Future
 
 # How much of a lane stays in memory before the rest goes to disk.
 HEAD_SIZE_CONSUMED: Final = 24 << 20
@@ -22,12 +23,17 @@ QUORUM_HIGH_SHARE: Final = 2
 
 class Backlog:
     __slots__ = (
-        *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed"),
+        *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed", "uncommitted"),
         *("_context", "_record", "_on_loaded", "_top_lane", "_lazy", "_high_streak"),
     )
 
     def __init__(
-        self, context: QueueContext, record: Queue, max_priority: int, on_loaded: Callable[[], None]
+        self,
+        context: QueueContext,
+        record: Queue,
+        storage: QueueStorage,
+        max_priority: int,
+        on_loaded: Callable[[], None],
     ) -> None:
         self._context = context
         self._record = record
@@ -35,12 +41,13 @@ class Backlog:
         self._top_lane = 1 if record.type == QUORUM else max_priority
         self._lazy = False
         self._high_streak = 0
-        self.storage = QueueStorage(context, record)
+        self.storage = storage
         self.lanes = [Lane(0, self.storage, on_loaded)]  # The highest priority first.
         self.deduplication: Deduplication | None = None
         self.ttl_ms = NEVER
         self.may_expire = False
         self.consumed = False
+        self.uncommitted: list[Batch] = []  # Written, and not to be delivered until that is safe.
 
     def configure(self, settings: QueueSettings) -> None:
         self._lazy = settings.queue_mode == "lazy"
@@ -62,6 +69,12 @@ class Backlog:
             self.may_expire |= summary.messages > 0
             if self.deduplication:
                 await self.storage.scan(summary, self.deduplication.remember)
+        for lane in self.lanes:
+            self._enter_epoch(lane)
+
+    def _enter_epoch(self, lane: Lane) -> Lane:
+        lane.next_index = max(lane.next_index, lane.number << LANE_SHIFT | self.storage.epoch << EPOCH_SHIFT)
+        return lane
 
     def delivered_marks(self) -> dict[int, int]:
         return {
@@ -102,20 +115,22 @@ class Backlog:
             return True
         return self._context.transient.failing and any(self._is_full(lane) for lane in self.lanes)
 
-    def add(self, messages: Batch, count: int) -> None:
+    def add(self, messages: Batch, count: int, repeated: bool = False) -> None:
         """Empties `messages`."""
         lane, now_ms = self.lanes[-1], self._context.scheduler.unix_ms
-        flags = messages.stamp(lane.next_index, EPOCH, now_ms)
+        flags = messages.stamp(lane.next_index, self.storage.epoch, now_ms)
         if flags & EXPIRES:
             self.may_expire = True
         if not (self._top_lane and flags & HAS_PRIORITY):
-            return self._admit(lane, messages, count, flags)
+            return self._admit(lane, messages, count, flags, repeated)
         part = Batch()
         while messages:
             number, lowest = self._lane_of(messages.top_priority(0))
             messages.move_priorities(part, lowest, 255, 0)
-            lane = self.lane(number)
-            self._admit(lane, part, len(part), part.stamp(lane.next_index, EPOCH, now_ms))
+            lane = self._enter_epoch(self.lane(number))
+            self._admit(
+                lane, part, len(part), part.stamp(lane.next_index, self.storage.epoch, now_ms), repeated
+            )
         return None
 
     def _lane_of(self, priority: int) -> tuple[int, int]:
@@ -124,12 +139,34 @@ class Backlog:
             return (1, QUORUM_HIGH_PRIORITY) if priority >= QUORUM_HIGH_PRIORITY else (0, 0)
         return min(priority, self._top_lane), min(priority, self._top_lane)
 
-    def _admit(self, lane: Lane, entries: Batch, count: int, flags: int) -> None:
+    def _admit(self, lane: Lane, entries: Batch, count: int, flags: int, repeated: bool) -> None:
         lane.next_index += count
+        if repeated:
+            entries.mark(REDELIVERED)
+            lane.redelivered_below = lane.next_index
         if self.deduplication:
             self.deduplication.remember(entries)
         if self.storage.keeps_any(flags):
             self.storage.keep(lane.number, entries)
+        if self.storage.commits_first:
+            self.uncommitted.append(entries.take())
+            self.storage.when_committed(lambda _: self._on_committed(lane))
+        else:
+            self._place(lane, entries)
+
+    def _on_committed(self, lane: Lane) -> None:
+        """Also if a write failed: the store still holds them then, and their publisher is nacked."""
+        if self.uncommitted:
+            self._place(lane, self.uncommitted.pop(0))
+            self._on_loaded()
+
+    def committed(self) -> Future[None]:
+        """Resolves once what was added so far can be delivered."""
+        done: Future[None] = Future()
+        self.storage.when_committed(lambda _: done.resolve(None))
+        return done
+
+    def _place(self, lane: Lane, entries: Batch) -> None:
         if self._is_full(lane):
             lane.spill(entries, self.ttl_ms)
         else:

@@ -13,7 +13,7 @@ from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.queues.context import QueueContext
 from broker.queues.forwarding import Shipment
 from broker.queues.links import Receipt
-from broker.queues.storage import EPOCH, LANE_SHIFT, QueueStorage
+from broker.queues.storage import LANE_SHIFT, QueueStorage
 from broker.queues.store_client import LogSummary
 from broker.routing.delay import DELAY_HEADER, delay_ms
 from broker.scheduling import Timer, spawn
@@ -54,7 +54,7 @@ class DelayQueue:
         if self._context.persistent.failing or self._context.transient.failing:
             messages.drop()
             return receipt.part_done(False) if receipt else None
-        flags = messages.stamp(self._next_index, EPOCH, self._context.scheduler.unix_ms)
+        flags = messages.stamp(self._next_index, 0, self._context.scheduler.unix_ms)
         self._next_index += len(messages)
         if self.storage.keeps_any(flags):
             self.storage.keep(0, messages)
@@ -118,4 +118,4 @@ class DelayQueue:
         self._removed = True
         self._pending.clear()
         self.schedule()
-        self.storage.delete()
+        self.storage.close(delete=True)

@@ -15,6 +15,7 @@ from broker.queues.counters import QueueCounters
 from broker.queues.delay import DelayQueue
 from broker.queues.links import ConsumerSink, Counts, Notice, QueueGone, QueueRequest, Receipt
 from broker.queues.queue import MessageQueue
+from broker.queues.senders import SenderSession
 from broker.scheduling import Future, Timer, spawn
 
 log = logging.getLogger("leveret.queue")
@@ -27,17 +28,24 @@ class QueueHost:
         self.delays: dict[int, DelayQueue] = {}
         self.consumers: dict[int, Consumer] = {}
         self.past_counters: dict[str, QueueCounters] = {}  # Of deleted queues, by type.
+        self._sessions: dict[int, SenderSession] = {}
+        self._sessions_by_sender: dict[int, dict[int, int]] = {}  # By queue id.
         self._deleting: dict[int, Future[None]] = {}
         self._idle_timers: dict[int, Timer] = {}
 
     # What the definitions say
 
     def add(self, record: Queue, settings: QueueSettings) -> None:
+        """A queue that has nothing on disk, or one that `recover` will fill."""
         if record.type == DELAY:
             self.delays[record.id] = DelayQueue(self.context, record)
         else:
-            queue = self.queues[record.id] = MessageQueue(self.context, record, settings)
-            self._note_use(queue)
+            self.install(MessageQueue(self.context, record, settings))
+
+    def install(self, queue: MessageQueue) -> None:
+        self.queues[queue.record.id] = queue
+        self._note_use(queue)
+        queue.wake()
 
     def configure(self, queue: MessageQueue, settings: QueueSettings) -> None:
         if settings != queue.settings:
@@ -63,22 +71,45 @@ class QueueHost:
     def remove(self, queue_id: int) -> None:
         if delay := self.delays.pop(queue_id, None):
             delay.remove()
-        elif queue := self.queues.pop(queue_id, None):
-            if timer := self._idle_timers.pop(queue_id, None):
-                timer.cancel()
-            self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
-            queue.remove(self._forget, QueueGone())
+        elif queue := self.queues.get(queue_id):
+            self._stop(queue, Notice.CANCELLED)
+            queue.storage.close(delete=True)
+        self._end_sessions(queue_id)
+
+    async def withdraw(self, queue_id: int, *, keep_all: bool = False) -> None:
+        """Another leader or another epoch will serve it from the persistent store."""
+        if queue := self.queues.get(queue_id):
+            self._end_sessions(queue_id)
+            in_memory = self._stop(queue, Notice.MOVED)
+            if keep_all:
+                await queue.storage.keep_all(
+                    in_memory, {lane.number: lane.next_index for lane in queue.backlog.lanes}
+                )
+            queue.storage.close(delete=False)
+
+    def _stop(self, queue: MessageQueue, notice: Notice) -> Batch:
+        del self.queues[queue.record.id]
+        if timer := self._idle_timers.pop(queue.record.id, None):
+            timer.cancel()
+        self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
+        return queue.stop(self._forget, notice)
+
+    def _end_sessions(self, queue_id: int) -> None:
+        for session in self._sessions_by_sender.pop(queue_id, {}).values():
+            del self._sessions[session]
 
     # The link
 
     def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
-        queue = self.queues.get(queue_id) or self.delays.get(queue_id)
+        queue = self.queues.get(queue_id) or self._sessions.get(queue_id) or self.delays.get(queue_id)
         if queue:
             queue.enqueue(messages, receipt)
             return
-        messages.drop()  # As if they had come just before the delete.
-        if receipt:
-            receipt.part_done(True)
+        messages.drop()
+        if receipt and queue_id & links.SESSION_BIT:
+            receipt.part_done(False, [links.NOT_HERE])
+        elif receipt:
+            receipt.part_done(True)  # As if they had come just before the delete.
 
     def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
         if consumer := self.consumers.get(consumer_id):
@@ -110,13 +141,27 @@ class QueueHost:
                 await self._cancel(request.consumer_ids, requeue=True)
             case links.SharePrefetch() | links.SetPrefetch():
                 self._set_prefetch(request)
+            case links.Attach():
+                self._attach(request)
             case _:
                 if deleting := self._deleting.get(request.queue_id):
                     await deleting
                 if not (queue := self.queues.get(request.queue_id)):
                     raise QueueGone
+                if queue.backlog.uncommitted and not isinstance(request, links.Count | links.Subscribe):
+                    await queue.backlog.committed()
+                    if queue.removed:
+                        raise QueueGone
                 return await self._answer_for(queue, request, sink)
         return Counts()
+
+    def _attach(self, request: links.Attach) -> None:
+        if not (queue := self.queues.get(request.queue_id) or self.delays.get(request.queue_id)):
+            raise QueueGone
+        by_sender = self._sessions_by_sender.setdefault(request.queue_id, {})
+        self._sessions.pop(by_sender.get(request.sender, 0), None)
+        by_sender[request.sender] = request.session
+        self._sessions[request.session] = SenderSession(self.context, queue, request)
 
     async def _answer_for(
         self, queue: MessageQueue, request: QueueRequest, sink: ConsumerSink | None
@@ -151,7 +196,8 @@ class QueueHost:
         elif isinstance(request, links.Purge):
             queue.backlog.purge()
             # A purge is how room is made on a full disk, so it does not fail with the sync.
-            await queue.storage.sync()
+            if not await queue.storage.sync() and queue.removed:
+                raise QueueGone
         elif not await queue.storage.sync():
             raise ResourceError(f"{queue.record} cannot write to disk")
         return counts

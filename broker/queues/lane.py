@@ -28,7 +28,7 @@ class _Spill:
 class Lane:
     __slots__ = (
         *("number", "next_index", "returned", "fresh", "spills", "unloaded_deadline_ms"),
-        *("_storage", "_on_loaded", "_redelivered_below", "_reading", "_rewinds"),
+        *("_storage", "_on_loaded", "redelivered_below", "_reading", "_rewinds"),
     )
 
     def __init__(self, number: int, storage: QueueStorage, on_loaded: Callable[[], None]) -> None:
@@ -41,7 +41,7 @@ class Lane:
         self.unloaded_deadline_ms = 0
         self._storage = storage
         self._on_loaded = on_loaded
-        self._redelivered_below = 0
+        self.redelivered_below = 0
         self._reading = False
         self._rewinds = 0
 
@@ -51,7 +51,7 @@ class Lane:
             spill.end_index, spill.count = summary.end_index, summary.messages
             spill.body_size = summary.body_size
         self.next_index = max(self.next_index, summary.end_index)
-        self._redelivered_below = min(delivered_below, summary.end_index)
+        self.redelivered_below = min(delivered_below, summary.end_index)
 
     @property
     def count(self) -> int:
@@ -67,7 +67,7 @@ class Lane:
     def delivered_below(self) -> int:
         starts = [spill.next_index for spill in self.spills.values()]
         starts += [batch.entry().log_index for batch in self._undelivered() if batch]
-        return max(self._redelivered_below, min(starts, default=self.next_index))
+        return max(self.redelivered_below, min(starts, default=self.next_index))
 
     def _undelivered(self) -> list[Batch]:
         return [self.fresh, *(spill.loaded for spill in self.spills.values())]
@@ -144,7 +144,7 @@ class Lane:
         entries, next_index = await self._storage.read(store, spill.next_index, spill.end_index, count_max)
         if rewinds != self._rewinds:
             return
-        entries.mark(REDELIVERED, below_index=self._redelivered_below)
+        entries.mark(REDELIVERED, below_index=self.redelivered_below)
         spill.next_index = next_index
         spill.count = max(0, spill.count - len(entries))
         spill.body_size = max(0, spill.body_size - entries.body_size)

@@ -14,6 +14,10 @@ from broker.scheduling import Future
 
 # How many bytes a queue may send to a consumer before it hears that the socket took them.
 DELIVERY_WINDOW: Final = 2 << 20
+# In place of a queue's id, one with this bit is a session's: see Attach.
+SESSION_BIT: Final = 1 << 62
+# As a refused tag: the session is over, and the queue never saw these messages.
+NOT_HERE: Final = 2**64 - 1
 
 
 class Receipt(Protocol):
@@ -25,6 +29,7 @@ class Notice(enum.IntEnum):
     CANCELLED = 1  # The queue is gone.
     WANTS_GRANT = 2  # It has messages for a consumer whose channel shares one prefetch count.
     GRANT_SPENT = 3  # What the deliveries before this did not use of the grant is given back.
+    MOVED = 4  # The queue is no longer served here, and has taken back what the consumer held.
 
 
 class ConsumerSink(Protocol):
@@ -46,6 +51,7 @@ class Subscribe(_Request, frozen=True):
     shared_prefetch: bool = False
     exclusive: bool = False
     priority: int = 0
+    cancel_on_failover: bool = False
 
 
 class Get(_Request, frozen=True):
@@ -100,8 +106,18 @@ class Sync(_Request, frozen=True):
     queue_id: int
 
 
+class Attach(_Request, frozen=True):
+    """Opens a session, in which a sender's batches are numbered so that a repeated one is recognised."""
+
+    queue_id: int
+    session: int
+    sender: int
+    first_number: int
+    resent_below: int  # Earlier batches may have reached an earlier leader.
+
+
 QueueRequest = (
-    Subscribe | Get | Cancel | Release | SharePrefetch | SetPrefetch | Count | Purge | Delete | Sync
+    Subscribe | Get | Cancel | Release | SharePrefetch | SetPrefetch | Count | Purge | Delete | Sync | Attach
 )
 
 

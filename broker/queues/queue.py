@@ -15,14 +15,14 @@ from broker.queues.context import QueueContext
 from broker.queues.counters import QueueCounters
 from broker.queues.dead_letters import DeadLetters
 from broker.queues.lane import Lane
-from broker.queues.links import Counts, Notice, Receipt
-from broker.queues.storage import by_lane
+from broker.queues.links import Counts, Notice, QueueGone, Receipt
+from broker.queues.storage import QueueStorage, Replication, by_lane
 from broker.scheduling import Future, Timer
 
 # Up to this many waiting messages are dealt to competing consumers one by one, and more in equal runs.
 DEALT_SINGLY_MAX: Final = 128
 DROPPED_AT_ONCE_MAX: Final = 4096
-OUTSIDE_ANY_LOG: Final = 1 << 62
+OUTSIDE_ANY_LOG: Final = 1 << 63
 
 # No call keeps anything in these, and none that uses one calls another that does.
 _outgoing: Final = Batch()
@@ -44,11 +44,17 @@ class MessageQueue:
         ),
     )
 
-    def __init__(self, context: QueueContext, record: Queue, settings: QueueSettings) -> None:
+    def __init__(
+        self,
+        context: QueueContext,
+        record: Queue,
+        settings: QueueSettings,
+        replication: Replication | None = None,
+    ) -> None:
         self._context = context
         self.record = record
-        self.backlog = Backlog(context, record, settings.max_priority, self.wake)
-        self.storage = self.backlog.storage
+        self.storage = QueueStorage(context, record, replication)
+        self.backlog = Backlog(context, record, self.storage, settings.max_priority, self.wake)
         self.consumers = Consumers(settings.single_active_consumer, record.type == QUORUM)
         self.holders: dict[int, Consumer] = {}  # Consumers, also cancelled ones that still hold messages.
         self.counters = QueueCounters()
@@ -79,7 +85,8 @@ class MessageQueue:
 
     # Taking messages
 
-    def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
+    def enqueue(self, messages: Batch, receipt: Receipt | None, repeated: bool = False) -> None:
+        """`repeated` ones may have been delivered by an earlier leader."""
         backlog, context = self.backlog, self._context
         if (context.persistent.failing or context.transient.failing) and backlog.is_blocked_by_disk(messages):
             messages.drop()
@@ -88,15 +95,15 @@ class MessageQueue:
             backlog.deduplication.drop_repeats(messages)
         refused_tags: list[int] | tuple[()] = ()
         if self._limited and self.settings.overflow != "drop-head":
-            refused_tags = self._add_what_fits(messages)
+            refused_tags = self._add_what_fits(messages, repeated)
         elif count := len(messages):
             self.counters.published += count
-            backlog.add(messages, count)
+            backlog.add(messages, count, repeated)
         if not self._awake:
             self.wake()
         return self.storage.confirm(receipt, refused_tags) if receipt else None
 
-    def _add_what_fits(self, messages: Batch) -> list[int]:
+    def _add_what_fits(self, messages: Batch, repeated: bool) -> list[int]:
         refused = Batch()
         while messages:
             if not (count := self._room_for(messages)):
@@ -104,7 +111,7 @@ class MessageQueue:
                 count = self._room_for(messages)
             if count:
                 self.counters.published += count
-                self.backlog.add(messages.take(count), count)
+                self.backlog.add(messages.take(count), count, repeated)
             else:
                 # Behind one that is too large, a smaller one may still fit.
                 messages.move_to(refused, ALL if self.settings.max_length_bytes is None else 1)
@@ -117,9 +124,9 @@ class MessageQueue:
     def _room_for(self, messages: Batch) -> int:
         count = len(messages)
         if (length_max := self.settings.max_length) is not None:
-            count = min(count, length_max - self.backlog.count)
+            count = min(count, length_max - self.backlog.count - sum(map(len, self.backlog.uncommitted)))
         if (size_max := self.settings.max_length_bytes) is not None:
-            room = size_max - self.backlog.body_size
+            room = size_max - self.backlog.body_size - sum(one.body_size for one in self.backlog.uncommitted)
             if messages.body_size > room:
                 count = min(count, messages.count_covering(max(0, room + 1)) - 1)
         return max(0, count)
@@ -130,6 +137,8 @@ class MessageQueue:
         self._awake = False
         if self.removed or not self._context.started:
             return
+        if (replication := self.storage.replication) and replication.stalled:
+            return  # Another leader may be delivering the same messages.
         if self.consumers.rotation:
             self._dispatch()
         if self._limited and self.settings.overflow == "drop-head":
@@ -375,21 +384,24 @@ class MessageQueue:
             self.storage.spill(holder.held)
             holder.held.strip()
 
-    def remove(self, on_consumer_gone: Callable[[Consumer], None], error: Exception) -> None:
+    def stop(self, on_consumer_gone: Callable[[Consumer], None], notice: Notice) -> Batch:
+        """Serves no more. Returns what it had in memory."""
         self.removed = True
         if self._timer:
             self._timer.cancel()
-        self.storage.delete()
-        for lane in self.backlog.lanes:
-            lane.spills = {}
-            lane.purge()
+        in_memory = Batch()
+        batches = [batch for lane in self.backlog.lanes for batch in (lane.returned, lane.fresh)]
+        batches += [entries for _, entries in self.dead_letters.waiting] if self.dead_letters else []
+        for batch in batches + [holder.held for holder in self.holders.values()]:
+            batch.move_to(in_memory)
+        self.backlog.uncommitted.clear()
         for holder in list(self.holders.values()):
-            holder.held.drop()
             on_consumer_gone(holder)
         for consumer in self.consumers.members:
-            consumer.sink.notify(Notice.CANCELLED)
+            consumer.sink.notify(notice)
         for _, answer in self._getters:
-            answer.fail(error)
+            answer.fail(QueueGone())
+        return in_memory
 
 
 def _add_delivery_counts(entries: Batch) -> None:

@@ -42,6 +42,7 @@ class RemoteLink:
 
     def __init__(self, wire: RecordSink) -> None:
         self._wire = wire
+        self._abandoned = False
         self._tickets = itertools.count(1)
         self._receipts: dict[int, Receipt] = {}
         self._requests: dict[int, tuple[QueueRequest, Future[Counts]]] = {}
@@ -59,9 +60,20 @@ class RemoteLink:
         for receipt in receipts.values():
             receipt.part_done(False)
         for consumer_id in self._sinks.keys() - starting:
-            self._sinks.pop(consumer_id).notify(Notice.CANCELLED)
+            self._sinks.pop(consumer_id).notify(Notice.MOVED)
+
+    def abandon(self) -> None:
+        """The connection is lost, and nothing takes its place. Later calls fail at once."""
+        self._abandoned = True
+        requests, self._requests = self._requests, {}
+        self.reconnect(self._wire)
+        for _, answer in requests.values():
+            answer.fail(QueueGone())
 
     def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
+        if self._abandoned:
+            messages.drop()
+            return receipt.part_done(False) if receipt else None
         ticket = 0
         if receipt:
             ticket = next(self._tickets)
@@ -70,6 +82,9 @@ class RemoteLink:
 
     def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
         ticket, answer = next(self._tickets), Future[Counts]()
+        if self._abandoned:
+            answer.fail(QueueGone())
+            return answer
         self._requests[ticket] = (request, answer)
         if sink and isinstance(request, links.Subscribe | links.Get):
             self._sinks[request.consumer_id] = sink
@@ -95,7 +110,9 @@ class RemoteLink:
             self._receipts.pop(a).part_done(bool(b), array("Q", payload) if payload else ())
         elif operation == _ANSWER:
             self._on_answer(*self._requests.pop(a), Counts(b, c), d, payload)
-        elif sink := self._sinks.pop(a, None) if b == Notice.CANCELLED else self._sinks.get(a):
+        elif (
+            sink := self._sinks.pop(a, None) if b in (Notice.CANCELLED, Notice.MOVED) else self._sinks.get(a)
+        ):
             sink.notify(Notice(b))
 
     def _on_answer(

@@ -1,12 +1,13 @@
 """One queue's messages in the two stores.
 
 A queue has a lane for each priority, and a log for each lane. An entry's index has its lane in the
-top bits, so that an entry whose body is on disk still tells where it belongs.
+top bits, so that an entry whose body is on disk still tells where it belongs. Under the lane is
+the epoch of the leader that took it, which is 0 unless the queue is replicated.
 """
 
 import logging
 from collections.abc import Callable, Iterator
-from typing import Final
+from typing import Final, Protocol
 
 from broker.definitions.records import QUORUM, Queue
 from broker.ipc.store_protocol import INDEX_RANGE, RETURN_COUNT, ToStore, log_id
@@ -18,9 +19,31 @@ from broker.scheduling import Future
 
 log = logging.getLogger("leveret.queue")
 
-LANE_SHIFT: Final = 48
-EPOCH: Final = 1  # A queue with one replica never changes its leader.
+LANE_SHIFT: Final = 55
+EPOCH_SHIFT: Final = 32
 READ_SIZE: Final = 1 << 20
+
+
+class Writer(Protocol):
+    """A store, or the replication in front of one."""
+
+    safe_sequence: int
+
+    def change(self, operation: ToStore, subject: int, content: Batch | bytes = b"") -> int: ...
+
+    def when_safe(self, sequence: int, callback: Callable[[bool], object]) -> None: ...
+
+    def sync(self) -> Future[bool]: ...
+
+
+class Replication(Writer, Protocol):
+    epoch: int
+    stalled: bool
+    senders: dict[int, int]
+
+    def note_sender(self, sender: int, count: int) -> None: ...
+
+    def on_damage(self) -> None: ...
 
 
 def by_lane(entries: Batch) -> Iterator[tuple[int, Batch]]:
@@ -33,16 +56,27 @@ def by_lane(entries: Batch) -> Iterator[tuple[int, Batch]]:
 
 
 class QueueStorage:
-    __slots__ = ("_context", "_queue", "_kept_flags", "_last_appends", "in_use", "single_lane")
+    __slots__ = (
+        *("in_use", "single_lane", "replication", "epoch", "commits_first"),
+        *("_context", "_queue", "_durable", "_kept_flags", "_last_appends"),
+    )
 
-    def __init__(self, context: QueueContext, queue: Queue) -> None:
+    def __init__(self, context: QueueContext, queue: Queue, replication: Replication | None = None) -> None:
         self._context = context
         self._queue = queue
+        self.replication = replication
+        self._durable: Writer = replication or context.persistent
+        self.epoch = replication.epoch if replication else 0
+        # It keeps every message, and delivers none before it is safe.
+        self.commits_first = queue.type == QUORUM or replication is not None
         # A message must have these to outlive a restart. None: nothing does.
-        self._kept_flags = (0 if queue.type == QUORUM else PERSISTENT) if queue.stored else None
-        self._last_appends: dict[StoreClient, int] = {}  # Sequence numbers, until they are safe.
+        self._kept_flags = 0 if self.commits_first else PERSISTENT if queue.stored else None
+        self._last_appends: dict[Writer, int] = {}  # Sequence numbers.
         self.in_use: tuple[StoreClient, ...] = ()
         self.single_lane = True
+
+    def _writer(self, store: StoreClient) -> Writer:
+        return self._durable if store is self._context.persistent else store
 
     def store_with(self, entry_flags: int) -> StoreClient:
         return self._context.persistent if entry_flags & IN_PERSISTENT else self._context.transient
@@ -76,7 +110,26 @@ class QueueStorage:
 
     def _append(self, store: StoreClient, lane: int, entries: Batch) -> None:
         self._use(store)
-        self._last_appends[store] = store.change(ToStore.APPEND, log_id(self._queue.id, lane), entries)
+        writer = self._writer(store)
+        self._last_appends[writer] = writer.change(ToStore.APPEND, log_id(self._queue.id, lane), entries)
+
+    def when_committed(self, callback: Callable[[bool], object]) -> None:
+        """For all that was kept so far. Callbacks come in order."""
+        self._durable.when_safe(self._last_appends.get(self._durable, 0), callback)
+
+    async def keep_all(self, in_memory: Batch, lane_ends: dict[int, int]) -> None:
+        """Copies to the persistent store whatever it lacks of these, and all that was paged out."""
+        context, copies = self._context, Batch()
+        in_memory.copy_unstored(copies, 0, IN_PERSISTENT)
+        for lane, part in by_lane(copies):
+            self._append(context.persistent, lane, part)
+        for lane, end in lane_ends.items() if context.transient in self.in_use else ():
+            at = lane << LANE_SHIFT
+            while at < end:
+                entries, at = await self.read(context.transient, at, end)
+                if entries:
+                    self._append(context.persistent, lane, entries)
+                    await context.persistent.sync()
 
     def confirm(self, receipt: Receipt, refused_tags: list[int] | tuple[()] = ()) -> None:
         """Answers once the stores have all that was written so far, which is also what gives credit."""
@@ -86,7 +139,7 @@ class QueueStorage:
         return receipt.part_done(True, refused_tags)
 
     def _confirm_after(
-        self, receipt: Receipt, refused_tags: list[int] | tuple[()], waits: list[tuple[StoreClient, int]]
+        self, receipt: Receipt, refused_tags: list[int] | tuple[()], waits: list[tuple[Writer, int]]
     ) -> None:
         store, sequence = waits.pop()
 
@@ -103,16 +156,16 @@ class QueueStorage:
         for lane, part in ((0, entries),) if self.single_lane else by_lane(entries):
             for store in self.in_use:
                 if ranges := part.ranges(store.flag):
-                    store.change(ToStore.SETTLE, log_id(self._queue.id, lane), ranges)
+                    self._writer(store).change(ToStore.SETTLE, log_id(self._queue.id, lane), ranges)
             part.drop()
 
     def settle_range(self, store: StoreClient, lane: int, first: int, end: int) -> None:
-        store.change(ToStore.SETTLE, log_id(self._queue.id, lane), INDEX_RANGE.pack(first, end))
+        self._writer(store).change(ToStore.SETTLE, log_id(self._queue.id, lane), INDEX_RANGE.pack(first, end))
 
     def record_returns(self, lane: int, entries: Batch) -> None:
         counts = (entries.entry(position) for position in range(len(entries)))
         if payload := b"".join(RETURN_COUNT.pack(entry.log_index, entry.returns) for entry in counts):
-            self._context.persistent.change(ToStore.RETURNS, log_id(self._queue.id, lane), payload)
+            self._durable.change(ToStore.RETURNS, log_id(self._queue.id, lane), payload)
 
     def read(self, store: StoreClient, first: int, end: int, count_max: int = ALL) -> Future[Loaded]:
         return store.read(log_id(self._queue.id, first >> LANE_SHIFT), first, end, count_max, READ_SIZE)
@@ -135,11 +188,15 @@ class QueueStorage:
     def report_lost(self, count: int) -> None:
         if count:
             log.error("%s lost %d messages that were damaged on disk", self._queue, count)
+            if self.replication:
+                self.replication.on_damage()
 
     async def sync(self) -> bool:
-        return self._context.persistent not in self.in_use or await self._context.persistent.sync()
+        return self._context.persistent not in self.in_use or await self._durable.sync()
 
-    def delete(self) -> None:
+    def close(self, *, delete: bool) -> None:
+        """What was only paged out goes in any case."""
         for store in self.in_use:
-            store.change(ToStore.DELETE, self._queue.id)
+            if delete or store is self._context.transient:
+                store.change(ToStore.DELETE, self._queue.id)
         self.in_use = ()

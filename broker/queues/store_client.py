@@ -80,6 +80,9 @@ class StoreClient:
     def open(self, queue_id: int) -> Future[list[LogSummary]]:
         return self._ask(ToStore.OPEN, queue_id)
 
+    def inventory(self, queue_id: int) -> Future[bytes]:
+        return self._ask(ToStore.INVENTORY, queue_id)
+
     def read(self, log: int, first: int, end: int, count_max: int, size_max: int) -> Future[Loaded]:
         return spawn(self._read(log, first, end, READ_LIMITS.pack(count_max, size_max)))
 
@@ -113,6 +116,8 @@ class StoreClient:
                 self._waiters.popleft()[1](True)
         elif operation == FromStore.LOADED:
             self._questions.pop(a)[1].resolve(Loaded(entries.take(count), b))
+        elif operation == FromStore.INVENTORIED:
+            self._questions.pop(a)[1].resolve(payload)
         elif operation == FromStore.OPENED:
             self._questions.pop(a)[1].resolve([LogSummary(*one) for one in LOG_SUMMARY.iter_unpack(payload)])
         else:

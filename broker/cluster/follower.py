@@ -1,0 +1,55 @@
+"""A replica while it follows one leader's session: writes what comes, and says what is safe."""
+
+from broker.cluster import wire
+from broker.cluster.context import ReplicaContext
+from broker.ipc.store_protocol import LANE_BITS, RecordSink, ToStore, log_id
+from broker.native.batch import Batch
+
+_REPLICATED = frozenset({ToStore.SETTLE, ToStore.RETURNS, ToStore.BARRIER})
+
+
+class Follower:
+    def __init__(
+        self, context: ReplicaContext, queue_id: int, sink: RecordSink, session: int, epoch: int
+    ) -> None:
+        self._context, self._queue_id = context, queue_id
+        self.sink, self.session, self.epoch = sink, session, epoch
+        self.closed = False
+        # An earlier leader's figures would be wrong once this one has settled what it does not have.
+        self.senders: dict[int, int] = {}
+        self._received = self._safe = self._acknowledged = 0
+
+    async def introduce(self, replica_id: int) -> None:
+        inventory = await self._context.store.inventory(self._queue_id)
+        if not self.closed:
+            self.sink.send(wire.INVENTORY, self._queue_id, self.session, replica_id, 0, inventory)
+
+    def on_record(self, operation: int, b: int, c: int, payload: bytes, entries: Batch | None) -> None:
+        if operation == wire.SENDER:
+            self.senders[b] = c
+            return
+        store, log = self._context.store, log_id(self._queue_id, b % (1 << LANE_BITS))
+        if entries is not None:
+            sequence = store.change(ToStore.APPEND, log, entries)
+        elif c in _REPLICATED:
+            sequence = store.change(ToStore(c), log, payload)
+        else:
+            raise ValueError(f"a leader sent the store operation {c}")
+        self._received += 1
+        count = self._received
+        store.when_safe(sequence, lambda safe: self._on_stored(count) if safe else self.close())
+
+    def _on_stored(self, count: int) -> None:
+        if self._safe == self._acknowledged:
+            self._context.scheduler.soon(self._acknowledge)
+        self._safe = count
+
+    def _acknowledge(self) -> None:
+        self._acknowledged = self._safe
+        if not self.closed:
+            self.sink.send(wire.ACKNOWLEDGE, self._queue_id, self.session, self._safe)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.sink.send(wire.REFUSE, self._queue_id, self.session)

@@ -1,0 +1,227 @@
+"""A replica while it leads: sends each change to the followers, and says when one is committed.
+
+A change is committed once this node's store and every member of the in-sync set have it safely.
+It stands between the queue and the persistent store, and looks like the store to the queue.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+import msgspec
+
+from broker.cluster import wire
+from broker.cluster.session import Session
+from broker.cluster.state import QueueState
+from broker.ipc.store_protocol import LANE_BITS, RecordSink, ToStore
+from broker.native.batch import Batch
+from broker.queues.storage import EPOCH_SHIFT
+from broker.scheduling import Future, spawn
+
+if TYPE_CHECKING:
+    from broker.cluster.replica import Replica
+
+SILENCE_MAX_S: Final = 5.0
+HELLO_RETRY_S: Final = 0.2
+# A follower that is not awaited holds nobody up, so only this bounds what waits to be sent to it.
+UNACKNOWLEDGED_SIZE_MAX: Final = 64 << 20
+SENDERS_MAX: Final = 4096
+ENTRIES_IN_AN_EPOCH: Final = 1 << (EPOCH_SHIFT - 1)  # Half of what it has indexes for.
+
+
+class Leader:
+    def __init__(self, replica: "Replica", senders: dict[int, int]) -> None:
+        self._replica = replica
+        self.context = replica.context
+        self.queue_id, self.epoch = replica.state.queue_id, replica.state.epoch
+        self.senders = senders  # For each, how many of its batches the log has.
+        self.sessions: dict[str, Session] = {}
+        self.sequence = 0  # Of the last change. These are the store's own numbers.
+        self.safe_sequence = 0
+        self.stalled = False  # It must wait for a member that it cannot reach.
+        self._deposed = False
+        self._entries = 0
+        self._waiters: deque[tuple[int, Callable[[bool], object]]] = deque()
+        self._absent_since_s: dict[str, float] = {}
+        self._hello_at_s: dict[str, float] = {}
+
+    def start(self) -> None:
+        # Committing this commits whatever earlier leaders left.
+        self.when_safe(
+            self.change(ToStore.BARRIER, 0), lambda safe: self.context.serve(self) if safe else None
+        )
+
+    def depose(self) -> None:
+        self._deposed = True
+        self.context.withdraw(self.queue_id)
+        for node in list(self.sessions):
+            self._close(node)
+        while self._waiters:
+            self._waiters.popleft()[1](False)
+
+    # For the queue
+
+    def change(self, operation: ToStore, subject: int, content: Batch | bytes = b"") -> int:
+        self.sequence = self.context.store.change(operation, subject, content)
+        for session in self.sessions.values():
+            if session.replica_id:
+                session.send(operation, subject % (1 << LANE_BITS), content, self.sequence)
+        if operation == ToStore.APPEND:
+            self._entries += len(content)
+        self._replica.review_later()
+        return self.sequence
+
+    def note_sender(self, sender: int, count: int) -> None:
+        self.senders.pop(sender, None)
+        self.senders[sender] = count
+        if len(self.senders) > SENDERS_MAX:
+            del self.senders[next(iter(self.senders))]
+        for session in self.sessions.values():
+            if session.is_awaited:
+                session.sink.send(wire.SENDER, self.queue_id, sender, count)
+
+    def when_safe(self, sequence: int, callback: Callable[[bool], object]) -> None:
+        """Calls back with False if it is deposed first."""
+        if sequence <= self.safe_sequence or self._deposed:
+            callback(sequence <= self.safe_sequence)
+        else:
+            self._waiters.append((sequence, callback))
+            self.context.store.when_safe(sequence, lambda _: self._commit())
+
+    def sync(self) -> Future[bool]:
+        synced: Future[bool] = Future()
+        self.when_safe(self.change(ToStore.BARRIER, 0), synced.resolve)
+        return synced
+
+    def on_damage(self) -> None:
+        self.context.scheduler.soon(self._replica.distrust)
+
+    # Committing
+
+    def _members(self) -> list[tuple[str, int]]:
+        """Until a proposal's fate is known, either set may be the one that elects the next leader."""
+        state, proposal = self._replica.state, self._replica.proposal
+        members = [*state.in_sync.items(), *(proposal.in_sync.items() if proposal else ())]
+        return [member for member in members if member[0] != self.context.node_id]
+
+    def _session_of(self, node: str, replica_id: int) -> Session | None:
+        session = self.sessions.get(node)
+        return session if session and session.replica_id == replica_id else None
+
+    def _commit(self) -> None:
+        state = self._replica.state
+        if self._deposed or len(state.in_sync) < min(state.floor, state.minimum):
+            return
+        safe = min(self.context.store.safe_sequence, self.sequence)
+        for node, replica_id in self._members():
+            session = self._session_of(node, replica_id)
+            if not session or session.safe_sequence is None:
+                return
+        for session in self.sessions.values():
+            if session.is_awaited:
+                safe = min(safe, session.safe_sequence or 0)
+        self.safe_sequence = max(self.safe_sequence, safe)
+        while self._waiters and self._waiters[0][0] <= self.safe_sequence:
+            self._waiters.popleft()[1](True)
+
+    # Followers
+
+    def on_record(
+        self, node: str, sink: RecordSink, operation: int, number: int, value: int, payload: bytes
+    ) -> None:
+        session = self.sessions.get(node)
+        if not session or session.sink is not sink or session.number != number:
+            return None
+        if operation == wire.ACKNOWLEDGE:
+            was_equal = session.safe_sequence is not None
+            session.on_acknowledge(value)
+            if was_equal:
+                return self._commit()
+        elif operation == wire.INVENTORY:
+            spawn(session.make_equal(value, payload))
+        else:
+            self._close(node)
+        self.review()
+
+    def _close(self, node: str) -> None:
+        session = self.sessions.pop(node)
+        if self.context.wire_to(node, self.queue_id) is session.sink:
+            session.sink.send(wire.GOODBYE, self.queue_id)
+        session.close()
+
+    def review(self) -> None:
+        """Brings sessions and the in-sync set in line with what is wanted and who answers."""
+        if self._deposed:
+            return
+        state = self._replica.state
+        failed = self._tend_sessions(state)
+        if (wanted := self._wanted_state(state, failed)) != state:
+            self._replica.propose(wanted)
+        was_stalled = self.stalled
+        self.stalled = any(node in failed for node, _ in self._members())
+        if was_stalled and not self.stalled:
+            self.context.wake(self.queue_id)
+        self._commit()
+        owing = any(session.owes_since_s is not None for session in self.sessions.values())
+        if (
+            owing
+            or self._waiters
+            or any(self.context.wire_to(node, self.queue_id) for node in self._absent_since_s)
+        ):
+            self._replica.review_later()
+
+    def _tend_sessions(self, state: QueueState) -> set[str]:
+        """Returns the members of the in-sync set that it would be better off without."""
+        now_s, failed = self.context.scheduler.elapsed_s, set[str]()
+        members = dict(self._members())
+        followers = {*members, *(() if state.sync_paused else state.replicas)} - {self.context.node_id}
+        for node in sorted(followers | self.sessions.keys()):
+            sink = self.context.wire_to(node, self.queue_id)
+            if (session := self.sessions.get(node)) and (
+                node not in followers or session.sink is not sink or self._is_hopeless(session, now_s)
+            ):
+                self._absent_since_s.setdefault(node, session.owes_since_s or now_s)
+                self._close(node)
+            if node not in followers:
+                self._absent_since_s.pop(node, None)
+                continue
+            if node not in self.sessions and sink and now_s >= self._hello_at_s.get(node, 0):
+                self._hello_at_s[node] = now_s + HELLO_RETRY_S
+                self.sessions[node] = Session(self, sink)
+            session = self.sessions.get(node)
+            if session and session.safe_sequence is not None:
+                self._absent_since_s.pop(node, None)
+            is_overdue = now_s - self._absent_since_s.get(node, now_s) > SILENCE_MAX_S
+            if not session or session.safe_sequence is None:
+                self._absent_since_s.setdefault(node, now_s)
+            is_another = session and session.replica_id not in (0, members.get(node))
+            if node in members and (not sink or is_overdue or is_another):
+                failed.add(node)
+        return failed
+
+    @staticmethod
+    def _is_hopeless(session: Session, now_s: float) -> bool:
+        if session.owes_since_s is not None and now_s - session.owes_since_s > SILENCE_MAX_S:
+            return True
+        return not session.is_awaited and session.unacknowledged_size > UNACKNOWLEDGED_SIZE_MAX
+
+    def _wanted_state(self, state: QueueState, failed: set[str]) -> QueueState:
+        me, in_sync = self.context.node_id, dict(state.in_sync)
+        for node, session in self.sessions.items():
+            if session.safe_sequence is not None:
+                in_sync[node] = session.replica_id
+                failed = failed - {node}
+        floor = min(state.floor, state.minimum)
+        for node in sorted(in_sync.keys() - {me}, key=lambda node: (node not in failed, node)):
+            is_spare = node not in state.replicas and len(in_sync) > len(state.replicas)
+            if (node in failed or is_spare) and len(in_sync) > floor:
+                del in_sync[node]
+        floor = min(state.minimum, max(floor, len(in_sync.keys() - failed)))
+        if in_sync != state.in_sync or floor != state.floor:
+            return msgspec.structs.replace(state, in_sync=in_sync, floor=floor)
+        heirs = [node for node in state.replicas if node in in_sync and node not in failed]
+        if me not in state.replicas and heirs:
+            return msgspec.structs.replace(state, leader=heirs[0], epoch=state.epoch + 1)
+        if self._entries > ENTRIES_IN_AN_EPOCH:
+            return msgspec.structs.replace(state, epoch=state.epoch + 1)
+        return state

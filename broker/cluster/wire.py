@@ -1,0 +1,19 @@
+"""The records that pass between a queue's leader and a follower. The first argument is the queue's id.
+
+A session is one leader's claim on one follower, on one connection. The follower counts the changes
+of a session, and acknowledges how many its store has made safe.
+"""
+
+from typing import Final
+
+# To a follower
+HELLO: Final = 64  # session, epoch
+APPEND: Final = 65  # lane; entries
+CHANGE: Final = 66  # lane, store operation; its payload
+SENDER: Final = 67  # sender id, how many of its batches the log has
+GOODBYE: Final = 68
+
+# To a leader
+INVENTORY: Final = 80  # session, replica id; the store's ranges of live entries
+ACKNOWLEDGE: Final = 81  # session, changes
+REFUSE: Final = 82  # session

@@ -1,0 +1,198 @@
+"""A worker's part in a cluster: which queues it serves or copies, as the states in etcd say."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+
+from broker.cluster import wire
+from broker.cluster.directory import ClusterDirectory, worker_on_node
+from broker.cluster.leader import Leader
+from broker.cluster.mesh import Mesh
+from broker.cluster.node_link import NodeLink
+from broker.cluster.replica import Replica
+from broker.cluster.state import Peer, QueueState
+from broker.definitions.queue_settings import QueueSettings
+from broker.definitions.records import Queue
+from broker.front.context import FrontContext
+from broker.ipc.control import ControlChannel
+from broker.ipc.store_protocol import RecordSink
+from broker.native.poller import Poller
+from broker.node import cluster_protocol
+from broker.queues.queue import MessageQueue
+from broker.scheduling import Future, spawn
+
+
+class WorkerCluster:
+    """The `ReplicaContext` of this worker's replicas, and its mesh's listener."""
+
+    def __init__(
+        self,
+        call: cluster_protocol.EnterCluster,
+        control: ControlChannel,
+        poller: Poller,
+        front: FrontContext,
+        workers: int,
+        settings_of: Callable[[Queue], QueueSettings],
+    ) -> None:
+        self.node_id, self.scheduler = call.identity.node_id, front.scheduler
+        self.store = front.host.context.persistent
+        self._control, self._host, self._settings_of = control, front.host, settings_of
+        self._catalog, self._worker, self._workers = front.switchboard.catalog, front.worker, workers
+        self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
+        self._directory = front.switchboard.cluster = ClusterDirectory(
+            self.node_id, front.worker, workers, front.switchboard, self._mesh, self.scheduler, front.ids
+        )
+        self._directory.states = {state.queue_id: state for state in call.states}
+        self._replicas: dict[int, Replica] = {}
+        self._proposals: list[QueueState] = []
+        self._is_review_due = False
+        self._is_started = False
+        self._is_distrusted = False
+        self._set_peers(call.peers)
+        control.serve(cluster_protocol.SetPeers, lambda call: self._set_peers(call.peers))
+        control.serve(cluster_protocol.SetStates, lambda call: self._set_states(call.states))
+        control.serve(cluster_protocol.TakeLink, lambda _: self._take_link(*control.fds))
+        control.serve(cluster_protocol.DistrustReplicas, lambda _: self._distrust_replicas())
+        control.serve(cluster_protocol.ReportReplicas, lambda _: self._report_replicas())
+
+    # What the supervisor says
+
+    def is_ours(self, queue: Queue) -> bool:
+        """Whether this worker serves it with no replication."""
+        state = self._directory.states.get(queue.id)
+        here = state is not None and state.leader == self.node_id and not state.epoch
+        return here and worker_on_node(queue, self._workers) == self._worker
+
+    def start(self) -> None:
+        """Once the queues that `is_ours` names are recovered."""
+        self._is_started = True
+        self.place(self._catalog.queues_by_id.values())
+
+    def place(self, queues: Iterable[Queue]) -> None:
+        for queue in queues if self._is_started else ():
+            state = self._directory.states.get(queue.id)
+            if not state or worker_on_node(queue, self._workers) != self._worker:
+                continue
+            replica = self._replicas.get(queue.id)
+            if not state.is_held_by(self.node_id):
+                self.forget_copy(queue.id)
+            elif replica:
+                replica.set_state(state)
+            elif state.is_replicated:
+                replica = self._replicas[queue.id] = Replica(self, state)
+                if self._is_distrusted:
+                    replica.distrust()
+            elif queue.id not in self._host.queues and queue.id not in self._host.delays:
+                self._host.add(queue, self._settings_of(queue))
+        self._is_distrusted &= not self._is_started
+
+    def forget_copy(self, queue_id: int) -> None:
+        self._host.remove(queue_id)
+        if replica := self._replicas.pop(queue_id, None):
+            replica.remove()
+
+    def forget(self, queue_id: int) -> None:
+        self.forget_copy(queue_id)
+        self._directory.forget(queue_id)
+
+    def _set_states(self, states: list[QueueState]) -> None:
+        self._directory.states.update((state.queue_id, state) for state in states)
+        self.place(filter(None, (self._catalog.queues_by_id.get(state.queue_id) for state in states)))
+        for state in states:
+            self._directory.review(state.queue_id)
+
+    def _set_peers(self, peers: list[Peer]) -> None:
+        self._mesh.set_peers(peers)
+        self._directory.note_peers()
+        self.on_links_changed()
+
+    def _take_link(self, fd: int) -> None:
+        if self._is_started:
+            self._mesh.take(fd)
+        else:
+            os.close(fd)  # It dials again.
+
+    def _distrust_replicas(self) -> None:
+        self._is_distrusted = not self._is_started
+        for replica in self._replicas.values():
+            replica.distrust()
+
+    def _report_replicas(self) -> Mapping[int, Mapping[str, int]]:
+        leaders = (replica.leader for replica in self._replicas.values() if replica.leader)
+        return {
+            one.queue_id: {node: session.lacks for node, session in one.sessions.items()} for one in leaders
+        }
+
+    # What the mesh says
+
+    def on_links_changed(self) -> None:
+        if not self._is_review_due:
+            self._is_review_due = True
+            self.scheduler.soon(self._review)
+
+    def _review(self) -> None:
+        self._is_review_due = False
+        for replica in list(self._replicas.values()):
+            replica.review()
+        self._directory.review()
+
+    def on_incoming_closed(self, link: NodeLink) -> None:
+        for replica in self._replicas.values():
+            replica.on_link_closed(link)
+
+    def on_replication(
+        self, link: NodeLink, operation: int, a: int, b: int, c: int, count: int, payload: bytes
+    ) -> None:
+        entries = link.received.take(count) if operation == wire.APPEND else None
+        if not (replica := self._replicas.get(a)):
+            if operation == wire.HELLO:
+                link.send(wire.REFUSE, a, b)
+        elif operation == wire.HELLO:
+            replica.on_hello(link, b, c)
+        elif operation < wire.INVENTORY:
+            replica.on_record(link, operation, b, c, payload, entries)
+        elif replica.leader:
+            replica.leader.on_record(link.node_id, link, operation, b, c, payload)
+
+    # What replicas ask
+
+    def is_live(self, node: str) -> bool:
+        peer = self._mesh.peers.get(node)
+        return peer is not None and peer.live
+
+    def wire_to(self, node: str, queue_id: int) -> RecordSink | None:
+        peer = self._mesh.peers.get(node)
+        found = self._mesh.outgoing.get((node, queue_id % peer.workers)) if peer and peer.workers else None
+        return found[0] if found else None
+
+    def propose(self, state: QueueState) -> None:
+        if not self._proposals:
+            self.scheduler.soon(self._send_proposals)
+        self._proposals.append(state)
+
+    def _send_proposals(self) -> None:
+        proposals, self._proposals = self._proposals, []
+        self._control.call(cluster_protocol.ProposeStates(proposals))
+
+    def make_durable(self, queue_id: int) -> Future[None]:
+        return spawn(self._host.withdraw(queue_id, keep_all=True))
+
+    def serve(self, leader: Leader) -> None:
+        spawn(self._serve(leader))
+
+    async def _serve(self, leader: Leader) -> None:
+        record = self._catalog.queues_by_id[leader.queue_id]
+        queue = MessageQueue(self._host.context, record, self._settings_of(record), leader)
+        queue.removed = True  # Until it is whole.
+        await queue.backlog.recover({})
+        if (replica := self._replicas.get(leader.queue_id)) and replica.leader is leader:
+            queue.removed = False
+            self._host.install(queue)
+            self._host.configure(queue, self._settings_of(record))
+            self._directory.review(leader.queue_id)
+
+    def wake(self, queue_id: int) -> None:
+        if queue := self._host.queues.get(queue_id):
+            queue.wake()
+
+    def withdraw(self, queue_id: int) -> None:
+        spawn(self._host.withdraw(queue_id))

@@ -1,0 +1,36 @@
+"""A sender's session with a queue's leader, which drops the batches that the log already has."""
+
+from broker.native.batch import Batch
+from broker.queues.context import QueueContext
+from broker.queues.delay import DelayQueue
+from broker.queues.links import NOT_HERE, Attach, Receipt
+from broker.queues.queue import MessageQueue
+
+
+class SenderSession:
+    __slots__ = ("_context", "_is_broken", "_is_whole", "_next_number", "_queue", "_request")
+
+    def __init__(self, context: QueueContext, queue: MessageQueue | DelayQueue, request: Attach) -> None:
+        self._context, self._queue, self._request = context, queue, request
+        self._next_number = request.first_number
+        self._is_whole = True  # The log has every message so far.
+        self._is_broken = False
+
+    def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
+        queue, number = self._queue, self._next_number
+        self._next_number += 1
+        if not (replication := queue.storage.replication) or isinstance(queue, DelayQueue):
+            return queue.enqueue(messages, receipt)
+        # The sender will try this batch again, so none that follows it may get in first.
+        self._is_broken |= self._context.persistent.failing or self._context.transient.failing
+        if self._is_broken:
+            messages.drop()
+            return receipt.part_done(False, [NOT_HERE]) if receipt else None
+        if number < replication.senders.get(self._request.sender, 0):
+            messages.drop()
+            return queue.enqueue(messages, receipt)
+        expected = queue.counters.published + len(messages)
+        queue.enqueue(messages, receipt, number < self._request.resent_below)
+        self._is_whole &= queue.counters.published == expected
+        if self._is_whole:
+            replication.note_sender(self._request.sender, number + 1)
