@@ -222,9 +222,11 @@ class Replica:
 
     # Following
 
+    def _is_fenced(self, epoch: int) -> bool:
+        return epoch < max(self.promised, self.state.epoch)
+
     def on_hello(self, sink: RecordSink, session: int, epoch: int) -> None:
-        is_stale = epoch < max(self.promised, self.state.epoch)
-        if is_stale or not self.id or self.context.store.failing:
+        if self._is_fenced(epoch) or not self.id or self.context.store.failing:
             return sink.send(wire.REFUSE, self.state.queue_id, session)
         self._stop()
         follower = self.follower = Follower(self.context, self.state.queue_id, sink, session, epoch)

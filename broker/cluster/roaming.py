@@ -236,7 +236,8 @@ class RoamingLink:
             return self._link.enqueue(self._session, copies, item)
         consumer = None
         if isinstance(item.request, links.Subscribe | links.Get):
-            if not (consumer := self._consumers.get(item.request.consumer_id)):  # Its channel has closed.
+            consumer = self._consumers.get(item.request.consumer_id)
+            if not consumer:  # Its channel has closed.
                 del self._pending[key]
                 return item.answer.resolve(Counts())
         session, answer = (

@@ -235,8 +235,10 @@ class Connection:
         elif kind == poller.LARGE_PUBLISH:
             self.flow.block(None)
             self.on_alarms()  # The alarm may have ended earlier in this turn.
-        elif kind == poller.CLOSED or self.flow.told_blocked:
-            self._on_client_gone()
+        else:
+            self.flow.note_hang_up()
+            if kind == poller.CLOSED or self.flow.told_blocked:
+                self._on_client_gone()
 
     def _unwrap(self, data: bytes) -> None:
         try:

@@ -180,6 +180,8 @@ class Consumers:
 
     async def on_get(self, method: Basic.Get) -> None:
         channel = self._channel
+        if caught_up := channel.connection.flow.caught_up:
+            await channel.wait(caught_up)  # One read of the socket can bring thousands of gets.
         queue = channel.find_queue(method.queue, "read")
         getter = self._getter = Getter(channel, queue, method.no_ack, self._timeout_s(queue, {}))
         counts = await channel.ask(queue, links.Get(queue.id, getter.id, method.no_ack), getter)

@@ -6,12 +6,17 @@ from typing import Final
 
 import trio
 
+from broker.native.batch import trim_allocator
 from broker.native.poller import Poller
 from broker.scheduling import Scheduler
 
 # A busy process waits in its own poll, since a pass through trio costs more than a turn.
 # It visits trio this often, and stays there once a wait of this length has brought nothing.
 VISIT_TRIO_MS: Final = 20
+# Freed memory goes back to the system after some work, once a whole period has been mostly idle.
+TRIM_AFTER_WORK_S: Final = 0.005
+TRIM_PERIOD_S: Final = 1.0
+TRIM_BUSY_SHARE: Final = 0.25
 
 
 class TurnLoop:
@@ -19,6 +24,7 @@ class TurnLoop:
         self.poller = Poller()
         self.scheduler = Scheduler()
         self.stopped = False
+        self._trimmed_at_work_s = 0.0  # Infinite while a trim is planned.
         self._read_clocks()
 
     def _read_clocks(self) -> None:
@@ -27,11 +33,26 @@ class TurnLoop:
 
     async def run(self) -> None:
         while not self.stopped:
-            if self._run_turns() or not self.poller.prepare_to_sleep():
+            busy = self._run_turns()
+            if time.process_time() > self._trimmed_at_work_s + TRIM_AFTER_WORK_S:
+                self._plan_trim()
+            if busy or not self.poller.prepare_to_sleep():
                 await trio.lowlevel.checkpoint()
                 continue
             with trio.move_on_after(max(0.0, self.scheduler.next_deadline_s - time.monotonic())):
                 await trio.lowlevel.wait_readable(self.poller.fileno())
+
+    def _plan_trim(self) -> None:
+        planned_at_work_s, self._trimmed_at_work_s = time.process_time(), math.inf
+
+        def trim() -> None:
+            if time.process_time() - planned_at_work_s > TRIM_PERIOD_S * TRIM_BUSY_SHARE:
+                return self._plan_trim()
+            trim_allocator()
+            self._trimmed_at_work_s = time.process_time()
+            return None
+
+        self.scheduler.later(TRIM_PERIOD_S, trim)
 
     def _run_turns(self) -> bool:
         """Returns whether it is still busy."""

@@ -93,8 +93,7 @@ class Lane:
         deadline_ms = (
             front.first_deadline(ttl_ms) if front.count_within(1, ALL) else self.unloaded_deadline_ms
         )
-        self._storage.spill(self.returned)
-        self.returned.strip()
+        self._storage.page_out(self.returned)
         leaving = Batch()
         for batch in self._undelivered():
             batch.merge_into(leaving)

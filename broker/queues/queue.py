@@ -381,8 +381,7 @@ class MessageQueue:
             return
         self.backlog.page_out()
         for holder in self.holders.values():
-            self.storage.spill(holder.held)
-            holder.held.strip()
+            self.storage.page_out(holder.held)
 
     def stop(self, on_consumer_gone: Callable[[Consumer], None], notice: Notice) -> Batch:
         """Serves no more. Returns what it had in memory."""

@@ -58,7 +58,7 @@ def by_lane(entries: Batch) -> Iterator[tuple[int, Batch]]:
 class QueueStorage:
     __slots__ = (
         *("in_use", "single_lane", "replication", "epoch", "commits_first"),
-        *("_context", "_queue", "_durable", "_kept_flags", "_last_appends"),
+        *("_context", "_queue", "_durable", "_kept_flags", "_last_appends", "_page_outs"),
     )
 
     def __init__(self, context: QueueContext, queue: Queue, replication: Replication | None = None) -> None:
@@ -72,6 +72,7 @@ class QueueStorage:
         # A message must have these to outlive a restart. None: nothing does.
         self._kept_flags = 0 if self.commits_first else PERSISTENT if queue.stored else None
         self._last_appends: dict[Writer, int] = {}  # Sequence numbers.
+        self._page_outs = 0
         self.in_use: tuple[StoreClient, ...] = ()
         self.single_lane = True
 
@@ -107,6 +108,13 @@ class QueueStorage:
         entries.copy_unstored(copies, 0, IN_TRANSIENT)
         for lane, part in by_lane(copies):
             self._append(self._context.transient, lane, part)
+
+    def page_out(self, entries: Batch) -> None:
+        """Lets go of the bodies of entries that were delivered."""
+        before = self._context.transient.sequence
+        self.spill(entries)
+        self._page_outs += self._context.transient.sequence != before
+        entries.strip()
 
     def _append(self, store: StoreClient, lane: int, entries: Batch) -> None:
         self._use(store)
@@ -175,7 +183,10 @@ class QueueStorage:
         front = entries.entry()
         store = self.store_with(front.flags)
         end = entries.entry(len(entries) - 1).log_index + 1
+        page_outs = self._page_outs
         loaded, next_index = await self.read(store, front.log_index, end)
+        if page_outs != self._page_outs:
+            next_index = front.log_index + 1  # What was written after the read would pass for lost.
         self.report_lost(entries.fill(loaded, store.flag, front.log_index, next_index))
 
     async def scan(self, summary: LogSummary, visit: Callable[[Batch], None]) -> None:

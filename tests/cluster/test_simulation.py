@@ -1,0 +1,109 @@
+import os
+import random
+import secrets
+
+import pytest
+from msgspec.structs import replace
+
+from broker.cluster import replica
+from broker.cluster.follower import Follower
+from broker.cluster.leader import Leader
+from broker.cluster.ranges import subtract
+from broker.cluster.replica import Replica
+from broker.cluster.session import Session
+from broker.ipc.store_protocol import ToStore
+from broker.node import worker_cluster
+from tests.cluster.simulation.network import Mesh
+from tests.cluster.simulation.world import World
+
+STEPS = 500
+SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 40))
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    monkeypatch.setattr(worker_cluster, "Mesh", Mesh)
+
+    def run(seed):
+        chance = random.Random(seed)
+        monkeypatch.setattr(secrets, "randbits", chance.getrandbits)
+        world = World(chance)
+        try:
+            world.run(STEPS)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        return world
+
+    return run
+
+
+def test_nothing_confirmed_is_lost_whatever_fails(simulate):
+    confirmed = epochs = 0
+    for seed in range(SEEDS):
+        world = simulate(seed)
+        confirmed, epochs = confirmed + len(world.confirmed), epochs + world.state.epoch
+    assert confirmed > 20 * SEEDS
+    assert epochs > 3 * SEEDS
+
+
+def _confirm_alone(leader):
+    leader.safe_sequence = min(leader.context.store.safe_sequence, leader.sequence)
+    while leader._waiters and leader._waiters[0][0] <= leader.safe_sequence:
+        leader._waiters.popleft()[1](True)
+
+
+async def _wipe_on_rejoining(follower, replica_id, introduce=Follower.introduce):
+    follower._context.store.change(ToStore.DELETE, follower._queue_id)
+    await introduce(follower, replica_id)
+
+
+def _members_of(which):
+    def members(leader):
+        state = getattr(leader._replica, which) or leader._replica.state
+        return [member for member in state.in_sync.items() if member[0] != leader.context.node_id]
+
+    return members
+
+
+def _stand_though_out_of_sync(one, review=Replica.review):
+    state, me = one.state, one.context.node_id
+    if one.id and state.in_sync and me not in state.in_sync and not one.context.is_live(state.leader):
+        one.propose(replace(state, leader=me, epoch=state.epoch + 1, in_sync={**state.in_sync, me: one.id}))
+    review(one)
+
+
+async def _send_nothing(session, lane, lacked):
+    pass
+
+
+BROKEN_RULES = {
+    "confirm once all in sync have it": (Leader, "_commit", _confirm_alone),
+    "only the in-sync lead": (Replica, "review", _stand_though_out_of_sync),
+    "a wiped replica is another": (replica, "_new_replica_id", lambda: 1),
+    "refuse lower epochs": (Replica, "_is_fenced", lambda *_: False),
+    "never wipe on rejoining": (Follower, "introduce", _wipe_on_rejoining),
+    "wait for a member until it is out": (Leader, "_members", _members_of("proposal")),
+    "a newcomer has everything first": (Session, "_send_ranges", _send_nothing),
+    "a proposal may still apply": (Leader, "_members", _members_of("state")),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_the_simulation_notices_a_broken_rule(simulate, monkeypatch, rule):
+    monkeypatch.setattr(*BROKEN_RULES[rule])
+    with pytest.raises(AssertionError, match="lacks a message"):
+        for seed in range(400):
+            simulate(seed)
+
+
+def test_subtracting_ranges_is_subtracting_sets():
+    chance = random.Random(1)
+
+    def indexes(ranges):
+        return {index for first, end in ranges for index in range(first, end)}
+
+    for _ in range(500):
+        edges = [sorted(chance.sample(range(30), 2 * chance.randint(0, 6))) for _ in range(2)]
+        ours, theirs = (list(zip(one[::2], one[1::2], strict=True)) for one in edges)
+        assert indexes(subtract(ours, theirs)) == indexes(ours) - indexes(theirs)
