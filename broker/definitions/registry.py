@@ -1,5 +1,6 @@
 """The only writer of definitions. It runs in the supervisor."""
 
+import abc
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -23,7 +24,7 @@ T = TypeVar("T")
 Watcher = Callable[[list[Change]], Awaitable[None]]
 
 
-class _Proposal:
+class Proposal:
     def __init__(self, rule: Callable[[Edit], Any]) -> None:
         self.rule = rule
         self.result: Any = None
@@ -37,46 +38,43 @@ class _Proposal:
             self.outcome.resolve(self.result)
 
 
-class Registry:
-    def __init__(self, storage: DefinitionStorage, workers: int) -> None:
-        self._storage = storage
-        self._placement = Placement(workers)
-        self._revision, records = storage.snapshot()
+class BaseRegistry(abc.ABC):
+    """What a single node's registry and a cluster member's have in common."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         self.catalog = Catalog()
-        loading = Edit(self.catalog, self._placement)
-        for record in records:
-            loading.put(record)
         self.watchers: list[Watcher] = []
         # Held from a group's first change until the watchers have it: a snapshot needs it.
         self.settled = trio.Lock()
-        self._propose, self._proposals = trio.open_memory_channel[_Proposal](math.inf)
+        self._propose, self._proposals = trio.open_memory_channel[Proposal](math.inf)
 
     @property
+    @abc.abstractmethod
     def is_blank(self) -> bool:
-        return self._revision == 0
+        """Nothing was ever stored."""
+
+    @abc.abstractmethod
+    async def run(self) -> None: ...
 
     def propose(self, rule: Callable[[Edit], T]) -> Future[T]:
         """Rules run in the order proposed. One that raises changes nothing. The result comes once
-        the changes are stored and in force everywhere."""
-        proposal = _Proposal(rule)
+        the changes are stored and in force everywhere. In a cluster a rule is run again if another
+        node's change came first, so it must act on nothing but its Edit."""
+        proposal = Proposal(rule)
         self._propose.send_nowait(proposal)
         return proposal.outcome
 
     async def change(self, rule: Callable[[Edit], T]) -> T:
         return await wait_for(self.propose(rule))
 
-    async def run(self) -> None:
-        """A group is whatever was proposed during the last commit."""
-        async for first in self._proposals:
-            async with self.settled:
-                waiting = self._proposals.statistics().current_buffer_used
-                group = [first, *(self._proposals.receive_nowait() for _ in range(waiting))]
-                await self._commit(group)
-            for proposal in group:
-                proposal.finish()
+    def _waiting(self) -> list[Proposal]:
+        count = self._proposals.statistics().current_buffer_used
+        return [self._proposals.receive_nowait() for _ in range(count)]
 
-    def _try(self, proposal: _Proposal) -> Edit:
+    def _try(self, proposal: Proposal) -> Edit:
         edit = Edit(self.catalog, self._placement)
+        proposal.error = None
         try:
             proposal.result = proposal.rule(edit)
             _require_encodable(edit.changes)
@@ -85,7 +83,30 @@ class Registry:
             proposal.error = error
         return edit
 
-    async def _commit(self, group: list[_Proposal]) -> None:
+
+class Registry(BaseRegistry):
+    def __init__(self, storage: DefinitionStorage, workers: int) -> None:
+        super().__init__(Placement(workers))
+        self._storage = storage
+        self._revision, records = storage.snapshot()
+        loading = Edit(self.catalog, self._placement)
+        for record in records:
+            loading.put(record)
+
+    @property
+    def is_blank(self) -> bool:
+        return self._revision == 0
+
+    async def run(self) -> None:
+        """A group is whatever was proposed during the last commit."""
+        async for first in self._proposals:
+            async with self.settled:
+                group = [first, *self._waiting()]
+                await self._commit(group)
+            for proposal in group:
+                proposal.finish()
+
+    async def _commit(self, group: list[Proposal]) -> None:
         edits = [self._try(proposal) for proposal in group]
         changes = [change for edit in edits for change in edit.changes]
         if stored := [change for change in changes if change.record.stored]:
@@ -100,7 +121,7 @@ class Registry:
                 await watcher(changes)
         return None
 
-    async def _after_failure(self, group: list[_Proposal], edits: list[Edit], error: StorageError) -> None:
+    async def _after_failure(self, group: list[Proposal], edits: list[Edit], error: StorageError) -> None:
         for edit in reversed(edits):
             edit.roll_back()
         if len(group) == 1:
@@ -109,7 +130,6 @@ class Registry:
             return
         # Those that need no disk, such as exclusive queues, must not fail with the rest.
         for proposal in group:
-            proposal.error = None
             await self._commit([proposal])
 
 

@@ -6,7 +6,7 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 import trio
 
@@ -15,7 +15,7 @@ from broker.config.settings import Settings
 from broker.definitions import accounts, topology
 from broker.definitions.edit import Edit
 from broker.definitions.records import Change, Queue
-from broker.definitions.registry import Registry
+from broker.definitions.registry import BaseRegistry, Registry
 from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
 from broker.ipc.control import PeerGone, Request
@@ -24,14 +24,22 @@ from broker.node import listeners, machine, protocol
 from broker.node.alarms import Alarms
 from broker.node.children import Child
 from broker.node.data_directory import DataDirectory
+from broker.node.errors import StartError
 from broker.node.loads import create_load_table
 from broker.node.processes import Launcher
 from broker.scheduling import Future
+
+if TYPE_CHECKING:
+    from broker.cluster.seat import Seat
+    from broker.node.member import Member
 
 log = logging.getLogger("leveret.node")
 R = TypeVar("R")
 
 STOP_STEP_S: Final = 20.0  # A step of a clean stop that takes longer is given up. That loses nothing.
+DRAINED: Final = "Node was put into maintenance mode"
+OTHERS_USAGE_S: Final = 2.0  # A node that takes longer to count its connections is left out.
+STRAGGLERS_S: Final = 0.1  # For sockets that were accepted, but that no worker has taken yet.
 
 
 def child_count(settings: Settings) -> int:
@@ -50,8 +58,14 @@ async def gather(answers: Iterable[Future[R]]) -> list[R]:
 
 class Application:
     def __init__(
-        self, settings: Settings, environment: Environment, directory: DataDirectory, launcher: Launcher
+        self,
+        settings: Settings,
+        environment: Environment,
+        directory: DataDirectory,
+        launcher: Launcher,
+        seat: "Seat | None" = None,
     ) -> None:
+        """`seat` is given when the node is a member of a cluster."""
         self.settings, self.environment, self.directory = settings, environment, directory
         self._launcher = launcher
         count = machine.worker_count(settings)
@@ -68,10 +82,18 @@ class Application:
             settings,
             directory.path,
             self.pids,
-            lambda alarms: self.tell(self.workers, protocol.SetAlarms(alarms)),
+            self._on_own_alarms,
             lambda excess: self.tell(self.workers, protocol.PageOut(excess)),
         )
-        self.registry: Registry
+        self.member: Member | None = None
+        if seat:
+            from broker.node import member  # A single node has no use for all that this imports.
+
+            self.member = member.Member(self, seat)
+        self.registry: BaseRegistry
+        self.suspensions: set[str] = set()  # The reasons why clients are kept out.
+        self._suspending = trio.Lock()
+        self._alarms_told: tuple[str, ...] = ()
         self.nursery: trio.Nursery
         self._scopes: dict[Child, trio.CancelScope] = {}
         self._stop_asked = trio.Event()
@@ -87,8 +109,30 @@ class Application:
     def tell(self, children: Iterable[Child], request: Request[R]) -> list[Future[R]]:
         return [child.control.channel.call(request) for child in children if child.control]
 
+    async def ask(self, children: Iterable[Child], request: Request[R]) -> list[R]:
+        return await gather(self.tell(children, request))
+
     async def ask_workers(self, request: Request[R]) -> list[R]:
-        return await gather(self.tell(self.workers, request))
+        """Those of this node."""
+        return await self.ask(self.workers, request)
+
+    # Alarms
+
+    @property
+    def alarms_in_force(self) -> tuple[str, ...]:
+        """An alarm on any node blocks publishers on all."""
+        others = self.member.others_alarms().values() if self.member else ()
+        return tuple(sorted({*self.alarms.active, *(name for names in others for name in names)}))
+
+    def spread_alarms(self) -> None:
+        if (alarms := self.alarms_in_force) != self._alarms_told:
+            self._alarms_told = alarms
+            self.tell(self.workers, protocol.SetAlarms(alarms))
+
+    def _on_own_alarms(self, alarms: tuple[str, ...]) -> None:
+        if self.member:
+            self.member.liveness.amend(alarms=alarms)
+        self.spread_alarms()
 
     # Starting and stopping
 
@@ -107,14 +151,14 @@ class Application:
         self._stop_asked.set()
 
     def _acquire(self, resources: contextlib.ExitStack) -> None:
-        settings = self.settings
-        for name, configured in (("amqp", settings.tcp_listeners), ("amqp/ssl", settings.ssl_listeners)):
-            for one in configured:
-                self.listeners.append(listeners.bind(name, one.host, one.port, settings.tcp_listen_options))
-                resources.enter_context(self.listeners[-1].socket)
-        storage = SqliteStorage(self.directory.definitions)
-        resources.callback(storage.close)
-        self.registry = Registry(storage, len(self.workers))
+        resources.callback(self._close_amqp_ports)
+        self._bind_amqp_ports()
+        if self.member:
+            self.registry = self.member.registry
+        else:
+            storage = SqliteStorage(self.directory.definitions)
+            resources.callback(storage.close)
+            self.registry = Registry(storage, len(self.workers))
         self.registry.watchers.append(self._spread)
         self._load_table = create_load_table(len(self.workers))
         resources.callback(os.close, self._load_table)
@@ -124,21 +168,33 @@ class Application:
 
     async def _start(self) -> None:
         self.nursery.start_soon(self.registry.run)
-        if self.registry.is_blank and not self.settings.load_definitions:
-            await self.registry.change(lambda edit: accounts.add_defaults(edit, self.settings))
+        if self.member:
+            await self.member.prepare()
+            await self.member.change_persistently(self._add_defaults)
+            await self.member.change_persistently(self.member.delete_leftovers)
+        elif self.registry.is_blank:
+            await self.registry.change(self._add_defaults)
         self.directory.empty_transient_store()
-        self._delivered_marks = self.directory.take_delivered_marks()
+        self._delivered_marks = self.directory.read_delivered_marks()
         self.alarms.check()
         for child in self.children:
             self.start_child(child)
         for child in (*self.stores, *self.workers):
             await child.ready.wait()
-        for listener in self.listeners:
-            listener.listen(self.settings.tcp_listen_options.backlog)
+        self.directory.forget_delivered_marks()
+        if self.member:
+            await self.member.go_live()
+        self._listen()
         self._listening.set()
         for child in self.children:
             await child.ready.wait()
         self.nursery.start_soon(self.alarms.run)
+        if self.member:
+            self.nursery.start_soon(self.member.watch_for_partitions)
+
+    def _add_defaults(self, edit: Edit) -> None:
+        if self.registry.is_blank and not self.settings.load_definitions:
+            accounts.add_defaults(edit, self.settings)
 
     def start_child(self, child: Child) -> None:
         async def keep_running(scope: trio.CancelScope) -> None:
@@ -149,14 +205,19 @@ class Application:
         self.nursery.start_soon(keep_running, self._scopes[child], name=child.name)
 
     def stop_child(self, child: Child) -> None:
-        self._scopes.pop(child).cancel()
+        if scope := self._scopes.pop(child, None):
+            scope.cancel()
 
     def _boot(self, child: Child) -> protocol.Boot:
+        serial = child.serial
+        if self.member and child.role == protocol.WORKER:
+            serial = self.member.serial_for(child.number)
         return protocol.Boot(
-            self.settings, self.environment, child.role, child.number, child.serial, len(self.workers)
+            self.settings, self.environment, child.role, child.number, serial, len(self.workers)
         )
 
     async def _stop_in_order(self) -> None:
+        await self._suspending.acquire()  # For good: nothing opens the ports again.
         for child in self.children:
             if child not in (*self.stores, *self.workers):
                 self.stop_child(child)
@@ -167,6 +228,9 @@ class Application:
             await self.ask_workers(
                 protocol.StopServing("broker forced connection closure with reason 'shutdown'")
             )
+        if self.member:
+            await self.member.retire()
+        with trio.move_on_after(STOP_STEP_S):
             for of_worker in await self.ask_workers(protocol.Finish()):
                 marks.update(of_worker)
         for worker in self.workers:
@@ -177,12 +241,63 @@ class Application:
             self.directory.save_delivered_marks(marks)
         except OSError as error:
             log.warning("every stored message will come back flagged redelivered: %s", error)
+        if self.member:
+            await self.member.leave_in_sync_sets()
+
+    # Letting clients in, and keeping them out
+
+    def _amqp_listeners(self) -> list[listeners.Listening]:
+        return [one for one in self.listeners if one.protocol.startswith("amqp")]
+
+    def _bind_amqp_ports(self) -> None:
+        settings = self.settings
+        for name, configured in (("amqp", settings.tcp_listeners), ("amqp/ssl", settings.ssl_listeners)):
+            for one in configured:
+                self.listeners.append(listeners.bind(name, one.host, one.port, settings.tcp_listen_options))
+
+    def _listen(self) -> None:
+        for listener in self._amqp_listeners():
+            listener.listen(self.settings.tcp_listen_options.backlog)
+
+    def _close_amqp_ports(self) -> None:
+        for listener in self._amqp_listeners():
+            self.listeners.remove(listener)
+            listener.socket.close()
+
+    async def suspend(self, reason: str) -> None:
+        """Closes the AMQP ports and every connection, until each reason has been given to `resume`."""
+        async with self._suspending:
+            if reason in self.suspensions:
+                return
+            log.warning("Clients are kept out: %s", reason)
+            self.suspensions.add(reason)
+            with trio.CancelScope(shield=True), trio.move_on_after(STOP_STEP_S):
+                for acceptor in self.acceptors:
+                    self.stop_child(acceptor)
+                self._close_amqp_ports()
+                await trio.sleep(STRAGGLERS_S)
+                await self.ask_workers(protocol.CloseConnections(reason))
+
+    async def resume(self, reason: str) -> None:
+        """Raises StartError if a port has been taken meanwhile."""
+        async with self._suspending:
+            if self.suspensions == {reason}:
+                try:
+                    self._bind_amqp_ports()
+                    self._listen()
+                except StartError:
+                    self._close_amqp_ports()
+                    raise
+                for acceptor in self.acceptors:
+                    self.start_child(acceptor)
+                log.warning("Clients are let in again")
+            self.suspensions.discard(reason)
 
     # Setting children up
 
     async def _set_up_acceptor(self, child: Child) -> None:
         await self._listening.wait()
-        amqp = [one for one in self.listeners if one.protocol.startswith("amqp")]
+        amqp = self._amqp_listeners()
         sockets = [sending for sending, _ in self._inboxes] + [one.socket for one in amqp]
         call = protocol.Accept([one.protocol == "amqp/ssl" for one in amqp])
         await child.starting_control.ask(call, [self._load_table, *(one.fileno() for one in sockets)])
@@ -193,20 +308,29 @@ class Application:
         if child.role == protocol.PERSISTENT_STORE:
             directory = self.directory.persistent_store
             async with self.registry.settled:
-                live_queues = set(self.registry.catalog.queues_by_id)
+                live_queues = (
+                    self.member.stored_ids() if self.member else set(self.registry.catalog.queues_by_id)
+                )
         await child.starting_control.ask(protocol.OpenStore(str(directory), live_queues))
+        if self.member and child.role == protocol.PERSISTENT_STORE:
+            await self.member.check_store(child.starting_control)
         child.control = child.starting_control
         for worker in self.workers:
             self._link(child, worker)
 
     async def _set_up_worker(self, child: Child) -> None:
         control = child.starting_control
-        control.channel.serve(protocol.Amend, lambda call: self.registry.propose(call.amendment))
+        amend = self.member.amend if self.member else self.registry.propose
+        control.channel.serve(protocol.Amend, lambda call: amend(call.amendment))
         control.serve(protocol.CountUsage, self._count_usage)
+        if self.member:
+            await self.stores[0].ready.wait()  # It may have found damage, which the worker must know first.
         async with self.registry.settled:
+            if self.member:
+                self.member.introduce(child)
             marks = {} if child.restarts else self._delivered_marks
             call = protocol.Load(
-                list(self.registry.catalog.records()), marks, self.alarms.active, child.restarts > 0
+                list(self.registry.catalog.records()), marks, self.alarms_in_force, child.restarts > 0
             )
             inboxes = [self._inboxes[child.number][1], *(sending for sending, _ in self._inboxes)]
             loaded = control.channel.call(call, [self._load_table, *(one.fileno() for one in inboxes)])
@@ -215,7 +339,7 @@ class Application:
             if other is not child:
                 self._link(child, other)
         if child.restarts:
-            self.registry.propose(lambda edit: self._delete_orphans(edit, child.number))
+            self._delete_orphans(child.number)
         await wait_for(loaded)
 
     def _link(self, one: Child, other: Child) -> None:
@@ -228,18 +352,30 @@ class Application:
         for fd in fds:
             os.close(fd)
 
-    def _delete_orphans(self, edit: Edit, worker: int) -> None:
+    def _delete_orphans(self, worker: int) -> None:
         """The exclusive queues of connections that died with their worker."""
-        exclusive = [queue for queues in edit.catalog.exclusive_queues.values() for queue in queues]
-        for queue in exclusive:
-            if queue.owner == worker:
-                topology.delete_queue(edit, queue.id)
+        orphans: list[int] | None = None
+
+        def rule(edit: Edit) -> None:
+            nonlocal orphans
+            if orphans is None:  # When it is run again, the new worker may have queues of its own.
+                exclusive = [queue for queues in edit.catalog.exclusive_queues.values() for queue in queues]
+                orphans = [queue.id for queue in exclusive if queue.owner == worker and self.leads(queue)]
+            for queue_id in orphans:
+                topology.delete_queue(edit, queue_id)
+
+        (self.member.change_in_the_end if self.member else self.registry.propose)(rule)
+
+    def leads(self, queue: Queue) -> bool:
+        state = self.member and self.member.registry.state_of(queue.id)
+        return not state or not self.member or state.leader == self.member.node_id
 
     # Serving workers
 
     async def _spread(self, changes: list[Change]) -> None:
         new_queues: defaultdict[int | None, list[Queue]] = defaultdict(list)
-        for change in changes:
+        # A member's workers host a queue by its state, which has gone ahead.
+        for change in () if self.member else changes:
             if isinstance(change.record, Queue) and not change.removed:
                 new_queues[change.record.owner].append(change.record)
         hosting = [
@@ -249,5 +385,13 @@ class Application:
         await gather(answer for answers in hosting for answer in answers)
         await self.ask_workers(protocol.Apply(changes))
 
+    async def count_own_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
+        return _sums(await self.ask_workers(call))
+
     async def _count_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
-        return tuple(map(sum, zip(*await self.ask_workers(call), strict=True)))
+        others = await self.member.links.ask_others(call, OTHERS_USAGE_S) if self.member else {}
+        return _sums([await self.count_own_usage(call), *others.values()])
+
+
+def _sums(usages: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(map(sum, zip((0, 0, 0), *usages, strict=True)))

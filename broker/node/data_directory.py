@@ -11,6 +11,7 @@ from typing import Final
 import msgspec
 import psutil
 
+from broker.cluster import membership
 from broker.node.errors import StartError
 
 LOCK_WAIT_S: Final = 10.0
@@ -68,7 +69,8 @@ class DataDirectory:
     def _require_definitions(self) -> None:
         """A start without them would drop every message, as belonging to no queue."""
         has_definitions = self.definitions.exists() and self.definitions.stat().st_size
-        if not has_definitions and self.persistent_store.exists():
+        is_member = (self.path / membership.FILE_NAME).exists()  # Its definitions are in etcd.
+        if not (has_definitions or is_member) and self.persistent_store.exists():
             raise StartError(
                 f"{self.definitions} is missing or empty, and names the queues of the stored messages; "
                 f"restore it, or remove {self.persistent_store} to start with none"
@@ -113,11 +115,6 @@ class DataDirectory:
                 _sync(self.path)
         except OSError as error:
             raise StartError(f"cannot remove {self._marks}: {error.strerror}") from error
-
-    def take_delivered_marks(self) -> dict[int, int]:
-        marks = self.read_delivered_marks()
-        self.forget_delivered_marks()
-        return marks
 
 
 def _marks_head(data: bytes) -> bytes:

@@ -1,0 +1,114 @@
+"""Changes to etcd's definitions that membership commands make, with no application running."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import trio
+
+from broker.cluster import keys, layout, replicas
+from broker.cluster.etcd import requests
+from broker.cluster.etcd.client import Etcd
+from broker.cluster.shared_catalog import Made, SharedCatalog
+from broker.cluster.state_writer import swap
+from broker.definitions import topology
+from broker.definitions.catalog import Catalog
+from broker.definitions.edit import Edit, Placement
+from broker.definitions.records import DELAY, Change, Queue, Record
+from broker.definitions.storage import SqliteStorage
+
+
+class _Unplaced(Placement):
+    def place(self, queue: Queue) -> Queue:
+        return queue
+
+    def count(self, queue: Queue, change: int) -> None:
+        pass
+
+
+def _read_sqlite(path: Path) -> list[Record]:
+    with contextlib.closing(SqliteStorage(path)) as storage:
+        return storage.snapshot().records
+
+
+def _step(change: Change, holder: str) -> layout.Step:
+    queue = change.record
+    state = replicas.lone_state(queue, holder) if isinstance(queue, Queue) and not change.removed else None
+    return layout.step_for(change, state)
+
+
+async def _write(etcd: Etcd, head: int, steps: Iterable[layout.Step]) -> bool:
+    """False if another node changed a definition meanwhile."""
+    for transaction in layout.transactions(steps):
+        outcome = await etcd.transact([requests.unchanged(layout.HEAD, head)], transaction.operations())
+        if not outcome.succeeded:
+            return False
+        head = outcome.revision
+    return True
+
+
+async def import_definitions(etcd: Etcd, sqlite_path: Path, node_id: str) -> None:
+    """For a cluster in which no application has run yet. It may be repeated.
+
+    Queues keep their ids, and so their messages. Raises EtcdError, StorageError or PreconditionFailed.
+    """
+    records = await trio.to_thread.run_sync(_read_sqlite, sqlite_path) if sqlite_path.exists() else []
+    steps = [_step(Change(record), node_id) for record in records]
+    while True:
+        head = await etcd.get(layout.HEAD)
+        if await _write(etcd, head.revision if head else 0, steps):
+            return
+
+
+async def forget_node(etcd: Etcd, node_id: str) -> list[str]:
+    """Takes a node that is no longer a member out of every queue's state, and says what was lost.
+
+    It may be repeated. Raises EtcdError.
+    """
+    lost: dict[int, str] = {}
+    while True:
+        entries = (await etcd.range(keys.ROOT)).entries
+        states = [layout.decode_state(entry) for entry in entries if entry.key.startswith(keys.STATES)]
+        if not (held := [state for state in states if state.is_held_by(node_id)]):
+            await etcd.transact([], [requests.delete(layout.STOPPED + node_id)])
+            return sorted(lost.values())
+        catalog = _catalog(
+            layout.decode_record(one.value) for one in entries if one.key.startswith(keys.DEFINITIONS)
+        )
+        remaining = {state.queue_id: replicas.without(state, node_id) for state in held}
+        led = {state.queue_id for state in held if state.leader == node_id}
+        for state in await swap(etcd, list(filter(None, remaining.values()))):
+            if state.queue_id in catalog.queues_by_id and state.queue_id in led and not state.in_sync:
+                lost[state.queue_id] = (
+                    f"{catalog.queues_by_id[state.queue_id]} goes on from a replica that was not in sync, "
+                    "and may lack messages"
+                )
+        members = [keys.decode_node(entry.value) for entry in entries if entry.key.startswith(keys.NODES)]
+        heir = min((one.node_id for one in members if not one.witness and one.node_id != node_id), default="")
+        doomed = [queue_id for queue_id, state in remaining.items() if not state]
+        head = next((entry.revision for entry in entries if entry.key == layout.HEAD), 0)
+        await _write(etcd, head, _delete_queues(catalog, doomed, heir, lost))
+
+
+def _catalog(records: Iterable[Record]) -> Catalog:
+    catalog = Catalog()
+    SharedCatalog(catalog, "").take_stored(map(Change, sorted(records, key=layout.rank)), Made())
+    return catalog
+
+
+def _delete_queues(catalog: Catalog, ids: list[int], heir: str, lost: dict[int, str]) -> list[layout.Step]:
+    edit = Edit(catalog, _Unplaced(0))
+    for queue in filter(None, map(catalog.queues_by_id.get, ids)):
+        if queue.type == DELAY:
+            lost[queue.id] = (
+                f"the delayed messages of exchange '{queue.name}' in vhost '{queue.vhost}' are gone"
+            )
+            if heir:
+                edit.put(Queue(queue.vhost, queue.name, type=DELAY, durable=queue.durable))
+        else:
+            if queue.stored:
+                lost[queue.id] = f"{queue} is deleted, with its messages"
+            topology.delete_queue(edit, queue.id)
+    steps = [_step(change, heir) for change in layout.unbinding_first(edit.changes)]
+    removed = {change.record.id for change in edit.changes if isinstance(change.record, Queue)}
+    return steps + [layout.Step({layout.state_key(one): None}) for one in ids if one not in removed]

@@ -1,0 +1,65 @@
+"""Which queues have stopped and why, and how many voters still vote."""
+
+import contextlib
+import ssl
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import trio
+
+from broker.cluster import keys, layout, replicas
+from broker.cluster.etcd.client import Etcd
+from broker.cluster.etcd.errors import EtcdError
+from broker.cluster.keys import NodeRecord
+from broker.cluster.layout import Live
+from broker.cluster.view import PROBE_TIMEOUT_S
+from broker.definitions.records import Queue
+
+
+class Health(NamedTuple):
+    live: dict[str, Live]  # By node id.
+    stalled: list[dict[str, str]]  # vhost, name, reason
+
+
+async def read_health(etcd: Etcd) -> Health:
+    """It needs no running application. Raises EtcdError."""
+    names = {
+        node.node_id: node.name
+        for node in (keys.decode_node(entry.value) for entry in (await etcd.range(keys.NODES)).entries)
+    }
+    live = {
+        entry.key.removeprefix(keys.LIVE): layout.decode_live(entry.value)
+        for entry in (await etcd.range(keys.LIVE)).entries
+    }
+    reasons = {
+        state.queue_id: reason
+        for state in map(layout.decode_state, (await etcd.range(keys.STATES)).entries)
+        if (reason := replicas.why_stalled(state, live, lambda node: names.get(node, node)))
+    }
+    entries = (await etcd.range(keys.DEFINITIONS + "queue/")).entries if reasons else []
+    stalled = [
+        {"vhost": queue.vhost, "name": queue.name, "reason": reasons[queue.id]}
+        for queue in (layout.decode_record(entry.value) for entry in entries)
+        if isinstance(queue, Queue) and queue.id in reasons
+    ]
+    return Health(live, sorted(stalled, key=lambda row: (row["vhost"], row["name"])))
+
+
+async def count_voting(voters: Iterable[NodeRecord], tls: ssl.SSLContext) -> int:
+    """A node votes also while its application is stopped, so its lease does not tell."""
+    voting = []
+
+    async def probe(url: str) -> None:
+        etcd = Etcd([url], tls)
+        try:
+            with contextlib.suppress(EtcdError):
+                await etcd.get(keys.CLUSTER)
+                voting.append(url)
+        finally:
+            etcd.disconnect()
+
+    with trio.move_on_after(PROBE_TIMEOUT_S):
+        async with trio.open_nursery() as nursery:
+            for voter in voters:
+                nursery.start_soon(probe, voter.client_url)
+    return len(voting)

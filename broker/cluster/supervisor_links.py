@@ -1,0 +1,264 @@
+"""The links from this supervisor to the other members', and what keeps their catalogs in step."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final, TypeVar
+
+import trio
+
+from broker.amqp.errors import AmqpError
+from broker.cluster.calls import Caller, dial
+from broker.cluster.errors import ClusterError
+from broker.cluster.keys import NodeRecord
+from broker.cluster.registry import ClusterRegistry
+from broker.cluster.signals import Signal
+from broker.cluster.view import View
+from broker.definitions.records import Change
+from broker.ipc.control import PeerGone, Request
+
+if TYPE_CHECKING:
+    from broker.cluster.seat import Seat
+
+log = logging.getLogger("leveret.cluster")
+R = TypeVar("R")
+
+PING_INTERVAL_S: Final = 1.0
+PING_TIMEOUT_S: Final = 5.0
+REDIAL_S: Final = 0.1
+# A node that keeps its lease, and so follows etcd, but cannot be reached for this long holds nothing up.
+UNREACHABLE_S: Final = 10.0
+
+
+class Ping(Request[bool], frozen=True):
+    """Opens a link, and shows that it works. Answered with whether a whole CatchUp is wanted."""
+
+    cluster_id: str
+    generation: str
+    sender: str
+    receiver: str
+
+
+class CatchUp(Request[bool], frozen=True):
+    """Answered once etcd's `revision`, and then these changes to the sender's short-lived queues,
+    are in force. False: earlier ones are missing, so send them `whole`."""
+
+    sender: str
+    boot: int
+    sequence: int
+    revision: int
+    changes: list[Change]
+    whole: bool
+
+
+class _Outgoing:
+    def __init__(self, member: NodeRecord) -> None:
+        self.member = member
+        self.scope = trio.CancelScope()
+        self.caller: Caller | None = None
+        self.expected_since_s = trio.current_time()  # When it last answered, or became live.
+        self.unsent: list[Change] | None = None  # None: it needs them whole.
+        self.reached = -1  # The last ticket that is in force there.
+        self.sequences = itertools.count()
+
+
+@dataclass
+class _Incoming:
+    boot: int
+    sequence: int
+    skipped_revision: int = 0  # Changes were taken without this, so some may have been dropped.
+
+
+class SupervisorLinks:
+    def __init__(self, seat: "Seat", view: View, registry: ClusterRegistry) -> None:
+        self._seat, self._view, self._registry = seat, view, registry
+        self._identity = seat.identity
+        self.boot = 0
+        self._outgoing: dict[str, _Outgoing] = {}
+        self._incoming: dict[str, _Incoming] = {}
+        self._heard_at_s: dict[str, float] = {}
+        self._live: set[str] = set()
+        self._ticket = 0  # Counts what the others must catch up with.
+        self._revision = 0
+        self._posted, self._progress = Signal(), Signal()
+        self._taking = trio.StrictFIFOLock()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        port = self._seat.link_port
+        port.serve(Ping, self._on_ping)
+        port.serve(CatchUp, self._on_catch_up)
+        try:
+            async with trio.open_nursery() as nursery:
+                task_status.started()
+                while True:
+                    self._follow_members(nursery)
+                    await self._drop_queues_of_the_gone()
+                    self._progress.send()
+                    with trio.move_on_after(PING_INTERVAL_S):
+                        await self._view.changed.wait()
+        finally:
+            port.stop_serving(Ping)
+            port.stop_serving(CatchUp)
+
+    def callers(self) -> dict[str, Caller]:
+        """By node id, for the members whose applications answer."""
+        return {node: link.caller for node, link in self._outgoing.items() if link.caller}
+
+    async def ask_others(self, request: Request[R], timeout_s: float) -> dict[str, R]:
+        """By node id. Nodes that refuse, or do not answer in time, are left out."""
+        answers: dict[str, R] = {}
+
+        async def ask(node: str, caller: Caller) -> None:
+            try:
+                answers[node] = await caller.ask(request)
+            except (PeerGone, AmqpError) as error:
+                log.debug("%s did not answer: %s", self._view.name_of(node), error)
+
+        with trio.move_on_after(timeout_s):
+            async with trio.open_nursery() as nursery:
+                for node, caller in self.callers().items():
+                    nursery.start_soon(ask, node, caller)
+        return answers
+
+    # Telling the others
+
+    def post(self, changes: list[Change]) -> None:
+        for link in self._outgoing.values():
+            if link.unsent is not None:
+                link.unsent += changes
+        self._ticket += 1
+        self._posted.send()
+
+    async def await_peers(self, revision: int = 0) -> None:
+        """Returns once every live node has the definitions that this one has, and etcd's `revision`."""
+        if (revision := max(revision, self._view.head)) > self._revision:
+            self._revision = revision
+            self.post([])
+        ticket = self._ticket
+        await self._progress.until(lambda: all(link.reached >= ticket for link in self._awaited()))
+
+    async def await_their_queues(self) -> None:
+        await self._progress.until(
+            lambda: all(link.member.node_id in self._incoming for link in self._awaited())
+        )
+
+    def _awaited(self) -> list[_Outgoing]:
+        overdue_s = trio.current_time() - UNREACHABLE_S
+        return [
+            link
+            for node, link in self._outgoing.items()
+            if node in self._view.live and (link.caller or link.expected_since_s > overdue_s)
+        ]
+
+    def _follow_members(self, nursery: trio.Nursery) -> None:
+        others = {
+            node: member
+            for node, member in self._view.members.items()
+            if node != self._identity.node_id and not member.witness
+        }
+        for node, link in list(self._outgoing.items()):
+            if node not in others or _address(others[node]) != _address(link.member):
+                self._outgoing.pop(node).scope.cancel()
+        for node in others.keys() - self._outgoing.keys():
+            self._outgoing[node] = _Outgoing(others[node])
+            nursery.start_soon(self._keep_linked, self._outgoing[node])
+        for node in (self._view.live.keys() - self._live) & others.keys():
+            self._outgoing[node].expected_since_s = trio.current_time()
+        self._live = set(self._view.live)
+
+    async def _keep_linked(self, link: _Outgoing) -> None:
+        node, last_cause = link.member.node_id, ""
+        with link.scope:
+            while True:
+                try:
+                    async with dial(*_address(link.member), self._seat.client_context) as caller:
+                        await self._ping(link, caller)
+                        link.caller, last_cause = caller, ""
+                        await self._use(link, caller)
+                except (PeerGone, AmqpError, trio.TooSlowError) as error:
+                    if node in self._view.live and (cause := str(error) or "it is silent") != last_cause:
+                        log.warning("No link to %s: %s", link.member.name, last_cause := cause)
+                finally:
+                    link.caller, link.unsent, link.reached = None, None, -1
+                await trio.sleep(REDIAL_S)
+                with trio.move_on_after(PING_INTERVAL_S):
+                    await self._view.changed.until(lambda: node in self._view.live)
+
+    async def _ping(self, link: _Outgoing, caller: Caller) -> None:
+        ours = self._identity
+        with trio.fail_after(PING_TIMEOUT_S):
+            if await caller.ask(Ping(ours.cluster_id, ours.generation, ours.node_id, link.member.node_id)):
+                link.unsent = None
+                self._posted.send()
+        link.expected_since_s = trio.current_time()
+
+    async def _use(self, link: _Outgoing, caller: Caller) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._keep_telling, link, caller)
+                while True:
+                    with trio.move_on_after(PING_INTERVAL_S):
+                        await caller.closed.wait()
+                    await self._ping(link, caller)
+        except* (PeerGone, AmqpError, trio.TooSlowError) as failures:
+            raise failures.exceptions[0] from None
+
+    async def _keep_telling(self, link: _Outgoing, caller: Caller) -> None:
+        node = self._identity.node_id
+        while True:
+            await self._posted.until(lambda: link.unsent is None or link.reached < self._ticket)
+            changes, whole = link.unsent or [], link.unsent is None
+            if whole:
+                changes = list(map(Change, self._registry.shared.records_of(node)))
+            link.unsent, ticket = [], self._ticket
+            revision = max(self._revision, self._view.head)
+            if await caller.ask(CatchUp(node, self.boot, next(link.sequences), revision, changes, whole)):
+                link.reached = ticket
+                self._progress.send()
+            else:
+                link.unsent = None
+
+    # Being told
+
+    async def _on_ping(self, call: Ping) -> bool:
+        ours = self._identity
+        if (call.cluster_id, call.generation, call.receiver) != (
+            ours.cluster_id,
+            ours.generation,
+            ours.node_id,
+        ):
+            raise ClusterError("another node, or one of another cluster or generation, is at its address")
+        if call.sender not in self._view.members:
+            raise ClusterError("it does not know this node as a member")
+        self._heard_at_s[call.sender] = trio.current_time()
+        known = self._incoming.get(call.sender)
+        return not known or 0 < known.skipped_revision <= self._view.revision
+
+    async def _on_catch_up(self, call: CatchUp) -> bool:
+        is_reached = await self._view.reach(call.revision)
+        async with self._taking:
+            known = self._incoming.get(call.sender)
+            follows = known and known.boot == call.boot and known.sequence + 1 == call.sequence
+            if not (call.whole or follows):
+                return False
+            skipped = known.skipped_revision if known and not call.whole else 0
+            self._incoming[call.sender] = _Incoming(
+                call.boot, call.sequence, skipped if is_reached else call.revision
+            )
+            self._heard_at_s[call.sender] = trio.current_time()
+            if call.changes or call.whole:
+                await self._registry.take_unstored(call.sender, call.changes, whole=call.whole)
+        self._progress.send()
+        return True
+
+    async def _drop_queues_of_the_gone(self) -> None:
+        for node in list(self._incoming):
+            is_silent = trio.current_time() - self._heard_at_s[node] > PING_TIMEOUT_S
+            if is_silent and not (node in self._view.live and self._view.has_majority):
+                async with self._taking:
+                    del self._incoming[node]
+                    await self._registry.take_unstored(node, [], whole=True)
+
+
+def _address(member: NodeRecord) -> tuple[str, int]:
+    return member.host, member.link_port

@@ -1,0 +1,58 @@
+"""Taking a node out of service and back, as a rolling upgrade does."""
+
+from broker.cluster import replicas
+from broker.node.application import DRAINED, Application
+from broker.node.errors import StartError
+from broker.operations.protocol import Failed
+from broker.operations.replication import queues_and_states
+from broker.operations.table import Row, operation
+
+
+@operation
+async def drain(app: Application) -> Row:
+    """Lasts until `revive` or the next start. Returns how many leaderships moved, and how many could not."""
+    await app.suspend(DRAINED)
+    if not (member := app.member):
+        return {"moved": 0, "kept": 0}
+    led = [queue.id for queue, state in queues_and_states(member) if state.leader == member.node_id]
+    await member.hand_over()
+    kept = sum(state.leader == member.node_id for state in filter(None, map(member.view.states.get, led)))
+    return {"moved": len(led) - kept, "kept": kept}
+
+
+@operation
+async def revive(app: Application) -> None:
+    try:
+        await app.resume(DRAINED)
+    except StartError as error:
+        raise Failed(str(error)) from None
+    if app.member:
+        app.member.liveness.amend(draining=False)
+        await app.member.publish_liveness()
+
+
+@operation
+async def count_online_nodes(app: Application) -> int:
+    """Those whose application runs. A witness has none."""
+    if not (member := app.member):
+        return 1
+    return len(member.view.live) if member.view.has_majority else 1 + len(member.links.callers())
+
+
+@operation
+async def list_quorum_critical(app: Application) -> list[Row]:
+    """What would stop if this node did. Queues with one replica are left out: they always would."""
+    if not (member := app.member):
+        return []
+    rest = member.view.live.keys() - {member.node_id}
+    rows = [
+        {"readable_name": str(queue), "name": queue.name, "virtual_host": queue.vhost, "type": queue.type}
+        for queue, state in queues_and_states(member)
+        if len(state.replicas) > 1 and state.is_held_by(member.node_id)
+        if replicas.failures_survivable(state, rest) < 0
+    ]
+    if await member.is_needed_for_a_majority():
+        rows.append(
+            {"readable_name": "the majority of etcd", "name": "etcd", "virtual_host": "", "type": "etcd"}
+        )
+    return rows
