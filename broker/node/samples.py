@@ -12,6 +12,8 @@ class QueueSample(msgspec.Struct, array_like=True, gc=False):
     name: str
     type: str
     report: QueueReport
+    limited: bool  # In length or size.
+    waiting_room: bool  # Its messages expire into another queue, so it needs no consumer.
 
 
 class WorkerSample(msgspec.Struct):
@@ -44,6 +46,8 @@ class NodeSample(msgspec.Struct):
     name: str
     cluster_name: str
     uptime_s: float
+    cores: int
+    plugins: list[str]
     alarms: tuple[str, ...]
     memory_limit: int
     disk_free: int
@@ -52,9 +56,15 @@ class NodeSample(msgspec.Struct):
     queues_created: int
     queues_deleted: int
     processes: list[ProcessSample]
+    vhosts: list[str]
+    silent: list[str]  # The processes that did not answer in time.
     stores: dict[str, StoreStatistics]
     workers: list[WorkerSample]
 
     @property
     def memory(self) -> int:
         return sum(process.memory for process in self.processes)
+
+    @property
+    def fd_used(self) -> int:
+        return sum(process.fd_used for process in self.processes)

@@ -6,6 +6,7 @@ from broker.front.context import FrontContext
 from broker.node import worker_reports
 from broker.node.samples import QueueSample, SampleWorker, WorkerSample
 from broker.node.worker_links import WorkerLinks
+from broker.queues.queue import MessageQueue
 from broker.reports import ConnectionReport, QueueReport
 
 
@@ -54,8 +55,7 @@ class Sampler:
             if report != known.get(report.id):
                 report.counters = copy.copy(report.counters)
                 known[report.id] = report
-                record = host.queues[report.id].record
-                changed.append(QueueSample(record.vhost, record.name, record.type, report))
+                changed.append(_sample_queue(host.queues[report.id], report))
         return changed
 
     def _changed_connections(self) -> list[ConnectionReport]:
@@ -67,3 +67,10 @@ class Sampler:
                 if signs != known.get(one.id):
                     changed.append(worker_reports.report_connection(one))
         return changed
+
+
+def _sample_queue(queue: MessageQueue, report: QueueReport) -> QueueSample:
+    record, settings = queue.record, queue.settings
+    limited = settings.max_length is not None or settings.max_length_bytes is not None
+    waiting_room = queue.backlog.may_expire and settings.dead_letter_exchange is not None
+    return QueueSample(record.vhost, record.name, record.type, report, limited, waiting_room)

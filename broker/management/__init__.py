@@ -1,0 +1,1 @@
+"""The management process: HTTP API, console, metrics and findings."""

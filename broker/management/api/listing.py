@@ -1,0 +1,134 @@
+"""Filtering, sorting, paging and columns."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any, Final, TypeVar
+
+import msgspec
+from starlette.responses import Response
+
+from broker.definitions import patterns
+from broker.management.answering import Refusal, as_json
+from broker.management.api.call import Call, Row
+
+T = TypeVar("T")
+PAGE_SIZE_MAX: Final = 500
+COLUMNS_MAX: Final = 200
+FILTER_SECONDS_MAX: Final = 1.0
+
+
+class _Wishes(msgspec.Struct):
+    columns: str = ""
+    sort: str = ""
+    sort_reverse: bool = False
+    disable_stats: bool = False
+    page: Annotated[int, msgspec.Meta(ge=1, le=2**31)] | None = None
+    page_size: Annotated[int, msgspec.Meta(ge=1, le=PAGE_SIZE_MAX)] = 100
+    name: str = ""
+    use_regex: bool = False
+
+
+def _paths(text: str) -> list[list[str]]:
+    if text.count(",") + text.count(".") > 3 * COLUMNS_MAX or text.count(",") >= COLUMNS_MAX:
+        raise Refusal(400, f"more than {COLUMNS_MAX} columns are named")
+    return [name.strip().split(".") for name in text.split(",") if name]
+
+
+def _select(row: Row, paths: list[list[str]]) -> Row:
+    chosen: Row = {}
+    inner: dict[str, list[list[str]]] = {}
+    for first, *rest in paths:
+        if first in row and not rest:
+            chosen[first] = row[first]
+        elif isinstance(row.get(first), dict):
+            inner.setdefault(first, []).append(rest)
+    return {name: _select(row[name], rests) for name, rests in inner.items()} | chosen
+
+
+def _trim(rows: list[Row], wishes: _Wishes) -> list[Row]:
+    if wishes.disable_stats:
+        rows = [{k: v for k, v in row.items() if k != "message_stats"} for row in rows]
+    paths = _paths(wishes.columns)
+    return [_select(row, paths) for row in rows] if paths else rows
+
+
+def trimmed(call: Call, row: Row) -> Row:
+    return _trim([row], call.query(_Wishes))[0]
+
+
+def _order(value: Any) -> tuple[int, Any]:
+    """One order for values of any type."""
+    if value is None:
+        return 0, 0
+    return (1, value) if isinstance(value, int | float) else (2, str(value))
+
+
+def _at(row: Any, path: list[str]) -> Any:
+    for name in path:
+        row = row.get(name) if isinstance(row, dict) else None
+    return row
+
+
+def _named(items: list[T], name_of: Callable[[T], str], wishes: _Wishes) -> list[T]:
+    if not wishes.name:
+        return items
+    if not wishes.use_regex:
+        part = wishes.name.casefold()
+        return [item for item in items if part in name_of(item).casefold()]
+    patterns.check(pattern := "(?i)" + wishes.name)
+    kept, deadline_s = [], time.process_time() + FILTER_SECONDS_MAX
+    for item in items:
+        if patterns.matches(pattern, name_of(item)):
+            kept.append(item)
+        if time.process_time() > deadline_s:
+            raise Refusal(400, "the regular expression takes too long")
+    return kept
+
+
+async def of_rows(call: Call, rows: list[Row]) -> Response:
+    async def same(chosen: list[Row]) -> list[Row]:
+        return chosen
+
+    keys = {"vhost": lambda row: row.get("vhost", ""), "name": lambda row: row.get("name", "")}
+    return await of_items(call, rows, keys, same)
+
+
+async def of_items(
+    call: Call,
+    items: list[T],
+    keys: Mapping[str, Callable[[T], Any]],
+    rows_of: Callable[[list[T]], Awaitable[list[Row]]],
+) -> Response:
+    """`keys` read fields from an item without making its row, so that a page of a long list is cheap."""
+    wishes, total = call.query(_Wishes), len(items)
+    if wishes.page:
+        items = _named(items, keys["name"], wishes)
+    page = (
+        slice((wishes.page - 1) * wishes.page_size, wishes.page * wishes.page_size)
+        if wishes.page
+        else slice(None)
+    )
+    vhost_of, name_of = keys["vhost"], keys["name"]
+    items = sorted(items, key=lambda item: (vhost_of(item), name_of(item)))
+    if not wishes.sort or wishes.sort in keys:
+        if key := keys.get(wishes.sort):
+            items.sort(key=lambda item: _order(key(item)))
+        rows = await rows_of((items[::-1] if wishes.sort_reverse else items)[page])
+    else:
+        paths = _paths(wishes.sort)
+        rows = sorted(await rows_of(items), key=lambda row: [_order(_at(row, path)) for path in paths])
+        rows = (rows[::-1] if wishes.sort_reverse else rows)[page]
+    rows = _trim(rows, wishes)
+    if not wishes.page:
+        return as_json(rows)
+    return as_json(
+        {
+            "items": rows,
+            "page": wishes.page,
+            "page_size": wishes.page_size,
+            "page_count": -(-len(items) // wishes.page_size),
+            "item_count": len(rows),
+            "filtered_count": len(items),
+            "total_count": total,
+        }
+    )

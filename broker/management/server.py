@@ -1,0 +1,82 @@
+"""Serves the API, the console and the metrics on sockets that the supervisor has bound."""
+
+import logging
+import socket
+from typing import Any, Final, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+from starlette.types import ASGIApp
+
+from broker.config.settings import HttpListener
+from broker.config.tls import server_context
+from broker.management import site
+from broker.management.api.call import Backend
+from broker.management.api.sessions import Sessions
+from broker.management.exporter import Exporter
+from broker.management.monitor import Monitor, Performer
+from broker.node.management_host import ServeHttp
+from broker.node.protocol import Boot
+
+log = logging.getLogger("leveret.node")
+
+CONNECTIONS_MAX: Final = 2048  # On one listener.
+IDLE_TIMEOUT_S: Final = 60.0
+HEAD_SIZE_MAX: Final = 64 << 10  # The request line and headers.
+
+
+async def serve(
+    boot: Boot, call: ServeHttp, sockets: list[socket.socket], perform: Performer, monitor: Monitor
+) -> None:
+    sessions = Sessions(call.management.login_session_timeout * 60)
+    backend = Backend(boot.settings, call.management, boot.environment.node_name, perform, monitor, sessions)
+    management, metrics = site.Site(backend), Exporter(call.prometheus, boot.environment.node_name, monitor)
+    served: list[tuple[HttpListener, ASGIApp]] = [(one, management) for one in call.management.listeners]
+    served += [(one, metrics) for one in call.prometheus.listeners]
+    async with trio.open_nursery() as nursery:
+        for (listener, app), listening in zip(served, sockets, strict=True):
+            nursery.start_soon(
+                _Listener(listener, app, boot.settings.ssl_handshake_timeout / 1000).serve, listening
+            )
+
+
+class _Listener:
+    """Hypercorn's own accept loop has no limit, and ends with the first connection that fails."""
+
+    def __init__(self, listener: HttpListener, app: ASGIApp, handshake_timeout_s: float) -> None:
+        self._tls = server_context(listener.ssl_options) if listener.ssl_options else None
+        self._app = ASGIWrapper(cast(Any, app))
+        self._context = WorkerContext(None)
+        self._open = 0
+        self._config = config = Config()
+        config.errorlog = log
+        config.include_server_header = False
+        config.keep_alive_timeout = IDLE_TIMEOUT_S
+        config.ssl_handshake_timeout = handshake_timeout_s
+        config.h11_max_incomplete_size = HEAD_SIZE_MAX
+
+    async def serve(self, listening: socket.socket) -> None:
+        await trio.serve_listeners(
+            self._answer, [trio.SocketListener(trio.socket.from_stdlib_socket(listening))]
+        )
+
+    async def _answer(self, plain: trio.SocketStream) -> None:
+        if self._open >= CONNECTIONS_MAX:
+            return log.warning("an HTTP connection is refused: %d are open", CONNECTIONS_MAX)
+        stream = (
+            trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True) if self._tls else plain
+        )
+        self._open += 1
+        try:
+            await TCPServer(
+                self._app, self._config, self._context, ConnectionState({}), cast(Any, stream)
+            ).run()
+        except Exception as error:
+            log.info("an HTTP connection failed: %r", error)
+        finally:
+            self._open -= 1
+        return None

@@ -1,0 +1,132 @@
+"""Runs the management process for as long as a plugin wants HTTP served."""
+
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import trio
+
+from broker.config.settings import HttpListener, Management, Prometheus, Settings, TcpOptions
+from broker.definitions.records import DELAY, Change, Queue
+from broker.ipc.control import Request
+from broker.ipc.trio_control import TrioControl
+from broker.node import listeners, protocol
+from broker.node.application import Application
+from broker.node.children import Child
+from broker.node.errors import CrashLoop, StartError
+from broker.node.processes import Launcher
+
+log = logging.getLogger("leveret.node")
+
+BACKLOG: Final = 1024
+REST_AFTER_CRASHES_S: Final = 10.0
+
+
+class ServeHttp(Request[None], frozen=True):
+    """Brings a socket for each listener of the first plugin, and then of the second."""
+
+    management: Management
+    prometheus: Prometheus
+
+
+class ReportFindings(Request[list[dict[str, Any]]], frozen=True):
+    pass
+
+
+class _Wanted(NamedTuple):
+    protocol: str
+    listener: HttpListener
+
+
+class _ManagementChild(Child):
+    async def keep_running(self, launcher: Launcher, boot: Callable[[Child], protocol.Boot]) -> None:
+        """Messages flow without it, so its failures never stop the node."""
+        while True:
+            try:
+                await super().keep_running(launcher, boot)
+            except* (CrashLoop, StartError):
+                log.error("%s keeps failing, and rests for %.0f s", self.name, REST_AFTER_CRASHES_S)
+            await trio.sleep(REST_AFTER_CRASHES_S)
+            self.restarts += 1
+
+
+class ManagementHost:
+    def __init__(self, app: Application, serve_operations: Callable[[TrioControl], None]) -> None:
+        self._app, self._serve_operations = app, serve_operations
+        self.child: Child | None = None
+        self.queues_created = self.queues_deleted = 0
+        self._call = ServeHttp(Management(listeners=()), Prometheus())
+        self._sockets: dict[_Wanted, listeners.Listening] = {}
+        app.registry.watchers.append(self._count_queues)
+        app.nursery.start_soon(self._close_at_the_end)
+
+    async def _count_queues(self, changes: list[Change]) -> None:
+        for change in changes:
+            if isinstance(change.record, Queue) and change.record.type != DELAY:
+                self.queues_created += not change.removed
+                self.queues_deleted += change.removed
+
+    async def _close_at_the_end(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            self._close(list(self._sockets))
+
+    async def follow(self, settings: Settings) -> None:
+        """Does not wait for the process: until it is up, clients wait in the sockets' backlogs."""
+        call = ServeHttp(settings.management, settings.prometheus)
+        if call == self._call:
+            return
+        wanted = _wanted(call)
+        self._open([one for one in wanted if one not in self._sockets])
+        if self.child:
+            self._app.stop_child(self.child)
+            self._app.children.remove(self.child)
+        self._close([one for one in self._sockets if one not in wanted])
+        self._call = call
+        self.child = _ManagementChild(protocol.MANAGEMENT, 0, self._set_up) if wanted else None
+        if self.child:
+            self._app.children.append(self.child)
+            self._app.start_child(self.child)
+
+    def _open(self, new: list[_Wanted]) -> None:
+        """All or none. A listener that only moves to another address first lets go of its port."""
+        ports = {one.listener.port for one in new}
+        protocols = {one.protocol for one in new}
+        self._close(
+            [one for one in self._sockets if one.protocol in protocols and one.listener.port in ports]
+        )
+        try:
+            for one in new:
+                bound = listeners.bind(one.protocol, one.listener.host, one.listener.port, TcpOptions())
+                self._sockets[one] = bound
+                self._app.listeners.append(bound)
+                bound.listen(BACKLOG)
+        except StartError:
+            self._close([one for one in new if one in self._sockets])
+            raise
+
+    def _close(self, unwanted: list[_Wanted]) -> None:
+        for listening in map(self._sockets.pop, unwanted):
+            self._app.listeners.remove(listening)
+            with contextlib.suppress(OSError):  # This stops it in the child too, which is not dead yet.
+                listening.socket.shutdown(socket.SHUT_RDWR)
+            listening.socket.close()
+
+    async def _set_up(self, child: Child) -> None:
+        self._serve_operations(child.starting_control)
+        if not all(one in self._sockets for one in _wanted(self._call)):
+            raise OSError("it has lost its port")
+        fds = [self._sockets[one].socket.fileno() for one in _wanted(self._call)]
+        await child.starting_control.ask(self._call, fds)
+        child.control = child.starting_control
+
+
+def _wanted(call: ServeHttp) -> list[_Wanted]:
+    return [
+        _Wanted(("https" if listener.ssl_options else "http") + suffix, listener)
+        for suffix, plugin in (("", call.management), ("/prometheus", call.prometheus))
+        for listener in plugin.listeners
+    ]

@@ -1,0 +1,82 @@
+"""What the HTTP API asks of the definitions: who a user is, what they may do, and details of one object."""
+
+import hashlib
+from typing import Literal
+
+from broker.amqp.errors import AccessRefused
+from broker.definitions import access, plain, queue_settings
+from broker.definitions.records import Binding
+from broker.node.application import Application
+from broker.operations.table import Row, operation
+from broker.operations.users import authenticate_user
+
+
+@operation
+async def identify_user(app: Application, *, name: str, password: str | None = None, stamp: str = "") -> Row:
+    """By password, or by the `stamp` of an earlier answer, which holds until the password changes."""
+    catalog = app.registry.catalog
+    if password is not None:
+        await authenticate_user(app, name=name, password=password)
+    user = catalog.users.get(name)
+    current = hashlib.sha256(user.password_hash).hexdigest() if user else ""
+    if not user or (password is None and stamp != current):
+        raise AccessRefused(f'user "{name}" is gone, or has another password')
+    return {
+        "name": name,
+        "tags": user.tags,
+        "stamp": current,
+        "vhosts": [vhost.name for vhost in catalog.vhosts.values() if name in vhost.permissions],
+        "loopback_only": name in app.settings.loopback_users,
+    }
+
+
+@operation
+async def require_access(
+    app: Application,
+    *,
+    vhost: str,
+    user: str,
+    needs: list[tuple[access.Right, str, str]],
+    topic: tuple[str, str] | None = None,
+) -> None:
+    """Each need is a right, a kind and a name. `topic` is an exchange, and a key to be read from it."""
+    found = app.registry.catalog.vhost(vhost)
+    for right, kind, name in needs:
+        access.require(found, user, right, kind, name)
+    if topic and (exchange := found.exchanges.get(topic[0])):
+        access.require_topic(found, user, "read", exchange, topic[1])
+
+
+@operation
+async def explain_queue(app: Application, *, vhost: str, name: str) -> list[Row]:
+    found = app.registry.catalog.vhost(vhost)
+    queue = found.queue(name)
+    policies = {"policy": found.policy_for(queue), "operator policy": found.policy_for(queue, operator=True)}
+    return [
+        {
+            "name": key,
+            "value": plain.text(value) if isinstance(value, str) else value,
+            "source": source,
+            "policy": policy.name if (policy := policies.get(source)) else None,
+        }
+        for key, (value, source) in sorted(queue_settings.explain(found, queue).items())
+    ]
+
+
+@operation
+async def list_bindings_of(
+    app: Application, *, vhost: str, end: Literal["source", "queue", "exchange"], name: str
+) -> list[Row]:
+    """Those from an exchange, or to a queue or an exchange. The default exchange's are among them."""
+    found = app.registry.catalog.vhost(vhost)
+    found.queue(name) if end == "queue" else found.exchange(name)
+    implied = [name] if end == "queue" else found.queues if (end, name) == ("source", "") else []
+    made = found.bindings_from.get(name, ()) if end == "source" else found.bindings_to.get((end, name), ())
+    bindings = [*(Binding(vhost, "", "queue", queue, queue.encode()) for queue in implied), *made]
+    return list(map(plain.binding, bindings))
+
+
+@operation
+async def count_exchanges(app: Application) -> dict[str, int]:
+    """By vhost."""
+    return {name: len(vhost.exchanges) for name, vhost in app.registry.catalog.vhosts.items()}

@@ -1,0 +1,51 @@
+"""Publishing, getting, browsing and replaying for a user, whose permissions the worker checks."""
+
+from typing import TypeVar
+
+from broker.ipc.control import Request
+from broker.node import message_calls as calls
+from broker.node.application import Application
+from broker.operations.protocol import Failed
+from broker.operations.table import operation
+
+R = TypeVar("R")
+
+
+async def _ask_any(app: Application, call: Request[R]) -> R:
+    for worker in app.workers:
+        if worker.control and worker.ready.is_set():
+            return await worker.control.ask(call)
+    raise Failed("the workers are being restarted; try again")
+
+
+async def _ask_owner(app: Application, vhost: str, name: str, call: Request[R]) -> R:
+    if not (queue := app.registry.catalog.vhost(vhost).queues.get(name)):
+        return await _ask_any(app, call)  # It looks at permissions before it says what is missing.
+    if not (control := app.workers[queue.owner or 0].control):
+        raise Failed(f"the worker of {queue} is being restarted; try again")
+    return await control.ask(call)
+
+
+@operation
+async def publish_message(app: Application, *, call: calls.Publish) -> bool:
+    return await _ask_any(app, call)
+
+
+@operation
+async def try_route(app: Application, *, call: calls.TryRoute) -> list[str]:
+    return await _ask_any(app, call)
+
+
+@operation
+async def get_messages(app: Application, *, call: calls.GetMessages) -> calls.Shown:
+    return await _ask_owner(app, call.vhost, call.queue, call)
+
+
+@operation
+async def browse_messages(app: Application, *, call: calls.Browse) -> calls.Shown:
+    return await _ask_owner(app, call.vhost, call.queue, call)
+
+
+@operation
+async def replay_dead_letters(app: Application, *, call: calls.ReplayDeadLetters) -> calls.Replayed:
+    return await _ask_owner(app, call.vhost, call.queue, call)

@@ -1,0 +1,91 @@
+"""Samples for a monitor, and what the management process has found in them."""
+
+import contextlib
+import os
+import resource
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Final, TypeVar
+
+import psutil
+import trio
+
+from broker.ipc.control import Request
+from broker.node import protocol
+from broker.node.application import Application, gather
+from broker.node.children import Child
+from broker.node.management_host import ManagementHost, ReportFindings
+from broker.node.samples import NodeSample, ProcessSample, SampleWorker
+from broker.operations.policies import get_cluster_name
+from broker.operations.table import Row, node_operation
+
+if TYPE_CHECKING:
+    from broker.node.supervisor import Supervisor
+
+
+R = TypeVar("R")
+# A stalled disk or process is when a monitor is needed most, so it does not wait for them.
+STORE_PATIENCE_S: Final = 0.5
+WORKER_PATIENCE_S: Final = 5.0
+
+
+async def _answers_within(seconds: float, children: list[Child], request: Request[R]) -> dict[str, R]:
+    asked = {child.name: child.control.channel.call(request) for child in children if child.control}
+    with trio.move_on_after(seconds):
+        await gather(asked.values())
+    return {name: answer.result() for name, answer in asked.items() if answer.done and not answer.error}
+
+
+def _host(node: "Supervisor") -> ManagementHost | None:
+    return next((one for one in node.services if isinstance(one, ManagementHost)), None)
+
+
+def _sample_processes(app: Application) -> Iterator[ProcessSample]:
+    places = [("supervisor", "supervisor", os.getpid(), 0)]
+    places += [(one.name, one.role, one.process.pid, one.restarts) for one in app.children if one.process]
+    memory = app.alarms.memory_by_pid()
+    for name, role, pid, restarts in places:
+        with contextlib.suppress(psutil.Error, KeyError):
+            process = psutil.Process(pid)
+            yield ProcessSample(
+                name, role, pid, restarts, memory[pid], sum(process.cpu_times()[:2]), process.num_fds()
+            )
+
+
+@node_operation
+async def sample(node: "Supervisor", *, marks: list[int], with_processes: bool = True) -> list[NodeSample]:
+    """One for each node. Without `with_processes` it is cheaper, and has no stores either."""
+    with node.while_running() as app:
+        host = _host(node)
+        asked = app.stores if with_processes else []
+        stores = await _answers_within(STORE_PATIENCE_S, asked, protocol.ReportStore())
+        workers = await _answers_within(WORKER_PATIENCE_S, app.workers, SampleWorker(marks))
+        own = NodeSample(
+            name=app.environment.node_name,
+            cluster_name=await get_cluster_name(app),
+            uptime_s=trio.current_time() - node.started_at_s,
+            cores=len(os.sched_getaffinity(0)),
+            plugins=sorted(node.loaded.settings.plugins.enabled),
+            alarms=app.alarms.active,
+            memory_limit=app.alarms.memory_limit,
+            disk_free=app.alarms.disk_free(),
+            disk_free_limit=app.alarms.disk_free_limit,
+            fd_limit=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            queues_created=host.queues_created if host else 0,
+            queues_deleted=host.queues_deleted if host else 0,
+            processes=list(_sample_processes(app)) if with_processes else [],
+            vhosts=list(app.registry.catalog.vhosts),
+            silent=[one.name for one in (*asked, *app.workers) if one.name not in {*stores, *workers}],
+            stores=stores,
+            workers=list(workers.values()),
+        )
+        return [own]
+
+
+@node_operation
+async def list_findings(node: "Supervisor") -> list[Row] | None:
+    """None if no management process is watching."""
+    with node.while_running():
+        host = _host(node)
+        if host and host.child and host.child.control:
+            return await host.child.control.ask(ReportFindings())
+        return None
