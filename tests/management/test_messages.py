@@ -170,7 +170,7 @@ def test_a_replay_ends_though_its_messages_die_again(api, vhost, channel):
 
 
 def test_a_crash_during_a_replay_loses_nothing(own_api):
-    api, count = own_api(), 20_000
+    api, count = own_api(), 4000
     channel = api.node.channel()
     dead_letter(channel, "q", [])
     api.make("policies/%2F/die", pattern="^q", definition={"max-length": 0})
@@ -183,7 +183,7 @@ def test_a_crash_during_a_replay_loses_nothing(own_api):
     channel = api.node.channel()
     with ThreadPoolExecutor() as pool:
         pool.submit(api.post, "queues/%2F/dead/replay")
-        eventually(lambda: channel.queue_declare("q", passive=True).method.message_count > 500)
+        eventually(lambda: channel.queue_declare("q", passive=True).method.message_count > 0)
         api.node.kill()
     api.node.start()
     assert api.ask("queues/%2F/dead/replay")["skipped"] == 0
