@@ -93,9 +93,6 @@ class Leader:
         self.when_safe(self.change(ToStore.BARRIER, 0), synced.resolve)
         return synced
 
-    def on_damage(self) -> None:
-        self.context.scheduler.soon(self._replica.distrust)
-
     # Committing
 
     def _members(self) -> list[tuple[str, int]]:

@@ -57,6 +57,7 @@ class FromStore(enum.IntEnum):
     # It is the end index when nothing more is there.
     LOADED = 52
     INVENTORIED = 53  # request; payload of LOG_RANGE, sorted: exactly the live entries of the queue's logs
+    DAMAGED = 54  # log: the LOADED that follows lacks entries that should be there.
 
 
 class RecordSink(Protocol):

@@ -18,6 +18,7 @@ WORKER: Final = "worker"
 ACCEPTOR: Final = "acceptor"
 PERSISTENT_STORE: Final = "msg_store_persistent"
 TRANSIENT_STORE: Final = "msg_store_transient"
+MANAGEMENT: Final = "management"
 
 
 def process_name(role: str, number: int) -> str:

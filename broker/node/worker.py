@@ -3,6 +3,7 @@
 import itertools
 import logging
 import socket
+import time
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import AmqpError, ConnectionForced, NotFound
@@ -13,7 +14,7 @@ from broker.definitions.records import Change, Permission, Policy, Queue, User, 
 from broker.front.context import LOCAL_ID_BITS, FrontContext
 from broker.front.switchboard import Switchboard
 from broker.ipc.store_protocol import ToStore
-from broker.native.batch import trim_allocator, tune_allocator
+from broker.native.batch import message_memory, trim_allocator, tune_allocator
 from broker.node import child, cluster_protocol, protocol, samples, worker_reports
 from broker.node.doorway import Doorway
 from broker.node.turns import TurnLoop
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("leveret.node")
 
+PAGING_TIME_SHARE: Final = 0.1
 GOODBYE_CHECKS: Final = 20
 GOODBYE_CHECK_S: Final = 0.01
 
@@ -69,6 +71,7 @@ class Worker:
         self._doorway: Doorway | None = None
         self._cluster: WorkerCluster | None = None
         self._workers = boot.workers
+        self._next_page_out_s = 0.0
         self._serve_calls()
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
@@ -186,9 +189,12 @@ class Worker:
 
     def _page_out(self, excess: int) -> None:
         self.host.context.short_of_memory = excess > 0
-        if excess:
+        if excess and message_memory() and time.monotonic() >= self._next_page_out_s:
+            began_s = time.process_time()
             self.host.page_out(excess)
             trim_allocator()
+            # It looks at every queue, and is asked for as long as memory is short, whatever holds that.
+            self._next_page_out_s = time.monotonic() + (time.process_time() - began_s) / PAGING_TIME_SHARE
 
     # Definitions
 

@@ -35,6 +35,7 @@ class WorkerCluster:
     ) -> None:
         self.node_id, self.scheduler = call.identity.node_id, front.scheduler
         self.store = front.host.context.persistent
+        self.store.on_damaged = self._distrust_replica
         self._control, self._host, self._settings_of = control, front.host, settings_of
         self._catalog, self._worker, self._workers = front.switchboard.catalog, front.worker, workers
         self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
@@ -114,6 +115,10 @@ class WorkerCluster:
     def _distrust_replicas(self) -> None:
         self._is_distrusted = not self._is_started
         for replica in self._replicas.values():
+            replica.distrust()
+
+    def _distrust_replica(self, queue_id: int) -> None:
+        if replica := self._replicas.get(queue_id):
             replica.distrust()
 
     def _report_replicas(self) -> Mapping[int, Mapping[str, int]]:

@@ -43,8 +43,6 @@ class Replication(Writer, Protocol):
 
     def note_sender(self, sender: int, count: int) -> None: ...
 
-    def on_damage(self) -> None: ...
-
 
 def by_lane(entries: Batch) -> Iterator[tuple[int, Batch]]:
     """Empties `entries` into one sorted batch for each lane."""
@@ -199,8 +197,6 @@ class QueueStorage:
     def report_lost(self, count: int) -> None:
         if count:
             log.error("%s lost %d messages that were damaged on disk", self._queue, count)
-            if self.replication:
-                self.replication.on_damage()
 
     async def sync(self) -> bool:
         return self._context.persistent not in self.in_use or await self._durable.sync()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from broker.ipc.store_protocol import LOG_SUMMARY, READ_LIMITS, FromStore, RecordSink, ToStore
+from broker.ipc.store_protocol import LANE_BITS, LOG_SUMMARY, READ_LIMITS, FromStore, RecordSink, ToStore
 from broker.native.batch import Batch
 from broker.scheduling import Future, spawn
 
@@ -29,6 +29,7 @@ class StoreClient:
     def __init__(self, flag: int) -> None:
         self.flag = flag  # What marks an entry as being in this store.
         self.failing = False
+        self.on_damaged: Callable[[int], object] = lambda queue_id: None
         self.sequence = 0
         self.safe_sequence = 0
         self._sink: RecordSink | None = None
@@ -118,6 +119,8 @@ class StoreClient:
             self._questions.pop(a)[1].resolve(Loaded(entries.take(count), b))
         elif operation == FromStore.INVENTORIED:
             self._questions.pop(a)[1].resolve(payload)
+        elif operation == FromStore.DAMAGED:
+            self.on_damaged(a >> LANE_BITS)
         elif operation == FromStore.OPENED:
             self._questions.pop(a)[1].resolve([LogSummary(*one) for one in LOG_SUMMARY.iter_unpack(payload)])
         else:

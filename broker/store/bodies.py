@@ -41,6 +41,7 @@ class Bodies:
             fd = self._directory.descriptor(number)
             if lost := ranges_of(self._window.load(self._directory.disk, fd, number, entries)):
                 report_lost(self._directory.path(number, Role.BODIES), log, lost)
+                self._directory.damaged += 1
                 ranges += lost
         return ranges
 

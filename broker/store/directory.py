@@ -59,6 +59,7 @@ class Directory:
         self.syncs = 0
         self.sync_seconds = 0.0
         self.bytes_written = 0
+        self.damaged = 0  # How often something that had been whole was found not to be.
         self._descriptors: dict[File, int] = {}  # The least recently used comes first.
 
     def scan(self) -> None:
@@ -138,8 +139,12 @@ class Directory:
     def runs(self, file: File) -> Iterator[Run]:
         """All that is whole in the file. The rest is logged."""
         reader = self.reader(file.number)
+        skipped = False
         for run in read_runs(reader, SEGMENT_ENTRIES, CHUNK_SIZE):
-            if run.kind is Kind.DAMAGE:
+            # With nothing whole behind it, it is a write that a crash cut short.
+            self.damaged += skipped and run.kind is not Kind.DAMAGE
+            skipped = run.kind is Kind.DAMAGE
+            if skipped:
                 report_skipped(self.path(file.number, file.role), reader, run)
             else:
                 yield run

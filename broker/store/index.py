@@ -9,7 +9,7 @@ An entry passes through four places, and is in one of them at a time:
 
 from typing import Final
 
-from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, LOG_SUMMARY, RETURN_COUNT, log_id
+from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, LOG_RANGE, LOG_SUMMARY, RETURN_COUNT, log_id
 from broker.native.batch import ALL, Batch
 from broker.native.index_set import drop_ranges, set_returns
 from broker.native.stored_entry import Selection, ranges_of
@@ -88,6 +88,15 @@ class QueueIndex:
         count = sum(chunk.count for chunk in chunks) + sum(map(len, batches))
         size, body_size = sum(part.size for part in parts), sum(part.body_size for part in parts)
         return LOG_SUMMARY.pack(log, self._ends[log], count, size, body_size)
+
+    def inventory(self, log: int) -> bytes:
+        parts = [
+            *self.segments.live_ranges(log),
+            *(ranges_of(at[log]) for at in self._in_memory if log in at),
+        ]
+        return b"".join(
+            LOG_RANGE.pack(log, *span) for span in sorted(INDEX_RANGE.iter_unpack(b"".join(parts)))
+        )
 
     def read(self, log: int, wanted: Selection) -> tuple[Batch, int]:
         """Entries, large ones still as references, and the index up to which they are complete."""

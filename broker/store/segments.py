@@ -40,6 +40,15 @@ class Segments:
     def chunks(self) -> list[Chunk]:
         return [chunk for chunks in self.logs.values() for chunk in chunks]
 
+    def live_ranges(self, log: int) -> Iterator[bytes]:
+        for chunk in self.logs.get(log, []):
+            is_whole = chunk.count == chunk.end - chunk.first
+            yield (
+                INDEX_RANGE.pack(chunk.first, chunk.end)
+                if is_whole
+                else _ranges_of_mask(chunk.mask, chunk.first)
+            )
+
     def overlapping(self, log: int, first: int, end: int) -> Iterator[Chunk]:
         chunks = self.logs.get(log, [])
         for position in range(bisect_left(chunks, segment_start(first), key=_first), len(chunks)):
@@ -135,6 +144,7 @@ class Segments:
         mask, _ = mask_without(chunk.mask, chunk.first, chunk.end, spared)
         lost = _ranges_of_mask(mask, chunk.first)
         report_lost(self._directory.path(chunk.file, Role.INDEX), chunk.log, lost)
+        self._directory.damaged += 1
         self.clear(chunk, lost)
 
     def refresh(self, chunk: Chunk) -> None:

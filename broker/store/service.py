@@ -33,6 +33,7 @@ class StoreStatistics(msgspec.Struct, frozen=True):
     live_bytes: int  # In .idx and .rdq files, as is the garbage. Both trail settles by about a second.
     garbage_bytes: int
     failing: str | None
+    damaged: int  # How often, since it opened, something was found damaged or missing.
 
 
 class StoreService:
@@ -108,6 +109,10 @@ class StoreService:
             return
         elif operation == ToStore.OPEN:
             self._answer(sink, partial(self._open, sink, a, b))
+            return
+        elif operation == ToStore.INVENTORY:
+            held = b"".join(map(engine.index.inventory, engine.index.logs_of(b)))
+            sink.send(FromStore.INVENTORIED, a, payload=held)
             return
         elif operation == ToStore.RETURNS:
             engine.set_returns(b, _whole_items(payload, RETURN_COUNT.size))
@@ -190,6 +195,7 @@ class StoreService:
             live_bytes=live,
             garbage_bytes=sum(file.size for file in data) - live,
             failing=self._failure,
+            damaged=directory.damaged,
         )
 
     def _save(self) -> None:
@@ -261,8 +267,11 @@ class StoreService:
                 self._unanswered.append((sink, reply))
 
     def _read(self, sink: RecordSink, request: int, log: int, wanted: Selection) -> None:
+        damaged = self._engine.directory.damaged
         entries, end = self._engine.read(log, wanted) if wanted.first < wanted.end else (Batch(), wanted.end)
         hand_out(entries, self._flag)
+        if self._engine.directory.damaged > damaged:
+            sink.send(FromStore.DAMAGED, log)
         sink.send_entries(FromStore.LOADED, request, end, entries)
 
     def _open(self, sink: RecordSink, request: int, queue: int) -> None:

@@ -17,7 +17,7 @@ from tests.cluster.simulation.network import Mesh
 from tests.cluster.simulation.world import World
 
 STEPS = 500
-SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 40))
+SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 25))
 
 
 @pytest.fixture

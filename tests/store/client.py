@@ -52,6 +52,7 @@ class Client:
         self.sequence = self.safe = 0
         self.failing = False
         self.replies = {}
+        self.damaged_logs = set()
         self._requests = itertools.count(1)
         self.store = StoreService(directory, **self.options)
 
@@ -59,8 +60,10 @@ class Client:
         if operation == FromStore.SAFE:
             assert self.safe <= a <= self.sequence
             self.safe = a
-        elif operation == FromStore.OPENED:
+        elif operation in (FromStore.OPENED, FromStore.INVENTORIED):
             self.replies[a] = payload
+        elif operation == FromStore.DAMAGED:
+            self.damaged_logs.add(a)
         else:
             self.failing = {FromStore.FAILING: True, FromStore.RESUMED: False}[operation]
 

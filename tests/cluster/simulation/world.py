@@ -206,7 +206,7 @@ class World:
             random.choice(worker.mesh.ends).close()
         elif harm == "hand over" and name in self.state.in_sync:
             if random.random() < 0.5 and (deposed := self.workers.get(self.state.leader)):
-                deposed.deaf_until_s = until_s
+                deposed.deaf_until_s = self.cuts[name, deposed.name] = until_s
             self.set_state(replace(self.state, leader=name, epoch=self.state.epoch + 1))
 
     def heal(self):
