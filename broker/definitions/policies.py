@@ -1,6 +1,6 @@
 """The rules for policies, operator policies and parameters."""
 
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
 import msgspec
 
@@ -43,6 +43,7 @@ _OTHER_KEYS: Final[dict[str, Check]] = {
     "alternate-exchange": OPTIONS["dead-letter-exchange"].check,
     "ha-mode": _one_of("all", "exactly", "nodes"),
     "ha-params": _of_type(int | list[str], "a count or a list of nodes"),
+    "ha-min-in-sync": _of_type(Annotated[int, msgspec.Meta(ge=1)], "a positive count"),
     "ha-sync-mode": _one_of("manual", "automatic"),
     "ha-sync-batch-size": _INTEGER,
     "ha-promote-on-shutdown": _one_of("always", "when-synced"),
@@ -59,7 +60,7 @@ _OTHER_KEYS: Final[dict[str, Check]] = {
 _OPERATOR_KEYS: Final = (
     *("expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit", "overflow"),
     *("max-in-memory-length", "max-in-memory-bytes", "queue-version", "target-group-size"),
-    *("ha-mode", "ha-params", "ha-sync-mode"),
+    *("ha-mode", "ha-params", "ha-sync-mode", "ha-min-in-sync"),
 )
 
 

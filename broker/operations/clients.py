@@ -5,6 +5,7 @@ from broker.definitions import plain
 from broker.front.context import LOCAL_ID_BITS
 from broker.node import protocol
 from broker.node.application import Application
+from broker.operations.across import ask_all_workers
 from broker.operations.host_names import names_of
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
@@ -16,13 +17,16 @@ def process_id(node: str, connection: int, channel: int = 0) -> str:
     return f"<{node}.{connection >> LOCAL_ID_BITS}.{connection % 2**LOCAL_ID_BITS}.{channel}>"
 
 
-async def connection_reports(app: Application, vhost: str | None = None) -> list[ConnectionReport]:
+async def connection_reports(
+    app: Application, vhost: str | None = None
+) -> list[tuple[str, ConnectionReport]]:
+    """Of the whole cluster, each with its node's name."""
     vhosts_named(app, vhost)
-    answers = await app.ask_workers(protocol.ReportConnections())
-    reports = [one for some in answers for one in some if vhost in (None, one.vhost)]
+    answers = await ask_all_workers(app, protocol.ReportConnections())
+    reports = [(node, one) for node, some in answers for one in some if vhost in (None, one.vhost)]
     if app.settings.reverse_dns_lookups:
-        names = await names_of(address for one in reports for address in (one.host, one.peer_host))
-        for one in reports:
+        names = await names_of(address for _, one in reports for address in (one.host, one.peer_host))
+        for _, one in reports:
             one.host, one.peer_host = names[one.host], names[one.peer_host]
     return reports
 
@@ -145,17 +149,14 @@ def consumer_row(
 
 @operation
 async def list_connections(app: Application, *, vhost: str | None = None, typed: bool = False) -> list[Row]:
-    return [
-        connection_row(app.environment.node_name, one, typed) for one in await connection_reports(app, vhost)
-    ]
+    return [connection_row(node, one, typed) for node, one in await connection_reports(app, vhost)]
 
 
 @operation
 async def list_channels(app: Application, *, vhost: str | None = None) -> list[Row]:
-    node = app.environment.node_name
     return [
         channel_row(node, one, channel)
-        for one in await connection_reports(app, vhost)
+        for node, one in await connection_reports(app, vhost)
         for channel in one.channels
     ]
 
@@ -163,29 +164,30 @@ async def list_channels(app: Application, *, vhost: str | None = None) -> list[R
 @operation
 async def list_consumers(app: Application, *, vhost: str | None = None, typed: bool = False) -> list[Row]:
     found = [
-        (connection, channel, consumer)
-        for connection in await connection_reports(app, vhost)
+        (node, connection, channel, consumer)
+        for node, connection in await connection_reports(app, vhost)
         for channel in connection.channels
         for consumer in channel.consumers
     ]
-    answers = await app.ask_workers(
-        protocol.ReportQueues(list({consumer.queue_id for *_, consumer in found}))
+    answers = await ask_all_workers(
+        app, protocol.ReportQueues(list({consumer.queue_id for *_, consumer in found}))
     )
-    active = {queue.id: queue.active_consumer for some in answers for queue in some}
+    active = {queue.id: queue.active_consumer for _, some in answers for queue in some}
     return [
-        consumer_row(app.environment.node_name, connection, channel, one, active.get(one.queue_id), typed)
-        for connection, channel, one in found
+        consumer_row(node, connection, channel, one, active.get(one.queue_id), typed)
+        for node, connection, channel, one in found
     ]
 
 
 @operation
 async def close_connection(app: Application, *, name: str, reason: str) -> None:
     """`name` is the connection's name or its pid."""
-    node = app.environment.node_name
-    ids = [one.id for one in await connection_reports(app) if name in (one.name, process_id(node, one.id))]
+    ids = [
+        one.id for node, one in await connection_reports(app) if name in (one.name, process_id(node, one.id))
+    ]
     if not ids:
         raise NotFound(f"no connection '{name}'")
-    await app.ask_workers(protocol.CloseConnections(reason, ids))
+    await ask_all_workers(app, protocol.CloseConnections(reason, ids))
 
 
 @operation
@@ -197,6 +199,11 @@ async def close_connections(
     user: str | None = None,
     limit: int | None = None,
 ) -> int:
-    """Returns how many."""
-    ids = [one.id for one in await connection_reports(app, vhost) if user in (None, one.user)]
-    return sum(await app.ask_workers(protocol.CloseConnections(reason, ids[:limit])))
+    """Returns how many. With neither a vhost nor a user, only this node's are closed."""
+    ids = [
+        one.id
+        for node, one in await connection_reports(app, vhost)
+        if user in (None, one.user) and (vhost or user or node == app.environment.node_name)
+    ]
+    answers = await ask_all_workers(app, protocol.CloseConnections(reason, ids[:limit]))
+    return sum(count for _, count in answers)

@@ -14,7 +14,7 @@ from broker.amqp.errors import PreconditionFailed
 from broker.config import render
 from broker.config.limits import parse_disk_free_limit, parse_memory_watermark
 from broker.node import protocol
-from broker.node.application import Application, gather
+from broker.node.application import DRAINED, Application, gather
 from broker.operations.policies import get_cluster_name
 from broker.operations.table import Row, node_operation, operation
 
@@ -76,8 +76,14 @@ async def list_listeners(app: Application) -> list[Row]:
 
 @operation
 async def list_alarms(app: Application) -> list[Row]:
-    node = app.environment.node_name
-    return [{"type": "resource_limit", "resource": name, "node": node} for name in app.alarms.active]
+    by_node = {app.environment.node_name: app.alarms.active}
+    if member := app.member:
+        by_node |= {member.view.name_of(node): names for node, names in member.others_alarms().items()}
+    return [
+        {"type": "resource_limit", "resource": name, "node": node}
+        for node, names in by_node.items()
+        for name in names
+    ]
 
 
 @operation
@@ -111,7 +117,7 @@ async def status(node: "Supervisor") -> Row:
             "node": environment.node_name,
             "os": platform.system(),
             "uptime": int(trio.current_time() - node.started_at_s),
-            "is_under_maintenance": False,
+            "is_under_maintenance": DRAINED in app.suspensions,
             "product_name": PRODUCT,
             "product_version": VERSION,
             "rabbitmq_version": RABBITMQ_VERSION,
@@ -123,7 +129,7 @@ async def status(node: "Supervisor") -> Row:
             "data_directory": environment.data_dir,
             "config_files": loaded.files,
             "log_files": [logs.log_file(loaded.settings, environment) or "<stdout>"],
-            "alarms": await list_alarms(app),
+            "alarms": [one for one in await list_alarms(app) if one["node"] == environment.node_name],
             "memory": {name: used.get(pid, 0) for name, pid in processes.items()}
             | {"total": {"rss": total, "allocated": total}},
             "total_memory": alarms.total_memory,
@@ -183,7 +189,9 @@ async def set_disk_free_limit(app: Application, *, value: str, relative: bool = 
 
 
 async def _in_force(app: Application) -> None:
-    await app.ask_workers(protocol.SetAlarms(app.alarms.active))
+    await app.ask_workers(protocol.SetAlarms(app.alarms_in_force))
+    if app.member:
+        await app.member.publish_liveness()
 
 
 @node_operation

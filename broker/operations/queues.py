@@ -9,8 +9,9 @@ from broker.definitions.edit import Edit
 from broker.definitions.records import QUORUM, Queue
 from broker.node import protocol
 from broker.node.application import Application
+from broker.operations.across import ask_all_workers, ask_owner
 from broker.operations.clients import process_id
-from broker.operations.protocol import Failed
+from broker.operations.replication import placement_row
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
 from broker.queues import links
@@ -41,9 +42,9 @@ def message_stats(counters: QueueCounters) -> Row:
 
 
 def queue_row(
-    node: str, vhost: VhostCatalog, queue: Queue, report: QueueReport | None, typed: bool = False
+    app: Application, vhost: VhostCatalog, queue: Queue, report: QueueReport | None, typed: bool = False
 ) -> Row:
-    """Without a report, the queue's worker is being restarted."""
+    """Without a report, the queue's worker is being restarted, or its node is down."""
     state, report = ("running", report) if report else ("down", _NO_REPORT)
     policy, operator_policy = (vhost.policy_for(queue, operator=operator) for operator in (False, True))
     effective = (policy.definition if policy else {}) | (
@@ -54,12 +55,15 @@ def queue_row(
             if (option := queue_settings.OPTIONS.get(key)) and option.lowest_wins:
                 effective[key] = min(effective[key], policy.definition[key], key=lambda n: n % 2**64)
     capacity = report.consumers_with_room / report.consumers if report.consumers else 0.0
-    replicas = {"leader": node, "members": [node], "online": [node]} if queue.type == QUORUM else {}
+    placement = placement_row(app, queue)
+    node = placement["node"]
+    if report is not _NO_REPORT and placement["stalled"]:
+        state = "minority"
+    if not (app.member or typed or queue.type == QUORUM):
+        placement = {"node": node, "pid": placement["pid"]}
     return plain.queue(queue, typed=typed) | {
-        **replicas,
+        **placement,
         "id": queue.id,
-        "pid": f"<{node}.0.{queue.id}.0>",
-        "node": node,
         "worker": queue.owner,
         "state": state,
         "exclusive": bool(queue.exclusive_to),
@@ -105,10 +109,12 @@ async def list_queues(
         places = ((app.registry.catalog.vhosts.get(where), which) for where, which in among)
         chosen = [(each, each.queues[which]) for each, which in places if each and which in each.queues]
     ids = None if vhost is None and among is None else [queue.id for _, queue in chosen]
-    reports = {one.id: one for some in await app.ask_workers(protocol.ReportQueues(ids)) for one in some}
-    node, living = app.environment.node_name, app.registry.catalog.queues_by_id
+    reports = {
+        one.id: one for _, some in await ask_all_workers(app, protocol.ReportQueues(ids)) for one in some
+    }
+    living = app.registry.catalog.queues_by_id
     return [
-        queue_row(node, each, queue, reports.get(queue.id), typed)
+        queue_row(app, each, queue, reports.get(queue.id), typed)
         for each, queue in chosen
         if queue.id in living
     ]
@@ -140,17 +146,11 @@ async def declare_queue(
     return await app.registry.change(rule)
 
 
-async def _act_on(app: Application, queue: Queue, request: links.Purge | links.Delete) -> int:
-    if not (control := app.workers[queue.owner or 0].control):
-        raise Failed(f"the worker of {queue} is being restarted; try again")
-    return await control.ask(protocol.ActOnQueue(request))
-
-
 @operation
 async def purge_queue(app: Application, *, vhost: str, name: str) -> int:
     """Returns how many messages went. Unacknowledged ones stay."""
     queue = app.registry.catalog.vhost(vhost).queue(name)
-    count = await _act_on(app, queue, links.Purge(queue.id))
+    count = await ask_owner(app, queue, protocol.ActOnQueue(links.Purge(queue.id)))
     log.info("Purged %d messages from %s", count, queue)
     return count
 
@@ -161,6 +161,10 @@ async def delete_queue(
 ) -> int:
     """Returns how many messages were ready."""
     queue = app.registry.catalog.vhost(vhost).queue(name)
-    count = await _act_on(app, queue, links.Delete(queue.id, if_unused, if_empty))
+    if (cause := placement_row(app, queue)["stalled"]) and not (if_empty or if_unused):
+        await app.registry.change(lambda edit: topology.delete_queue(edit, queue.id))
+        log.warning("Deleted %s, which was stalled: %s", queue, cause)
+        return 0
+    count = await ask_owner(app, queue, protocol.ActOnQueue(links.Delete(queue.id, if_unused, if_empty)))
     log.info("Deleted %s with %d messages", queue, count)
     return count

@@ -18,6 +18,7 @@ QUEUE_COLUMNS: Final = (
     "messages_ram message_bytes message_bytes_ready message_bytes_unacknowledged consumers "
     "consumer_utilisation consumer_capacity memory state type node worker "
     "exclusive_consumer_pid exclusive_consumer_tag leader members online "
+    "slave_pids synchronised_slave_pids in_sync minimum_in_sync failures_survivable "
     # Accepted so that scripts run, and left blank.
     "disk_reads disk_writes head_message_timestamp message_bytes_persistent message_bytes_ram "
     "messages_persistent",
