@@ -1,6 +1,7 @@
 """The supervisor process, from start to exit. It outlives the application, which `stop_app` ends."""
 
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -262,7 +263,10 @@ def _write_pid_file(path: Path) -> None:
         path.write_text(str(os.getpid()))
         path.chmod(0o644)
     except OSError as error:
-        raise StartError(f"cannot write the pid file {path}: {error.strerror}") from error
+        problem = f"cannot write the pid file {path}: {error.strerror}"
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise StartError(problem) from error
+        log.warning("%s", problem)  # Only a running node lets consumers make room.
 
 
 def _notify_systemd(state: bytes) -> None:
