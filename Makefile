@@ -2,14 +2,21 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 C_SOURCES := $(wildcard native/*.[ch] native/build.py perf/*.[ch] perf/*/*.[ch])
+STRICT_CFLAGS := -std=c11 -O2 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: run test bench lint build clean
+.PHONY: run test test-long conformance bench lint build clean
 
 run: build
 	@exec $(BIN)/leveret-server
 
 test: $(VENV)/test.stamp build
 	$(BIN)/pytest -n 3 $(ARGS)
+
+test-long: $(VENV)/test.stamp build
+	$(BIN)/pytest -m long $(ARGS)
+
+conformance: $(VENV)/test.stamp build
+	$(BIN)/python -m tests.run_conformance $(CASES) $(ARGS)
 
 bench: build
 	$(BIN)/leveret-perf compare $(if $(RABBITMQ),--rabbitmq $(RABBITMQ)) $(ARGS)
@@ -19,6 +26,7 @@ lint: $(VENV)/lint.stamp build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	for source in native/*.c perf/native/*.c; do $(CC) $(STRICT_CFLAGS) -c $$source -o /dev/null || exit; done
 
 build: $(VENV)/build.stamp
 
