@@ -1,6 +1,7 @@
 """What the configuration puts into the definitions at each start, before any client is served."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,30 @@ from broker.node.errors import StartError
 log = logging.getLogger("leveret.node")
 
 
-async def establish(registry: Registry, settings: Settings) -> None:
-    """Raises StartError, and has then changed nothing."""
-    source, is_blank = settings.load_definitions, registry.is_blank
+async def establish(
+    registry: Registry,
+    settings: Settings,
+    change: Callable[[Callable[[Edit], None]], Awaitable[None]] | None = None,
+) -> None:
+    """Raises StartError, and has then changed nothing. A cluster's member brings its own way to `change`."""
+    source = settings.load_definitions
     parsed = _read(Path(source)) if source else []
+    warnings: list[str] = []
 
-    def rule(edit: Edit) -> list[str]:
-        if is_blank and not parsed:
+    def rule(edit: Edit) -> None:
+        if registry.is_blank and not parsed:
             accounts.add_defaults(edit, settings)
         for vhost in list(edit.catalog.vhosts.values()):
             if vhost.record.tracing != (vhost.name in settings.trace_vhosts):
                 edit.put(msgspec.structs.replace(vhost.record, tracing=not vhost.record.tracing))
         if settings.cluster_name and (renamed := edit.catalog.global_parameters.get("cluster_name")):
             edit.remove(renamed)
-        warnings = importing.import_documents(edit, settings, parsed)
+        warnings[:] = importing.import_documents(edit, settings, parsed)
         if settings.default_vhost in edit.catalog.vhosts:
             accounts.add_log_exchange(edit, settings.default_vhost)
-        return warnings
 
     try:
-        warnings = await registry.change(rule)
+        await (change or registry.change)(rule)
     except AmqpError as error:
         what = f"load the definitions in {source}" if parsed else "set up the definitions"
         raise StartError(f"cannot {what}: {error.reason}") from None
