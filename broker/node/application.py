@@ -12,7 +12,7 @@ import trio
 
 from broker.config.environment import Environment
 from broker.config.settings import Settings
-from broker.definitions import accounts, topology
+from broker.definitions import topology
 from broker.definitions.edit import Edit
 from broker.definitions.records import Change, Queue
 from broker.definitions.registry import BaseRegistry, Registry
@@ -20,7 +20,7 @@ from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
 from broker.ipc.control import PeerGone, Request
 from broker.ipc.trio_control import wait_for
-from broker.node import listeners, machine, protocol
+from broker.node import first_definitions, listeners, machine, protocol
 from broker.node.alarms import Alarms
 from broker.node.children import Child
 from broker.node.data_directory import DataDirectory
@@ -44,7 +44,8 @@ STRAGGLERS_S: Final = 0.1  # For sockets that were accepted, but that no worker 
 
 def child_count(settings: Settings) -> int:
     workers = machine.worker_count(settings)
-    return workers + rings.STORES + min(settings.num_acceptors, workers)
+    management = bool(settings.management.listeners or settings.prometheus.listeners)
+    return workers + rings.STORES + min(settings.num_acceptors, workers) + management
 
 
 async def gather(answers: Iterable[Future[R]]) -> list[R]:
@@ -170,10 +171,10 @@ class Application:
         self.nursery.start_soon(self.registry.run)
         if self.member:
             await self.member.prepare()
-            await self.member.change_persistently(self._add_defaults)
+            await first_definitions.establish(self.registry, self.settings, self.member.change_persistently)
             await self.member.change_persistently(self.member.delete_leftovers)
-        elif self.registry.is_blank:
-            await self.registry.change(self._add_defaults)
+        else:
+            await first_definitions.establish(self.registry, self.settings)
         self.directory.empty_transient_store()
         self._delivered_marks = self.directory.read_delivered_marks()
         self.alarms.check()
@@ -191,10 +192,6 @@ class Application:
         self.nursery.start_soon(self.alarms.run)
         if self.member:
             self.nursery.start_soon(self.member.watch_for_partitions)
-
-    def _add_defaults(self, edit: Edit) -> None:
-        if self.registry.is_blank and not self.settings.load_definitions:
-            accounts.add_defaults(edit, self.settings)
 
     def start_child(self, child: Child) -> None:
         async def keep_running(scope: trio.CancelScope) -> None:

@@ -127,7 +127,7 @@ class Member:
 
     async def check_store(self, control: TrioControl) -> None:
         """The persistent store has just opened, and no worker is linked to it yet."""
-        if damaged := getattr(await control.ask(protocol.ReportStore()), "damaged", 0):
+        if damaged := (await control.ask(protocol.ReportStore())).damaged:
             log.error(
                 "The store found damage in %d places, so its replicas no longer count as in sync", damaged
             )
