@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import math
+import mmap
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Final
@@ -21,6 +23,7 @@ FILL_RATE: Final = 2e9  # Bytes a second.
 INTERVAL_MIN_S: Final = 0.02
 INTERVAL_MAX_S: Final = 2.0
 INTERVAL_WHILE_PAGING_S: Final = 0.1
+EXACT_MEMORY_INTERVAL_S: Final = 2.0
 
 
 class Alarms:
@@ -39,6 +42,8 @@ class Alarms:
         self.memory_watermark = settings.vm_memory_high_watermark
         self.disk_limit = settings.disk_free_limit
         self._excess = 0
+        self._counted_twice: dict[int, int] = {}  # By process: its resident size less its share.
+        self._exact_until_s = 0.0
         self._changed = trio.Event()
         self._log_limits()
 
@@ -63,14 +68,25 @@ class Alarms:
         )
         log.info("Disk free limit set to %dMB", self.disk_free_limit // 10**6)
 
-    def memory_by_pid(self, *, exact: bool = True) -> dict[int, int]:
-        """The exact figure counts shared pages once (PSS). The other is quick, and never lower (RSS)."""
+    def memory_by_pid(self) -> dict[int, int]:
+        """Shared pages count once (PSS)."""
         used = {}
         for pid in self._pids():
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                used[pid] = process.memory_full_info().pss if exact else process.memory_info().rss
+                used[pid] = psutil.Process(pid).memory_full_info().pss
         return used
+
+    def _memory_used(self, exact_above: int) -> int:
+        """The exact figure walks every page, so between two of those it follows the resident size."""
+        resident = {pid: _resident_size(pid) for pid in self._pids()}
+        if (total := sum(resident.values())) <= exact_above:
+            return total
+        now = time.monotonic()
+        if resident.keys() != self._counted_twice.keys() or now > self._exact_until_s:
+            exact = self.memory_by_pid()
+            self._counted_twice = {pid: size - exact.get(pid, size) for pid, size in resident.items()}
+            self._exact_until_s = now + EXACT_MEMORY_INTERVAL_S
+        return max(0, total - sum(self._counted_twice.values()))
 
     def disk_free(self) -> int:
         """A disk that cannot be asked, such as one that was unmounted, has no room."""
@@ -88,9 +104,7 @@ class Alarms:
     def check(self) -> float:
         """Returns the seconds until the next check."""
         paging_level = int(self.memory_limit * min(self._paging_ratio, 1))
-        used = sum(self.memory_by_pid(exact=False).values())
-        if used > paging_level:
-            used = sum(self.memory_by_pid().values())
+        used = self._memory_used(exact_above=paging_level)
         free = self.disk_free()
         self._set_alarm(
             "disk", free < self.disk_free_limit, f"{free} bytes free, limit {self.disk_free_limit}"
@@ -102,7 +116,7 @@ class Alarms:
             self._excess = excess
             self._on_excess(excess)
         longest_s = INTERVAL_WHILE_PAGING_S if self.active or excess else INTERVAL_MAX_S
-        rooms = (paging_level - used, free - self.disk_free_limit)
+        rooms = (self.memory_limit - used, free - self.disk_free_limit)
         room = min((room for room in rooms if room >= 0), default=math.inf)
         return min(max(room / FILL_RATE, INTERVAL_MIN_S), longest_s)
 
@@ -117,3 +131,12 @@ class Alarms:
         else:
             log.warning("%s resource limit alarm cleared: %s", name, figures)
         self._on_alarms(self.active)
+
+
+def _resident_size(pid: int) -> int:
+    """Read directly, since it is asked up to fifty times a second."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            return int(file.read(200).split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0

@@ -1,6 +1,7 @@
 """kill -9 of single processes."""
 
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -9,6 +10,8 @@ import psutil
 import pytest
 from pamqp.commands import Basic, Queue
 
+from broker.node import children
+from broker.node.errors import CrashLoop
 from tests.support.traffic import Consumer, Flood, Publisher, declare, depth, drain, fill, numbers_of
 from tests.support.waiting import PATIENCE_S, eventually
 
@@ -125,26 +128,36 @@ def test_what_the_clients_of_a_dead_worker_held_is_released(make_node):
 
 
 def test_a_crash_loop_stops_the_node_with_one_clear_line(node):
-    children = psutil.Process(node.process.pid).children()
+    processes = psutil.Process(node.process.pid).children()
     with contextlib.suppress(psutil.NoSuchProcess):
         while node.process.poll() is None:
-            for child in set(psutil.Process(node.process.pid).children()) - set(children[1:]):
+            for child in set(psutil.Process(node.process.pid).children()) - set(processes[1:]):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
 
     assert node.process.wait(PATIENCE_S) == 1
     assert "ended 6 times" in node.output.splitlines()[-1]
-    assert not any(child.is_running() for child in children)
+    assert not any(child.is_running() for child in processes)
+
+
+async def test_a_child_that_never_starts_is_a_crash_loop_however_slow(autojump_clock, monkeypatch):
+    class OutOfProcesses:
+        def launch(self):
+            raise OSError(errno.EAGAIN, "no more processes")
+
+    monkeypatch.setattr(children, "LAUNCH_RETRY_S", 2 * children.CRASH_WINDOW_S)
+    with pytest.raises(CrashLoop, match=r"worker 0 ended 6 times while starting .*no more processes"):
+        await children.Child("worker", 0, None).keep_running(OutOfProcesses(), None)
 
 
 def test_nothing_outlives_a_killed_supervisor_and_the_node_starts_again(node):
     queue = declare(node)
     fill(node, queue, [1])
     node.kill_children(WORKERS[1])  # A replacement is started in another way than the first.
-    children = list(node.children().values())
-    shared = {map_.path for child in children for map_ in child.memory_maps() if "/dev/shm/" in map_.path}
+    processes = list(node.children().values())
+    shared = {map_.path for child in processes for map_ in child.memory_maps() if "/dev/shm/" in map_.path}
     assert shared
-    children[0].send_signal(signal.SIGSTOP)
+    processes[0].send_signal(signal.SIGSTOP)
 
     os.kill(node.process.pid, signal.SIGKILL)
     node.process.wait()
@@ -154,7 +167,7 @@ def test_nothing_outlives_a_killed_supervisor_and_the_node_starts_again(node):
             return child.status() == psutil.STATUS_ZOMBIE
         return True
 
-    eventually(lambda: all(map(is_dead, children)))
+    eventually(lambda: all(map(is_dead, processes)))
     assert not any(os.path.exists(path.removesuffix(" (deleted)")) for path in shared)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", node.port))
