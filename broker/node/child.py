@@ -25,6 +25,7 @@ ENTRY_POINTS: Final = {
     protocol.ACCEPTOR: "broker.node.acceptor:run",
     protocol.PERSISTENT_STORE: "broker.node.store:run",
     protocol.TRANSIENT_STORE: "broker.node.store:run",
+    protocol.MANAGEMENT: "broker.management.process:run",
 }
 # They reach a whole process group or cgroup. The supervisor stops its children itself, in order.
 SUPERVISOR_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
