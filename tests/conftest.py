@@ -1,4 +1,5 @@
 import itertools
+import signal
 
 import pytest
 
@@ -6,6 +7,11 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.faulty_disk import FaultyDisk, compile_library  # noqa: E402
 from tests.support.node import Node  # noqa: E402
+
+
+def pytest_configure():
+    # Nodes have sessions of their own, so only the fixtures can end them when a run is cut short.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def _finish(node):
