@@ -16,7 +16,9 @@ from msgspec.structs import replace
 from broker.cluster import cookie, keys, membership
 from broker.cluster.certificates import Credentials
 from broker.cluster.errors import ClusterError, Expelled, NoMajority
-from broker.cluster.etcd.client import Etcd, Guard
+from broker.cluster.etcd import requests
+from broker.cluster.etcd.answers import Status
+from broker.cluster.etcd.client import CONNECT_S, Etcd, Guard
 from broker.cluster.etcd.errors import EtcdError, Foreign, Refused, Superseded, Unavailable
 from broker.cluster.etcd.member import EtcdMember
 from broker.cluster.keys import NodeRecord, NodeType
@@ -213,22 +215,22 @@ class Seat:
         is_everywhere = self.settings.interface in ("", "0.0.0.0", "::")
         return keys.https_url(LOOPBACK if is_everywhere else self.settings.interface, self.node.client_port)
 
-    async def answering(self, voters: Sequence[NodeRecord]) -> list[NodeRecord]:
-        """Those whose members are part of a majority now."""
-        found = set()
+    async def answering(self, voters: Sequence[NodeRecord]) -> dict[NodeRecord, bool]:
+        """Those whose members are part of a majority now, and whether each leads it."""
+        found = {}
 
         async def probe(node: NodeRecord) -> None:
             url = self.own_endpoint if node.node_id == self.node.node_id else node.client_url
             direct = Etcd([url], self.etcd.tls, Guard(keys.CLUSTER, self._check_cluster))
             with contextlib.suppress(EtcdError):
-                await direct.get(keys.CLUSTER)
-                found.add(node)
+                status = await direct.call(requests.status(), Status, CONNECT_S)
+                found[node] = status.leader == status.header.member_id
             direct.disconnect()
 
         async with trio.open_nursery() as nursery:
             for node in voters:
                 nursery.start_soon(probe, node)
-        return [node for node in voters if node in found]
+        return {node: found[node] for node in voters if node in found}
 
     def _check_cluster(self, value: bytes | None) -> None:
         ours = self.membership

@@ -100,7 +100,8 @@ class Etcd:
                     await on_events(found)
                 raise found
         except BaseExceptionGroup as group:
-            raise group.exceptions[0] from group.exceptions[0].__cause__
+            error = min(group.exceptions, key=lambda one: isinstance(one, trio.Cancelled))
+            raise error from error.__cause__
         raise AssertionError
 
     async def follow(

@@ -1,0 +1,140 @@
+"""Forced recovery, and the way back for the nodes that it left out."""
+
+import contextlib
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Final
+
+import trio
+from msgspec.structs import replace
+
+from broker.cluster import files, joining, keys, leaving, membership, voting
+from broker.cluster.errors import ClusterError, NoMajority
+from broker.cluster.etcd import requests
+from broker.cluster.etcd.client import Etcd
+from broker.cluster.etcd.errors import Unavailable
+from broker.cluster.membership import generation_number
+from broker.cluster.seat import Seat
+
+log = logging.getLogger("leveret.cluster")
+
+RECOVERY_PATIENCE_S: Final = 120.0
+MAJORITY_PATIENCE_S: Final = 6.0  # For this node's member to start, and two elections.
+
+
+def require_forcible(seat: Seat) -> None:
+    if seat.membership.outside_etcd:
+        raise ClusterError("this cluster lives in an outside etcd; recover that with its own tools")
+    if not (seat.node.voter and seat.member.has_data):
+        raise ClusterError(
+            f"{seat.node.name} has no copy of the cluster's definitions; recover from a disc node that votes"
+        )
+
+
+def mark_for_force(seat: Seat) -> None:
+    require_forcible(seat)
+    files.replace(seat.force_boot_marker, b"")
+
+
+async def force_without(seat: Seat, name: str) -> None:
+    """For `forget_cluster_node --offline`. Refused if a majority answers."""
+    require_forcible(seat)
+    await seat.connect()
+    with contextlib.suppress(NoMajority):
+        await seat.confirm(MAJORITY_PATIENCE_S)
+        if any(node.voter for node in seat.membership.others):
+            raise ClusterError(
+                "a majority answers, so nothing needs force; leave out --offline on a running node"
+            )
+        return None  # It is the only voter already.
+    if leaving.find(name, seat.membership.nodes) == seat.node:
+        raise ClusterError("a node cannot forget itself")
+    return await force(seat)
+
+
+async def force(seat: Seat) -> None:
+    """Makes this node the only voter, in a new generation."""
+    require_forcible(seat)
+    generation = membership.generation_after(seat.membership.generation)
+    seat.amend(step="forcing", generation=generation, aside=seat.new_aside("forced"))
+    await finish_forcing(seat)
+
+
+async def finish_forcing(seat: Seat) -> None:
+    await seat.member.stop()
+    await trio.to_thread.run_sync(_back_up, seat.member.directory, seat.aside / "etcd")
+    credentials = await seat.prove()
+    # No other node may read from it until it shows the new generation.
+    socket_file = seat.member.start_alone(seat.settings, seat.node, credentials.ca_file, credentials.key_file)
+    directory = os.open(socket_file.parent, os.O_PATH)  # The whole path may be too long for a socket.
+    alone = Etcd([f"unix:/proc/self/fd/{directory}/{socket_file.name}"])
+    try:
+        await seat.patiently(lambda: _begin_generation(seat, alone), RECOVERY_PATIENCE_S)
+    finally:
+        alone.disconnect()
+        os.close(directory)
+        await seat.member.stop()
+    seat.amend(step=None)
+    log.warning("The cluster was recovered by force. etcd's earlier data is kept in %s", seat.aside)
+    await seat.connect()
+
+
+def _back_up(source: Path, copy: Path) -> None:
+    if not copy.exists():
+        unfinished = copy.with_suffix(".new")
+        shutil.copytree(source / "member", unfinished / "member", dirs_exist_ok=True)
+        for path in unfinished.rglob("*"):
+            files.sync(path)
+        unfinished.rename(copy)
+        files.sync(copy.parent)
+
+
+async def _begin_generation(seat: Seat, alone: Etcd) -> None:
+    if len(await alone.members()) > 1:
+        raise Unavailable("the other members are still listed")
+    found = await alone.get(keys.CLUSTER)
+    if not found or (cluster := keys.decode_cluster(found.value)).cluster_id != seat.membership.cluster_id:
+        raise ClusterError(f"{seat.member.directory} does not hold this node's cluster")
+    for entry in (await alone.range(keys.LIVE)).entries:
+        await alone.revoke_lease(entry.lease)
+    nodes = [keys.decode_node(entry.value) for entry in (await alone.range(keys.NODES)).entries]
+    seat.learn(replace(node, voter=False) for node in nodes)
+    for node in seat.membership.nodes:
+        await alone.transact([], [requests.put(keys.NODES + node.node_id, keys.encode(node))])
+    cluster = replace(cluster, generation=seat.membership.generation)
+    await alone.transact([], [requests.put(keys.CLUSTER, keys.encode(cluster))])
+
+
+async def update_nodes(seat: Seat, target: joining.Target) -> bool:
+    """True if this node was of another generation, and has set its data aside."""
+    ours, theirs = seat.membership, (await joining.describe(seat, target)).membership
+    if not theirs or theirs.cluster_id != ours.cluster_id:
+        raise ClusterError(f"{target.name} is not in this node's cluster")
+    if generation_number(theirs.generation) < generation_number(ours.generation):
+        raise ClusterError(f"{target.name} is the one that was left behind; run this command there")
+    seat.require_listed(theirs.nodes)
+    if theirs.generation == ours.generation:
+        seat.learn(theirs.nodes)
+        return False
+    seat.record(
+        replace(
+            ours,
+            generation=theirs.generation,
+            node=replace(ours.node, voter=False),
+            others=tuple(node for node in theirs.nodes if node.node_id != ours.node_id),
+            step="rejoining",
+            aside=seat.new_aside("generation"),
+        )
+    )
+    await finish_rejoining(seat)
+    await seat.connect()
+    await voting.settle(seat)
+    return True
+
+
+async def finish_rejoining(seat: Seat) -> None:
+    await seat.member.stop()
+    await trio.to_thread.run_sync(files.move_into, seat.aside, [seat.member.directory])
+    await joining.move_in(seat)

@@ -1,0 +1,112 @@
+"""What a member's supervisor does about its membership all the time, also after `stop_app`."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Final, NoReturn
+
+import trio
+
+from broker.cluster import keys, leaving, voting
+from broker.cluster.errors import ClusterError, Expelled
+from broker.cluster.etcd import answers, requests
+from broker.cluster.etcd.answers import Answer
+from broker.cluster.etcd.client import Etcd
+from broker.cluster.etcd.errors import Compacted, EtcdError
+from broker.cluster.keys import NodeRecord
+from broker.cluster.seat import Seat
+
+log = logging.getLogger("leveret.cluster")
+
+ROUND_S: Final = 2.0
+AFTER_FAILURE_S: Final = 15.0
+RECLAIM_S: Final = 120.0
+
+
+class Upkeep:
+    def __init__(self, seat: Seat, on_expelled: Callable[[Expelled], None]) -> None:
+        self._seat, self._on_expelled = seat, on_expelled
+        self._due = trio.Event()
+        self._departed: list[NodeRecord] = []
+        self._complaint = ""
+
+    async def run(self) -> NoReturn:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._seat.etcd.follow, keys.NODES, self._wake, self._wake)
+            while True:
+                pause_s = await self._round()
+                with trio.move_on_after(pause_s):
+                    await self._due.wait()
+                self._due = trio.Event()
+        raise AssertionError
+
+    async def _wake(self, _: object) -> None:
+        self._due.set()
+
+    async def _round(self) -> float:
+        seat = self._seat
+        async with seat.changing:
+            seat.chore = trio.CancelScope()
+            if not seat.is_member or seat.changing.statistics().tasks_waiting:
+                return ROUND_S
+            with seat.chore:
+                try:
+                    nodes = await seat.confirm(0)
+                except Expelled as error:
+                    await seat.member.stop()
+                    self._on_expelled(error)
+                    return AFTER_FAILURE_S
+                except ClusterError:
+                    return ROUND_S
+                try:
+                    await self._chores(nodes)
+                except (ClusterError, EtcdError, OSError) as error:
+                    if str(error) != self._complaint:
+                        log.warning("membership upkeep will be tried again: %s", error)
+                    self._complaint = str(error)
+                    return AFTER_FAILURE_S
+        return ROUND_S
+
+    async def _chores(self, nodes: list[NodeRecord]) -> None:
+        seat = self._seat
+        # One that is seen twice is not the work of a command that is still running.
+        before, self._departed = self._departed, await leaving.departed(seat)
+        for node in self._departed:
+            if node in before:
+                await leaving.finish_departure(seat, node)
+        if seat.membership.outside_etcd:
+            return await voting.publish(seat) if seat.node not in nodes else None
+        has_room = sum(node.voter for node in seat.membership.others) < voting.VOTERS_MAX
+        should_vote = seat.node.type == "disc" and (seat.node.voter or has_room)
+        if seat.node not in nodes or not should_vote == seat.node.voter == seat.member.has_data:
+            await voting.settle(seat)
+        elif seat.node.voter and not seat.member.is_running:
+            await voting.settle(seat)
+            await seat.connect()
+        if seat.node.voter:
+            await self._reclaim_space()
+        return None
+
+    async def _reclaim_space(self) -> None:
+        """A full etcd stays read-only until someone does this. History is what fills it."""
+        seat = self._seat
+        alarms = (await seat.etcd.call(requests.list_alarms(), answers.Alarms)).alarms
+        if not (full := [alarm.member for alarm in alarms if alarm.alarm == "NOSPACE"]):
+            return
+        own = Etcd([seat.own_endpoint], seat.etcd.tls)
+        try:
+            status = await own.call(requests.status(), answers.Status)
+            with contextlib.suppress(Compacted):
+                await own.call(requests.compact(status.revision), Answer, RECLAIM_S)
+            await own.call(requests.defragment(), Answer, RECLAIM_S)
+            status = await own.call(requests.status(), answers.Status)
+            if status.size_bytes >= seat.settings.etcd_quota:
+                raise ClusterError(
+                    "etcd is full; raise cluster.etcd.quota on every disc node, and restart them"
+                )
+            # A member that is still full raises its alarm again with the next write.
+            for member in full:
+                await own.call(requests.clear_space_alarm(member), Answer)
+        finally:
+            own.disconnect()
+        log.warning("etcd was full; its history is dropped, and it now takes %d bytes", status.size_bytes)
