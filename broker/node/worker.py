@@ -15,7 +15,7 @@ from broker.front.context import LOCAL_ID_BITS, FrontContext
 from broker.front.switchboard import Switchboard
 from broker.ipc.store_protocol import ToStore
 from broker.native.batch import message_memory, trim_allocator, tune_allocator
-from broker.node import child, cluster_protocol, protocol, samples, worker_reports
+from broker.node import child, cluster_protocol, log_exchange, protocol, samples, worker_reports
 from broker.node.doorway import Doorway
 from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
@@ -125,6 +125,7 @@ class Worker:
         await self.host.recover(call.delivered_marks)
         await self.links.open_to_workers()
         self.host.start()
+        log_exchange.publish_records(self.front, self.loop.poller)
         if self._cluster:
             self._cluster.start()
         self._doorway = Doorway(self.loop.poller, self.front, fds)
