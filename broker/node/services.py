@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from broker.config.settings import Settings
 from broker.node.application import Application
+from broker.node.management_host import ManagementHost
+from broker.operations import table
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor
@@ -19,4 +21,6 @@ class Service(Protocol):
 
 
 # Each is made anew for every application.
-SERVICES: list[Callable[["Supervisor", Application], Service]] = []
+SERVICES: list[Callable[["Supervisor", Application], Service]] = [
+    lambda node, app: ManagementHost(app, lambda control: table.serve(control, node))
+]
