@@ -59,6 +59,11 @@ class Properties:
         return present.to_bytes(2) + b"".join(parts)
 
 
+def header(encoded: bytes, name: str) -> tables.Field | None:
+    """Costs next to nothing for a message that does not have it."""
+    return Properties(encoded).headers().get(name) if name.encode() in encoded else None
+
+
 def with_headers(encoded: bytes, added: Mapping[str, Any]) -> bytes:
     properties = Properties(encoded)
     properties.set_headers({**properties.headers(), **added})

@@ -47,6 +47,7 @@ class Option(NamedTuple):
     queue_types: tuple[str, ...] = QUEUE_TYPES
     by_policy: bool = True
     lowest_wins: bool = False  # Otherwise an argument beats a policy.
+    must_match: bool = True  # When the queue is declared again.
 
 
 # By policy key. The argument is the same with "x-" in front.
@@ -60,9 +61,9 @@ OPTIONS: Final = {
     "dead-letter-exchange": Option(_short_text),
     "dead-letter-routing-key": Option(_short_text),
     "dead-letter-strategy": Option(_one_of("at-most-once", "at-least-once"), (QUORUM,)),
-    "consumer-timeout": Option(_integer(0)),
+    "consumer-timeout": Option(_integer(0), must_match=False),
     "queue-mode": Option(_one_of("default", "lazy"), (CLASSIC,)),
-    "message-deduplication": Option(_boolean),
+    "message-deduplication": Option(_boolean, must_match=False),
     "max-priority": Option(_integer(0, 255), (CLASSIC,), by_policy=False),
     "single-active-consumer": Option(_boolean, by_policy=False),
     # Checked and kept, with no effect on one node.
@@ -72,6 +73,8 @@ OPTIONS: Final = {
     "max-in-memory-length": Option(_integer(0)),
     "max-in-memory-bytes": Option(_integer(0)),
 }
+# Whoever gives one of these counts on a stream's retention.
+_STREAM_ARGUMENTS: Final = ("x-max-age", "x-stream-max-segment-size-bytes", "x-initial-cluster-size")
 
 
 class QueueSettings(msgspec.Struct, frozen=True):
@@ -98,10 +101,12 @@ class Effective(NamedTuple):
 
 def check_arguments(queue: Queue) -> None:
     arguments = tables.decode(queue.arguments)
+    if name := next(filter(arguments.__contains__, _STREAM_ARGUMENTS), None):
+        raise PreconditionFailed(f"invalid arg '{name}' for {queue}: only a stream takes it")
     for key, option in OPTIONS.items():
         if not (field := arguments.get("x-" + key)):
             continue
-        problem = option.check(field.value if field.type in "StbBsuIilL" else field.plain)
+        problem = option.check(field.plain)
         if queue.type not in option.queue_types:
             problem = f"a {queue.type} queue does not take it"
         elif key == "dead-letter-routing-key" and "x-dead-letter-exchange" not in arguments:

@@ -16,11 +16,13 @@ from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
 from broker.definitions.records import CLASSIC, DELAY, DELAYED_EXCHANGE, QUORUM, Binding, Exchange, Queue
 
-EXCHANGE_TYPES: Final = ("direct", "fanout", "topic", "headers")
+EXCHANGE_TYPES: Final = ("direct", "fanout", "topic", "headers", "x-local-random")
 MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 GENERATED_PREFIX: Final = "amq.gen-"
 NAME_SIZE_MAX: Final = 255
-_QUEUE_ARGUMENTS: Final = tuple("x-" + key for key in queue_settings.OPTIONS)
+_QUEUE_ARGUMENTS: Final = tuple(
+    "x-" + key for key, option in queue_settings.OPTIONS.items() if option.must_match
+)
 _EXCHANGE_ARGUMENTS: Final = ("alternate-exchange", "x-delayed-type")
 
 
@@ -115,7 +117,9 @@ def with_queue_type(vhost: VhostCatalog, queue: Queue, node_default: str) -> Que
 def require_equivalent_queue(existing: Queue, wanted: Queue) -> None:
     if existing.exclusive_to != wanted.exclusive_to:
         raise _locked(existing)
-    _require_same(existing, wanted, ("durable", "auto_delete"), _QUEUE_ARGUMENTS)
+    # No exclusive queue outlives its connection, durable or not.
+    fields = ("auto_delete",) if existing.exclusive_to else ("durable", "auto_delete")
+    _require_same(existing, wanted, fields, _QUEUE_ARGUMENTS)
     if existing.type != wanted.type:
         raise _inequivalent(existing, "x-queue-type", _shown(wanted.type), _shown(existing.type))
 
@@ -161,7 +165,7 @@ def require_equivalent_exchange(existing: Exchange, wanted: Exchange) -> None:
 def check_exchange(exchange: Exchange) -> None:
     _check_size("exchange name", exchange.name.encode())
     if exchange.type not in (*EXCHANGE_TYPES, DELAYED_EXCHANGE):
-        raise PreconditionFailed(f"unknown exchange type '{exchange.type}'")
+        raise PreconditionFailed(f"invalid exchange type '{exchange.type}'")
     if routing_type(exchange) not in EXCHANGE_TYPES:
         raise PreconditionFailed(
             f"invalid arg 'x-delayed-type' for {exchange}: it must be one of {', '.join(EXCHANGE_TYPES)}"

@@ -15,7 +15,7 @@ from broker.definitions import access, requests, topology
 from broker.definitions.records import Binding, Exchange, Queue
 from broker.queues import links
 from broker.queues.links import Counts, QueueGone
-from broker.routing.replies import find_reply_queue
+from broker.routing.replies import REPLY_TO, find_reply_queue
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
@@ -96,7 +96,9 @@ async def _set_binding(channel: "Channel", binding: Binding, bound: bool) -> Non
 
 async def on_queue_declare(channel: "Channel", method: commands.Queue.Declare) -> None:
     name = _stripped(method.queue)
-    if reply_queue := find_reply_queue(channel.vhost.record, name):
+    if name == REPLY_TO:  # Libraries declare every queue that they consume from.
+        counts = Counts(0, 1)
+    elif reply_queue := find_reply_queue(channel.vhost.record, name):
         if reply_queue.owner not in channel.context.switchboard.links:
             raise missing("queue", name, channel.vhost.name)
         counts = await channel.ask(reply_queue, links.Count(reply_queue.id))

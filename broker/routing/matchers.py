@@ -1,7 +1,8 @@
 """For each type of exchange: which of its bindings a message matches."""
 
-from collections.abc import Iterable
-from typing import Any, Final, Protocol
+import random
+from collections.abc import Hashable, Iterable
+from typing import Final, Protocol
 
 from broker.amqp import tables
 from broker.definitions.records import Binding
@@ -46,6 +47,20 @@ class FanoutMatcher:
 
     def match(self, key: bytes, headers: tables.Table) -> Iterable[Binding]:
         return self._bindings
+
+
+class RandomMatcher:
+    def __init__(self) -> None:
+        self._bindings: list[Binding] = []
+
+    def add(self, binding: Binding) -> None:
+        self._bindings.append(binding)
+
+    def remove(self, binding: Binding) -> None:
+        self._bindings.remove(binding)
+
+    def match(self, key: bytes, headers: tables.Table) -> Iterable[Binding]:
+        return [random.choice(self._bindings)] if self._bindings else ()
 
 
 class _Word:
@@ -103,36 +118,55 @@ def _enter(places: dict[_Word, None], place: _Word | None) -> None:
         place = place.children.get(_HASH)
 
 
-def _comparable(field: tables.Field) -> tuple[type, Any]:
-    """Integers of any width are alike, but 1 is neither true nor 1.0."""
-    value = tables.to_text(field.value) if field.type == "x" else field.plain
-    return type(value), value
+def _comparable(field: tables.Field) -> Hashable:
+    """Integers of any width are alike, but 1 is neither true nor 1.0. Void is None."""
+    if field.type == "A":
+        return tuple(map(_comparable, field.value))
+    if field.type == "F":
+        return frozenset((name, _comparable(item)) for name, item in field.value.items())
+    if field.type == "V":
+        return None
+    if field.value != field.value:
+        return bytes(field.encoded)  # NaN, which a dictionary could never find again.
+    value = tables.to_text(field.value) if field.type == "x" else field.value
+    return type(value).__name__, value
+
+
+# A header's name and value. A binding's void value asks only that the header be there.
+_Condition = tuple[str, Hashable]
 
 
 class HeadersMatcher:
+    """Bindings are filed under their conditions, so a message meets only those that it may match."""
+
     def __init__(self) -> None:
-        self._conditions: dict[Binding, tuple[bool, dict[str, tuple[type, Any]]]] = {}
+        # With each binding, what else must hold. None files those that match everything.
+        self._filed: dict[_Condition | None, dict[Binding, frozenset[_Condition]]] = {}
+        self._places: dict[Binding, list[_Condition | None]] = {}
 
     def add(self, binding: Binding) -> None:
         fields = tables.decode(binding.arguments)
         mode = fields.pop("x-match").value if "x-match" in fields else "all"
         with_x = mode.endswith("-with-x")
-        wanted = {name: _comparable(f) for name, f in fields.items() if with_x or not name.startswith("x-")}
-        self._conditions[binding] = (mode.startswith("any"), wanted)
+        wanted = [(name, _comparable(f)) for name, f in fields.items() if with_x or not name.startswith("x-")]
+        if mode.startswith("any"):
+            self._places[binding], wanted = [*wanted], []
+        else:
+            rarest = min(wanted, key=lambda condition: len(self._filed.get(condition, ())), default=None)
+            self._places[binding] = [rarest]
+        for place in self._places[binding]:
+            self._filed.setdefault(place, {})[binding] = frozenset(wanted)
 
     def remove(self, binding: Binding) -> None:
-        del self._conditions[binding]
+        for place in self._places.pop(binding):
+            del self._filed[place][binding]
+            if not self._filed[place]:
+                del self._filed[place]
 
     def match(self, key: bytes, headers: tables.Table) -> Iterable[Binding]:
-        present = {name: _comparable(field) for name, field in headers.items()}
-        for binding, (one_is_enough, wanted) in self._conditions.items():
-            # A binding's void value asks only that the header be there.
-            met = (
-                name in present and (value[1] is None or present[name] == value)
-                for name, value in wanted.items()
-            )
-            if any(met) if one_is_enough else all(met):
-                yield binding
+        met = {(name, value) for name, field in headers.items() for value in (_comparable(field), None)}
+        filed = (self._filed[place] for place in (None, *met) if place in self._filed)
+        return {binding: None for some in filed for binding, wanted in some.items() if wanted <= met}
 
 
 MATCHERS: Final[dict[str, type[Matcher]]] = {
@@ -140,4 +174,5 @@ MATCHERS: Final[dict[str, type[Matcher]]] = {
     "fanout": FanoutMatcher,
     "topic": TopicMatcher,
     "headers": HeadersMatcher,
+    "x-local-random": RandomMatcher,
 }

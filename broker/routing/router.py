@@ -8,7 +8,7 @@ from broker.definitions.catalog import VhostCatalog
 from broker.definitions.records import Binding, Change, Exchange, Policy, Queue
 from broker.definitions.topology import routing_type
 from broker.routing.delay import delay_ms
-from broker.routing.matchers import MATCHERS, HeadersMatcher, Matcher
+from broker.routing.matchers import MATCHERS, HeadersMatcher, Matcher, RandomMatcher
 from broker.routing.replies import find_reply_queue
 
 
@@ -71,6 +71,8 @@ class Router:
                 if name in vhost.delays and delay_ms(fields):
                     found[vhost.delays[name].id] = vhost.delays[name]
                     continue
+            if isinstance(junction.matcher, RandomMatcher):
+                by_key_alone = False
             onward, matched = [], False
             for key in keys:
                 for binding in junction.matcher.match(key, fields):
@@ -80,7 +82,7 @@ class Router:
                     else:
                         queue = vhost.queues[binding.destination]
                         found[queue.id] = queue
-            if not matched and junction.alternate is not None:
+            if not matched and junction.alternate:
                 onward.append(junction.alternate)
             for destination in onward:
                 if destination not in reached:
