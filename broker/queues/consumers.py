@@ -1,6 +1,7 @@
 """A queue's consumers, and whose turn it is."""
 
-from collections import deque
+import bisect
+from collections import OrderedDict, deque
 from typing import TYPE_CHECKING
 
 from broker.native.batch import ALL, Batch
@@ -35,47 +36,70 @@ class Consumer:
         self.cancelled = False
 
 
+class _Rank:
+    """The consumers of one priority."""
+
+    __slots__ = ("members", "rotation")
+
+    def __init__(self) -> None:
+        self.members: OrderedDict[Consumer, None] = OrderedDict()
+        self.rotation: deque[Consumer] = deque()
+
+
 class Consumers:
-    __slots__ = ("_by_priority", "_single_active", "_yields_to_priority", "active", "members", "rotation")
+    __slots__ = (
+        "_priorities",
+        "_ranks",
+        "_ready",
+        "_single_active",
+        "_yields",
+        "active",
+        "members",
+        "rotation",
+    )
 
     def __init__(self, single_active: bool, yields_to_priority: bool) -> None:
         self.members: dict[Consumer, None] = {}
         self.active: Consumer | None = None  # With a single active consumer.
         # Those of the highest priority that have room, in the order of their turns.
         self.rotation: deque[Consumer] | tuple[()] = ()
-        self._by_priority: dict[int, deque[Consumer]] = {}
+        self._ranks: dict[int, _Rank] = {}
+        self._priorities: list[int] = []  # Sorted, as are those with a rotation:
+        self._ready: list[int] = []
         self._single_active = single_active
-        self._yields_to_priority = yields_to_priority
+        self._yields = yields_to_priority
 
     def is_active(self, consumer: Consumer) -> bool:
         return not self._single_active or consumer is self.active
 
     def add(self, consumer: Consumer) -> None:
+        if self._single_active and not self._yields:
+            consumer.priority = 0
         self.members[consumer] = None
-        if consumer.priority not in self._by_priority:
-            self._by_priority[consumer.priority] = deque()
-            self._by_priority = dict(sorted(self._by_priority.items(), key=lambda item: -item[0]))
-        if self._single_active and self.active and self._successor() is not self.active:
+        if consumer.priority not in self._ranks:
+            self._ranks[consumer.priority] = _Rank()
+            bisect.insort(self._priorities, consumer.priority)
+        self._ranks[consumer.priority].members[consumer] = None
+        if self.active and self._successor() is not self.active:
             self.rest(self.active)
         self.offer(consumer)
 
     def remove(self, consumer: Consumer) -> None:
         consumer.cancelled = True
         self.rest(consumer)
-        del self.members[consumer]
-        if not any(other.priority == consumer.priority for other in self.members):
-            del self._by_priority[consumer.priority]
+        peers = self._ranks[consumer.priority].members
+        del self.members[consumer], peers[consumer]
+        if not peers:
+            del self._ranks[consumer.priority]
+            del self._priorities[bisect.bisect_left(self._priorities, consumer.priority)]
         if consumer is self.active:
             self.active = None
-        if self._single_active and self.members:
-            self.offer(self.active or self._successor())
+        if self._single_active:
+            self.offer(consumer)
 
     def _successor(self) -> Consumer:
-        current = self.active or next(iter(self.members))
-        best = (
-            max(self.members, key=lambda consumer: consumer.priority) if self._yields_to_priority else current
-        )
-        return best if best.priority > current.priority else current
+        """The oldest of the highest priority."""
+        return next(iter(self._ranks[self._priorities[-1]].members))
 
     def offer(self, consumer: Consumer) -> None:
         """Gives it turns again, if it has room."""
@@ -91,17 +115,17 @@ class Consumers:
             return
         if consumer.window > 0 and consumer.held_count < consumer.prefetch:
             consumer.in_rotation = True
-            self._by_priority[consumer.priority].append(consumer)
-            self._choose_rotation()
+            rotation = self._ranks[consumer.priority].rotation
+            if not rotation:
+                bisect.insort(self._ready, consumer.priority)
+                self.rotation = self._ranks[self._ready[-1]].rotation
+            rotation.append(consumer)
 
     def rest(self, consumer: Consumer) -> None:
         if consumer.in_rotation:
             consumer.in_rotation = False
-            self._by_priority[consumer.priority].remove(consumer)
-            self._choose_rotation()
-
-    def _choose_rotation(self) -> None:
-        for self.rotation in self._by_priority.values():  # noqa: B020
-            if self.rotation:
-                return
-        self.rotation = ()
+            rotation = self._ranks[consumer.priority].rotation
+            rotation.remove(consumer)
+            if not rotation:
+                self._ready.remove(consumer.priority)
+                self.rotation = self._ranks[self._ready[-1]].rotation if self._ready else ()

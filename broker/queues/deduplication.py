@@ -4,14 +4,14 @@ import hashlib
 from typing import Final
 
 from broker.amqp import tables
-from broker.amqp.properties import Properties
+from broker.amqp.properties import header
 from broker.native.batch import Batch
 
 HEADER: Final = "x-deduplication-header"
 
 
 def _key(messages: Batch, position: int) -> bytes | None:
-    field = Properties(messages.envelope(position).properties).headers().get(HEADER)
+    field = header(messages.envelope(position).properties, HEADER)
     if not field or field.value is None:
         return None
     value = b"%d" % field.value if field.type in tables.INTEGER_TYPES else field.encoded

@@ -1,27 +1,30 @@
 """Where a delayed exchange keeps messages until they are due.
 
-Bodies go straight to a store. Memory holds one integer for each message, and there is one timer.
+Messages go straight to a store. Memory holds 16 bytes for each, and there is one timer.
 """
 
-import heapq
-import itertools
 from typing import Final
 
-from broker.amqp.properties import Properties, with_headers
+from broker.amqp.properties import Properties
 from broker.definitions.records import Queue
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.queues.context import QueueContext
+from broker.queues.dead_letters import NEXT_TURN_S, SHIPMENT_COUNT_MAX
 from broker.queues.forwarding import Shipment
 from broker.queues.links import Receipt
-from broker.queues.storage import LANE_SHIFT, QueueStorage
-from broker.queues.store_client import LogSummary
+from broker.queues.storage import QueueStorage
+from broker.queues.store_client import READS_MAX, LogSummary
+from broker.queues.timetable import Timetable
 from broker.routing.delay import DELAY_HEADER, delay_ms
 from broker.scheduling import Timer, spawn
 
-RELEASED_AT_ONCE_MAX: Final = 512
-# A pending message is due time, index and store flag in one number, which sorts in that order.
-_FLAG_BITS: Final = 3
-_DUE_SHIFT: Final = LANE_SHIFT + _FLAG_BITS
+# A release sweeps the log once, so the more it takes, the less each scattered message costs.
+RELEASED_COUNT_MAX: Final = 16_384
+RELEASED_SIZE_MAX: Final = 16 << 20
+# A message's place is one number: | index | the bit length of its size | the flag of its store |
+_SIZE_SHIFT: Final = 3
+_INDEX_SHIFT: Final = 9
+_STORES: Final = IN_PERSISTENT | IN_TRANSIENT
 
 
 class DelayQueue:
@@ -29,7 +32,8 @@ class DelayQueue:
         self._context = context
         self.record = record
         self.storage = QueueStorage(context, record)
-        self._pending: list[int] = []
+        self._pending = Timetable()
+        self._unseen = 0  # Recovered, and not in the timetable yet.
         self._next_index = 0
         self._timer: Timer | None = None
         self._busy = False  # Recovering or releasing.
@@ -37,17 +41,21 @@ class DelayQueue:
 
     @property
     def count(self) -> int:
-        return len(self._pending)
+        return len(self._pending) + self._unseen
 
     async def recover(self) -> None:
         for summary in await self.storage.open():
-            self._next_index = summary.end_index
+            self._next_index, self._unseen = summary.end_index, summary.messages
             self._busy = True
             spawn(self._rebuild(summary))  # The node need not wait for this.
 
     async def _rebuild(self, summary: LogSummary) -> None:
-        await self.storage.scan(summary, self._note)
-        self._busy = False
+        def visit(entries: Batch) -> None:
+            self._unseen -= len(entries)
+            self._note(entries)
+
+        await self.storage.scan(summary, visit)
+        self._busy, self._unseen = False, 0
         self.schedule()
 
     def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
@@ -68,54 +76,89 @@ class DelayQueue:
         for position in range(len(entries)):
             entry = entries.entry(position)
             due_ms = entry.enqueued_ms + delay_ms(Properties(entries.envelope(position).properties).headers())
-            flag = entry.flags & (IN_PERSISTENT | IN_TRANSIENT)
-            heapq.heappush(self._pending, due_ms << _DUE_SHIFT | entry.log_index << _FLAG_BITS | flag)
+            place = entry.log_index << _INDEX_SHIFT | entry.size.bit_length() << _SIZE_SHIFT
+            self._pending.add(due_ms, place | entry.flags & _STORES)
 
     def schedule(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._pending and self._context.started and not self._busy:
-            wait_ms = (self._pending[0] >> _DUE_SHIFT) + 1 - self._context.scheduler.unix_ms
-            self._timer = self._context.scheduler.later(
-                max(wait_ms, 0) / 1000, lambda: spawn(self._release())
-            )
+        if self._pending and self._context.started and not self._busy and not self._removed:
+            scheduler = self._context.scheduler
+            wait_ms = max(0, self._pending.first_due_ms + 1 - scheduler.unix_ms)
+            self._timer = scheduler.later(wait_ms / 1000, lambda: spawn(self._release()))
 
     async def _release(self) -> None:
         self._busy = True
-        due: list[int] = []
-        limit = self._context.scheduler.unix_ms << _DUE_SHIFT
-        while self._pending and self._pending[0] < limit and len(due) < RELEASED_AT_ONCE_MAX:
-            due.append(heapq.heappop(self._pending) % (1 << _DUE_SHIFT))
-        entries = Batch()
-        # Neighbours in the log that are due together are read together.
-        for _, run in itertools.groupby(enumerate(due), lambda item: item[1] - (item[0] << _FLAG_BITS)):
-            places = [place for _, place in run]
-            store = self.storage.store_with(places[0])
-            at, end = places[0] >> _FLAG_BITS, (places[-1] >> _FLAG_BITS) + 1
-            while at < end and not self._removed:
-                loaded, at = await self.storage.read(store, at, end)
-                loaded.move_to(entries)
-                if entries.size > 4 << 20:
-                    await self._pass_on(entries)
-        await self._pass_on(entries)
+        places = self._take_due()
+        loaded = await self._load(places)
+        shipments = []
+        for start in range(0, len(places), SHIPMENT_COUNT_MAX):
+            entries = Batch()
+            for place in places[start : start + SHIPMENT_COUNT_MAX]:
+                position = loaded.count_below(index := place >> _INDEX_SHIFT)
+                loaded.copy_to(entries, position, loaded.count_below(index + 1) - position)
+            shipments.append(spawn(self._address(entries).send()))
+            await self._context.scheduler.sleep(NEXT_TURN_S)
+        for shipped in shipments:
+            await shipped
+        if not self._removed:
+            self.storage.report_lost(len(places) - len(loaded))
+            self.storage.settle(loaded)
         self._busy = False
         self.schedule()
 
-    async def _pass_on(self, entries: Batch) -> None:
-        shipment = Shipment(self._context, insist=False)
-        for position in range(len(entries)):
-            exchange, key, properties, _ = entries.envelope(position)
+    def _take_due(self) -> list[int]:
+        pending, now_ms = self._pending, self._context.scheduler.unix_ms
+        places: list[int] = []
+        size = 0
+        while pending and pending.first_due_ms < now_ms:
+            places.append(pending.pop())
+            size += 1 << (places[-1] % (1 << _INDEX_SHIFT) >> _SIZE_SHIFT)
+            if len(places) == RELEASED_COUNT_MAX or size >= RELEASED_SIZE_MAX:
+                break
+        return places
+
+    async def _load(self, places: list[int]) -> Batch:
+        """Sorted by index. Neighbours in a log are read together."""
+        ranges: list[list[int]] = []
+        for flag, index in sorted((place & _STORES, place >> _INDEX_SHIFT) for place in places):
+            if ranges and ranges[-1][::2] == [flag, index]:
+                ranges[-1][2] += 1
+            else:
+                ranges.append([flag, index, index + 1])
+        found, unread = Batch(), iter(ranges)
+
+        async def read() -> None:
+            for flag, at, end in unread:
+                while at < end and not self._removed:
+                    entries, at = await self.storage.read(self.storage.store_with(flag), at, end)
+                    entries.move_to(found)
+
+        for reading in [spawn(read()) for _ in range(READS_MAX // 2)]:
+            await reading
+        loaded = Batch()
+        found.merge_into(loaded)
+        return loaded
+
+    def _address(self, entries: Batch) -> Shipment:
+        shipment, directory = Shipment(self._context, insist=False), self._context.directory
+        for position in range(0 if self._removed else len(entries)):
+            envelope = entries.envelope(position)
+            properties = Properties(envelope.properties)
+            fields = properties.headers()
             # A negative delay tells consumers how long it waited, and keeps it from waiting again.
-            waited = {DELAY_HEADER: -delay_ms(Properties(properties).headers())}
-            entries.rewrite(position, exchange, key, with_headers(properties, waited))
-            directory = self._context.directory
-            targets = directory.resolve(self.record.vhost, self.record.name, entries.envelope(position))
-            shipment.add(entries, position, [] if self._removed else targets or [])
-        await shipment.send()
-        self.storage.settle(entries)
+            headers = {**fields, DELAY_HEADER: -delay_ms(fields)}
+            properties.set_headers(headers)
+            envelope = envelope._replace(properties=properties.encode())
+            targets = directory.resolve(self.record.vhost, self.record.name, envelope)
+            if headers.pop("BCC", None):
+                properties.set_headers(headers)
+                envelope = envelope._replace(properties=properties.encode())
+            entries.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
+            shipment.add(entries, position, targets or [])
+        return shipment
 
     def remove(self) -> None:
         self._removed = True
-        self._pending.clear()
         self.schedule()
         self.storage.close(delete=True)

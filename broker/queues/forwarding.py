@@ -23,16 +23,16 @@ class Shipment:
         """A queue that is full and says so is asked again only if we `insist`. One in doubt always is."""
         self._context = context
         self._insist = insist
-        self._parcels: dict[Queue, Batch] = {}
+        self._parcels: dict[int, tuple[Queue, Batch]] = {}  # By queue id.
 
     def add(self, messages: Batch, position: int, queues: list[Queue]) -> None:
         for queue in queues:
-            if queue not in self._parcels:
-                self._parcels[queue] = Batch()
-            messages.copy_to(self._parcels[queue], position, 1)
+            if queue.id not in self._parcels:
+                self._parcels[queue.id] = (queue, Batch())
+            messages.copy_to(self._parcels[queue.id][1], position, 1)
 
     async def send(self) -> None:
-        for sending in [spawn(self._send_to(queue, parcel)) for queue, parcel in self._parcels.items()]:
+        for sending in [spawn(self._send_to(queue, parcel)) for queue, parcel in self._parcels.values()]:
             await sending
 
     async def _send_to(self, queue: Queue, parcel: Batch) -> None:
