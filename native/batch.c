@@ -124,12 +124,12 @@ bool batch_add(batch *b, const char *route, size_t route_size, const char *prope
 }
 
 bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_size, const char *properties,
-                   size_t properties_size) {
+                   size_t properties_size, unsigned flags) {
     entry *e = batch_at(b, position);
     if (!e || !e->message) return false;
     message *old = e->message;
     message *m = compose(route, route_size, properties, properties_size, message_body(old), e->body_size,
-                         old->head.flags & MESSAGE_MANDATORY);
+                         flags | (old->head.flags & (MESSAGE_MANDATORY | MESSAGE_DEAD_LETTER)));
     if (!m) return false;
     count_out(b, e);
     entry_attach(e, m);

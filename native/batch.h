@@ -41,9 +41,9 @@ entry *batch_at(batch *b, uint64_t position); /* NULL past the end. */
 /* Appends a new message. False if the properties are malformed or a size is out of range. */
 bool batch_add(batch *b, const char *route, size_t route_size, const char *properties,
                size_t properties_size, const char *body, size_t body_size, unsigned flags);
-/* Gives one entry a new message with the same body. False as for batch_add. */
+/* Gives one entry a new message with the same body, and `flags` added. False as for batch_add. */
 bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_size,
-                   const char *properties, size_t properties_size);
+                   const char *properties, size_t properties_size, unsigned flags);
 
 /* These work at the front of `from` and the back of `to`, and return the size of what they took. */
 uint64_t batch_move(batch *to, batch *from, uint64_t count);

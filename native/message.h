@@ -15,7 +15,8 @@ enum {
     MESSAGE_DIRECT_REPLY = 32,  /* Its reply-to is the direct reply-to pseudo-queue. */
     MESSAGE_EXPIRES = 64,
     MESSAGE_ODD_EXPIRATION = 128, /* Its expiration is not a short string of digits. */
-    MESSAGE_HAS_PRIORITY = 256
+    MESSAGE_HAS_PRIORITY = 256,
+    MESSAGE_DEAD_LETTER = 512   /* The broker wrote its x-death header. */
 };
 
 typedef struct {

@@ -20,7 +20,6 @@ from broker.amqp.errors import (
     NotAllowed,
 )
 from broker.definitions.catalog import VhostCatalog
-from broker.definitions.passwords import is_password_of
 from broker.definitions.requests import DeleteExclusiveQueues
 from broker.front import faults, handshake
 from broker.front.channel import Channel, ChannelGone
@@ -285,14 +284,10 @@ class Connection:
         elif self.phase == Phase.STARTING:
             self._run(handshake.on_method(self, method), 0, method)
         elif isinstance(method, commands.Connection.UpdateSecret):
-            self._update_secret(method)
+            # Only a token runs out. As in RabbitMQ, a login by password or certificate has nothing to renew.
+            self.send(commands.Connection.UpdateSecretOk)
         else:
             raise CommandInvalid(f"unexpected method '{methods.label(method)}' on channel 0")
-
-    def _update_secret(self, method: Any) -> None:
-        if not is_password_of(self.context.switchboard.catalog.users.get(self.user), method.new_secret):
-            raise NotAllowed("New secret was refused by one of the backends")
-        self.send(commands.Connection.UpdateSecretOk)
 
     # Waiting
 

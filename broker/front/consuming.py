@@ -55,7 +55,7 @@ class Consumers:
     def on_settle(self, first: int, last: int, how: int) -> None:
         channel, outcome = self._channel, how & ~MULTIPLE
         transaction = channel.publisher.transaction
-        taken = channel.ledger.take_through(last) if how & MULTIPLE else None
+        taken = channel.ledger.take_through(last)[::-1] if how & MULTIPLE else None
         while taken or (taken is None and first <= last):
             held = taken.pop() if taken else channel.ledger.take(first, last + 1)
             first = held.end
@@ -213,13 +213,12 @@ class Consumers:
         if method.prefetch_size:
             raise Unimplemented(f"prefetch_size!=0 ({method.prefetch_size})")
         count, requests = method.prefetch_count, list[tuple[QueueLink, links.QueueRequest]]()
+        shared = count if method.global_ else 0  # As in RabbitMQ, a count for each consumer ends the sharing.
+        if bool(shared) != bool(self.shared_prefetch):
+            self._wanting.clear()
+            requests = [(one.link, links.SharePrefetch(one.id, bool(shared))) for one in self.by_tag.values()]
+        self.shared_prefetch = shared
         if method.global_:
-            if bool(count) != bool(self.shared_prefetch):
-                self._wanting.clear()
-                requests = [
-                    (one.link, links.SharePrefetch(one.id, bool(count))) for one in self.by_tag.values()
-                ]
-            self.shared_prefetch = count
             self._channel.context.scheduler.soon(self._grant)
         else:
             self.prefetch = count

@@ -11,13 +11,14 @@ from broker.amqp.properties import Properties
 from broker.definitions import access
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.queue_settings import TTL_MS_MAX
-from broker.definitions.records import Exchange
+from broker.definitions.records import DELAYED_EXCHANGE, Exchange
 from broker.front import tracing
 from broker.front.confirms import Confirms, Run
 from broker.front.switchboard import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
 from broker.reports import DroppedReport, PublishCounters
+from broker.routing.delay import delay_ms
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
@@ -49,7 +50,9 @@ def checked_exchange(vhost: VhostCatalog, user: str, envelope: Envelope) -> tupl
     return exchange, keys
 
 
-def check_properties(messages: Batch, catalog: Catalog, user: str, reply_address: str | None) -> Envelope:
+def check_properties(
+    messages: Batch, catalog: Catalog, user: str, exchange: Exchange, reply_address: str | None
+) -> Envelope:
     """Of the first message, which may be rewritten."""
     envelope = messages.envelope()
     properties, flags, changed = Properties(envelope.properties), envelope.flags, False
@@ -64,7 +67,9 @@ def check_properties(messages: Batch, catalog: Catalog, user: str, reply_address
         if not reply_address:
             raise PreconditionFailed("fast reply consumer does not exist")
         properties.values["reply_to"], changed = reply_address.encode(), True
-    if flags & batch.MORE_KEYS and "BCC" in (headers := properties.headers()):
+    headers = properties.headers() if flags & batch.MORE_KEYS else {}
+    # A delayed message is routed later, and needs its keys until then.
+    if "BCC" in headers and not (exchange.type == DELAYED_EXCHANGE and delay_ms(headers)):
         del headers["BCC"]
         properties.set_headers(headers)
         changed = True
@@ -141,7 +146,9 @@ class Publisher:
         vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
         exchange, keys = checked_exchange(vhost, user, envelope)
         if envelope.flags & NEEDS_A_LOOK:
-            envelope = check_properties(messages, self._switchboard.catalog, user, self.reply_address)
+            envelope = check_properties(
+                messages, self._switchboard.catalog, user, exchange, self.reply_address
+            )
         queues, remember = self._switchboard.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
             tracing.trace_publish(self._channel, messages, keys, queues)

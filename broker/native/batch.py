@@ -17,6 +17,7 @@ DIRECT_REPLY: Final[int] = lib.MESSAGE_DIRECT_REPLY
 EXPIRES: Final[int] = lib.MESSAGE_EXPIRES
 HAS_PRIORITY: Final[int] = lib.MESSAGE_HAS_PRIORITY
 ODD_EXPIRATION: Final[int] = lib.MESSAGE_ODD_EXPIRATION
+DEAD_LETTER: Final[int] = lib.MESSAGE_DEAD_LETTER
 
 # What a queue noted about its entry.
 REDELIVERED: Final[int] = lib.ENTRY_REDELIVERED
@@ -85,9 +86,9 @@ class Batch:
         if not lib.batch_add(self._c, route, len(route), properties, len(properties), body, len(body), flags):
             raise MalformedMessage
 
-    def rewrite(self, position: int, exchange: bytes, key: bytes, properties: bytes) -> None:
+    def rewrite(self, position: int, exchange: bytes, key: bytes, properties: bytes, flags: int = 0) -> None:
         route = _route(exchange, key)
-        if not lib.batch_rewrite(self._c, position, route, len(route), properties, len(properties)):
+        if not lib.batch_rewrite(self._c, position, route, len(route), properties, len(properties), flags):
             raise MalformedMessage
 
     def entry(self, position: int = 0) -> Entry:

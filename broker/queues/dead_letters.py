@@ -9,9 +9,11 @@ from collections import deque
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp import tables
-from broker.native.batch import Batch
+from broker.amqp.properties import Properties
+from broker.definitions.records import Queue
+from broker.native.batch import DEAD_LETTER, ENTRY_OVERHEAD, Batch
 from broker.queues.context import QueueContext
-from broker.queues.death_history import record_death
+from broker.queues.death_history import Death, Deceased, History, record_death
 from broker.queues.forwarding import RETRY_S, Shipment
 from broker.queues.storage import by_lane
 from broker.scheduling import spawn
@@ -26,27 +28,43 @@ SHIPMENT_SIZE_MAX: Final = 2 << 20
 SHIPMENTS_MAX: Final = 4
 BACKLOG_SIZE_MAX: Final = 8 << 20
 NEXT_TURN_S: Final = 1e-6
+STRANDED_RETRIES_PER_S: Final = 1000
 
 
 class DeadLetters:
     def __init__(self, context: QueueContext, queue: "MessageQueue") -> None:
         self._context = context
         self._queue = queue
-        self.waiting: deque[tuple[str, Batch]] = deque()
-        self._waiting_size = 0
+        self._due: deque[tuple[str, Batch]] = deque()  # With the reason.
+        self._due_size = 0
+        # At-least-once letters that have no route yet, by reason. They must not hold up the rest.
+        self._stranded: dict[str, Batch] = {}
+        self._retry_set = False
         self._shipments = 0
         self._running = False
-        self._warned_of_cycle = False
+        self._outlives_queue = False
+        self._warned: set[str] = set()
+
+    @property
+    def waiting(self) -> list[tuple[str, Batch]]:
+        """What is still its queue's to hand over."""
+        return [] if self._outlives_queue else [*self._due, *self._stranded.items()]
 
     @property
     def congested(self) -> bool:
         """The queue then stops expiring and dropping, which leaves its messages free to be on disk."""
-        return self._waiting_size > BACKLOG_SIZE_MAX
+        return self._due_size + ENTRY_OVERHEAD * sum(map(len, self._stranded.values())) > BACKLOG_SIZE_MAX
 
     def add(self, entries: Batch, reason: str) -> None:
-        self._waiting_size += entries.size
-        self.waiting.extend((reason, part) for _, part in by_lane(entries))
+        if deduplication := self._queue.backlog.deduplication:
+            deduplication.forget(entries)  # A letter may be back before it is retired.
+        self._due_size += entries.size
+        self._due.extend((reason, part) for _, part in by_lane(entries))
         self._start()
+
+    def outlive_queue(self) -> None:
+        """The queue is being deleted. What has died already, and is in memory, still goes out."""
+        self._outlives_queue = True
 
     def _start(self) -> None:
         if not self._running:
@@ -54,58 +72,115 @@ class DeadLetters:
             self._context.scheduler.soon(lambda: spawn(self._run()))
 
     async def _run(self) -> None:
-        shipped = 0
-        while self.waiting and self._shipments < SHIPMENTS_MAX and not self._queue.removed:
-            reason, entries = self.waiting[0]
-            size = entries.size
-            if count := entries.count_within(SHIPMENT_COUNT_MAX, SHIPMENT_SIZE_MAX):
+        queue = self._queue
+        while self._due and self._shipments < SHIPMENTS_MAX and (self._outlives_queue or not queue.removed):
+            reason, first = self._due[0]
+            if entries := self._gather(reason):
                 self._shipments += 1
-                spawn(self._ship(entries.take(count), reason))
-            else:
-                await self._queue.storage.restore(entries)
-            self._waiting_size -= size - entries.size
-            if not entries:
-                self.waiting.popleft()
-            if (shipped := shipped + count) >= SHIPMENT_COUNT_MAX:
-                shipped = 0
+                spawn(self._ship(entries, reason))
                 await self._context.scheduler.sleep(NEXT_TURN_S)
+            elif first:
+                size = first.size
+                if queue.removed:
+                    first.drop(1)
+                else:
+                    await queue.storage.restore(first)
+                self._due_size -= size - first.size
         self._running = False
 
+    def _gather(self, reason: str) -> Batch:
+        """Letters that died one by one travel together, or each would cost a sync."""
+        entries, due = Batch(), self._due
+        while due and due[0][0] == reason:
+            source = due[0][1]
+            room = SHIPMENT_COUNT_MAX - len(entries), max(0, SHIPMENT_SIZE_MAX - entries.size)
+            source.move_to(entries, source.count_within(*room))
+            if source:
+                break
+            due.popleft()
+        self._due_size -= entries.size
+        return entries
+
     async def _ship(self, entries: Batch, reason: str) -> None:
-        queue = self._queue
-        while not queue.removed and not (shipment := self._address(entries, reason)):
-            await self._context.scheduler.sleep(RETRY_S)
-        if not queue.removed:
-            assert shipment
-            await shipment.send()
-            queue.retire(entries)
-            queue.wake()
+        await self._address(entries, reason).send()
+        if not self._queue.removed:
+            self._queue.retire(entries)
+            self._queue.wake()
         self._shipments -= 1
         self._start()
 
-    def _address(self, entries: Batch, reason: str) -> Shipment | None:
-        """None if they must wait for somewhere to go."""
+    def _address(self, entries: Batch, reason: str) -> Shipment:
+        """Takes those out of `entries` that must wait for somewhere to go."""
         record, settings = self._queue.record, self._queue.settings
         insist = settings.dead_letter_strategy == "at-least-once"
         shipment = Shipment(self._context, insist=insist)
         if (exchange := settings.dead_letter_exchange) is None:
             return shipment
-        letters, unix_s = Batch(), self._context.scheduler.unix_ms // 1000
+        unix_s = self._context.scheduler.unix_ms // 1000
+        death = Death(record.name, reason, unix_s, settings.dead_letter_routing_key)
+        letters, unrouted = Batch(), set()
         entries.copy_to(letters)
+        known: dict[Deceased, History] = {}
         for position in range(len(letters)):
-            envelope = letters.envelope(position)
             try:
-                letter = record_death(envelope, record.name, reason, settings.dead_letter_routing_key, unix_s)
-                letters.rewrite(position, tables.to_bytes(exchange), letter.key, letter.properties)
+                visited = _rewrite(letters, position, exchange, death, known)
             except ValueError as error:
                 log.error("%s dropped a dead letter whose headers cannot be extended: %s", record, error)
                 continue
-            targets = self._context.directory.resolve(record.vhost, exchange, letters.envelope(position))
-            if insist and not targets:
-                return None
-            onward = [target for target in targets or () if target.name not in letter.visited]
-            if targets and len(onward) < len(targets) and not self._warned_of_cycle:
-                self._warned_of_cycle = True
-                log.warning("%s drops dead letters that go round a cycle with no rejection in it", record)
-            shipment.add(letters, position, onward)
+            if targets := self._context.directory.resolve(record.vhost, exchange, letters.envelope(position)):
+                shipment.add(letters, position, self._without_cycles(targets, visited))
+            elif insist:
+                unrouted.add(position)
+        if unrouted:
+            self._strand(entries, unrouted, reason)
         return shipment
+
+    def _without_cycles(self, targets: list[Queue], visited: set[str]) -> list[Queue]:
+        onward = [target for target in targets if target.name not in visited]
+        if len(onward) < len(targets):
+            self._warn_once("drops dead letters that go round a cycle with no rejection in it")
+        return onward
+
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            log.warning("%s %s", self._queue.record, problem)
+
+    def _strand(self, entries: Batch, positions: set[int], reason: str) -> None:
+        self._warn_once("keeps dead letters until its dead-letter exchange has a route for them")
+        everyone, stranded = entries.take(), Batch()
+        for position in range(len(everyone)):
+            everyone.move_to(stranded if position in positions else entries, 1)
+        stranded.strip()
+        stranded.move_to(self._stranded.setdefault(reason, Batch()))
+        if not self._retry_set:
+            self._retry_set = True
+            spawn(self._retry_stranded())
+
+    async def _retry_stranded(self) -> None:
+        waited_s = 0.0
+        while waited_s <= sum(map(len, self._stranded.values())) / STRANDED_RETRIES_PER_S:
+            await self._context.scheduler.sleep(RETRY_S)
+            waited_s += RETRY_S
+        stranded, self._stranded, self._retry_set = self._stranded, {}, False
+        for reason, entries in () if self._queue.removed else stranded.items():
+            self.add(entries, reason)
+
+
+def _rewrite(
+    letters: Batch, position: int, exchange: str, death: Death, known: dict[Deceased, History]
+) -> set[str]:
+    """Returns the queues that it must not go to."""
+    envelope = letters.envelope(position)
+    properties = Properties(envelope.properties)
+    # Left in place, the expiration would strike again wherever it goes.
+    headers, expiration = properties.values.get("headers", b""), properties.values.pop("expiration", None)
+    message = Deceased(
+        envelope.exchange, envelope.key, headers, expiration, bool(envelope.flags & DEAD_LETTER)
+    )
+    if message not in known:
+        known[message] = record_death(message, death)
+    properties.values["headers"], visited = known[message]
+    key = envelope.key if death.new_key is None else tables.to_bytes(death.new_key)
+    letters.rewrite(position, tables.to_bytes(exchange), key, properties.encode(), DEAD_LETTER)
+    return visited

@@ -3,57 +3,62 @@
 from typing import Any, NamedTuple
 
 from broker.amqp import tables
-from broker.amqp.properties import Properties
-from broker.native.batch import Envelope
 
 
-class DeadLetter(NamedTuple):
+class Death(NamedTuple):
+    queue: str
+    reason: str
+    unix_s: int
+    new_key: str | None  # The queue's dead-letter routing key.
+
+
+class Deceased(NamedTuple):
+    """All that a message's new headers depend on."""
+
+    exchange: bytes
     key: bytes
-    properties: bytes
+    headers: bytes
+    expiration: bytes | None
+    # As in RabbitMQ, a history that a publisher sent counts for nothing. It could fake a cycle.
+    died_before: bool
+
+
+class History(NamedTuple):
+    headers: bytes
     # Where it has been since a consumer last rejected it. Going there again would never end.
     visited: set[str]
 
 
-def _text(entry: tables.Table, name: str) -> Any:
-    return entry[name].value if name in entry and entry[name].type == "S" else None
-
-
-def record_death(envelope: Envelope, queue: str, reason: str, new_key: str | None, unix_s: int) -> DeadLetter:
-    properties = Properties(envelope.properties)
-    fields = properties.headers()
+def record_death(message: Deceased, death: Death) -> History:
+    fields = tables.decode(message.headers)
     headers: dict[str, Any] = dict(fields)
-    exchange = tables.to_text(envelope.exchange)
+    exchange = tables.to_text(message.exchange)
     copied_to = fields["CC"].value if "CC" in fields and fields["CC"].type == "A" else []
-    death: dict[str, Any] = {
+    newest: dict[str, Any] = {
         "count": 1,
-        "reason": reason,
-        "queue": queue,
-        "time": tables.timestamp(unix_s),
+        "reason": death.reason,
+        "queue": death.queue,
+        "time": tables.timestamp(death.unix_s),
         "exchange": exchange,
-        "routing-keys": [tables.to_text(envelope.key), *copied_to],
+        "routing-keys": [tables.to_text(message.key), *(key for key in copied_to if key.type == "S")],
     }
-    # Left in place, it would make the message expire again wherever it goes.
-    if (expiration := properties.values.pop("expiration", None)) is not None:
-        death["original-expiration"] = tables.to_text(expiration)
+    if message.expiration is not None:
+        newest["original-expiration"] = tables.to_text(message.expiration)
 
-    history = fields["x-death"].value if "x-death" in fields and fields["x-death"].type == "A" else []
-    others, visited, since_rejection = [], {queue}, reason != "rejected"
-    for item in history:
-        entry = item.value if item.type == "F" else {}
-        since_rejection = since_rejection and _text(entry, "reason") != "rejected"
-        if since_rejection:
-            visited.add(_text(entry, "queue"))
-        if (_text(entry, "queue"), _text(entry, "reason")) == (queue, reason):
-            count = entry["count"].value if "count" in entry else 0
-            death = {**entry, "count": count + 1 if type(count) is int and count < 2**62 else 1}
+    others, since_rejection = [], death.reason != "rejected"
+    visited = {death.queue} if since_rejection else set()
+    for item in fields["x-death"].value if message.died_before else ():
+        queue, reason = item.value["queue"].value, item.value["reason"].value
+        if since_rejection := since_rejection and reason != "rejected":
+            visited.add(queue)
+        if (queue, reason) == (death.queue, death.reason):
+            newest = {**item.value, "count": item.value["count"].value + 1}
         else:
             others.append(item)
-    headers["x-death"] = [death, *others]
-    for part, value in (("exchange", exchange), ("queue", queue), ("reason", reason)):
-        headers.setdefault(f"x-first-death-{part}", value)
-        headers[f"x-last-death-{part}"] = value
-    if new_key is not None:
+    headers["x-death"] = [newest, *others]
+    for which in ("last",) if message.died_before else ("first", "last"):
+        for part, value in (("exchange", exchange), ("queue", death.queue), ("reason", death.reason)):
+            headers[f"x-{which}-death-{part}"] = value
+    if death.new_key is not None:
         headers.pop("CC", None)
-    properties.set_headers(headers)
-    key = envelope.key if new_key is None else tables.to_bytes(new_key)
-    return DeadLetter(key, properties.encode(), set() if reason == "rejected" else visited)
+    return History(tables.encode(headers), visited)

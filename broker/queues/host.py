@@ -72,6 +72,8 @@ class QueueHost:
         if delay := self.delays.pop(queue_id, None):
             delay.remove()
         elif queue := self.queues.get(queue_id):
+            if queue.dead_letters:
+                queue.dead_letters.outlive_queue()
             self._stop(queue, Notice.CANCELLED)
             queue.storage.close(delete=True)
         self._end_sessions(queue_id)
