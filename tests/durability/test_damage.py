@@ -1,10 +1,12 @@
 """Files that changed while the node was down."""
 
 import contextlib
+import shutil
 import sqlite3
 
 import pytest
 
+from tests.support.node import Node
 from tests.support.traffic import body_for, declare, depth, drain, fill, numbers_of
 from tests.support.waiting import PATIENCE_S
 
@@ -15,14 +17,22 @@ def size_of(number):
     return 5000 if number % 2 else 200
 
 
-@pytest.fixture
-def stopped(make_node):
+@pytest.fixture(scope="module")
+def intact_data(tmp_path_factory):
     """It holds messages in the journal, in the queue index and in a body file."""
-    node = make_node(workers=1, config="queue_index_max_journal_entries = 100").start()
-    declare(node, "q")
-    for first in range(0, COUNT, 40):
-        fill(node, "q", range(first, first + 40), size_of)
-    node.stop()
+    node = Node(tmp_path_factory.mktemp("intact"), workers=1, config="queue_index_max_journal_entries = 100")
+    with contextlib.closing(node):
+        declare(node.start(), "q")
+        for first in range(0, COUNT, 40):
+            fill(node, "q", range(first, first + 40), size_of)
+        node.stop()
+    return node.data_dir
+
+
+@pytest.fixture
+def stopped(make_node, intact_data):
+    node = make_node(workers=1)
+    shutil.copytree(intact_data, node.data_dir)
     return node
 
 

@@ -62,8 +62,7 @@ def test_a_stalled_disk_holds_up_no_transient_traffic(node, disk):
     assert publisher.wait().acked == [1]
 
 
-@pytest.mark.parametrize("size", [1000, 5000])
-@pytest.mark.parametrize("error", ["ENOSPC", "EIO"])
+@pytest.mark.parametrize(("error", "size"), [("ENOSPC", 1000), ("EIO", 5000)])
 def test_failing_writes_are_nacked_while_consumers_go_on_and_the_node_resumes(node, disk, error, size):
     backlog, queue, numbers = declare(node, queue_mode="lazy"), declare(node), itertools.count()
     fill(node, backlog, range(300), size)

@@ -132,13 +132,14 @@ def test_a_body_in_many_queues_is_stored_once_and_stays_for_the_last(node):
 
 
 def test_many_queues_need_few_open_files(node):
-    client = node.wire()
+    clients = [node.wire() for _ in range(30)]  # Their declares share syncs.
     for number in range(600):
-        client.send(
+        clients[number % 30].send(
             Queue.Declare(queue=f"q{number}", durable=True, nowait=True),
             Queue.Bind(queue=f"q{number}", exchange="amq.fanout", nowait=True),
         )
-    client.call(Basic.Qos())
+    for client in clients:
+        client.call(Basic.Qos())
     fill(node, "", range(4), small_and_large, exchange="amq.fanout")
 
     node.restart(cleanly=False)

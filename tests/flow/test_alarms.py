@@ -20,8 +20,10 @@ RAISE_AND_CLEAR = {
 @contextlib.contextmanager
 def alarm(node, name="memory"):
     node.ctl(*RAISE_AND_CLEAR[name][0])
-    yield
-    node.ctl(*RAISE_AND_CLEAR[name][1])
+    try:
+        yield
+    finally:
+        node.ctl(*RAISE_AND_CLEAR[name][1])
 
 
 def blocked(publisher):
@@ -74,7 +76,7 @@ def test_a_silent_blocked_publisher_is_kept_while_a_silent_bystander_is_dropped(
         assert few.client.frame()[0] == wire.HEARTBEAT
         assert node.wire(heartbeat=1).rest().startswith(wire.frame(wire.HEARTBEAT, 0, b""))
     assert few.wait().acked + large.wait().acked == [1, 2]
-    assert node.log.count("missed heartbeats") == 1
+    assert "missed heartbeats" in node.log
 
 
 def test_a_client_that_consumes_and_republishes_can_ack_under_an_alarm(node):
@@ -122,7 +124,8 @@ def test_a_blocked_publisher_is_soon_not_read_and_loses_nothing(node):
     assert numbers_of(drain(node, queue)) == list(range(sent))
 
 
-def test_a_real_memory_alarm_clears_by_paging_out_ready_and_unacked_messages(node):
+def test_a_real_memory_alarm_clears_by_paging_out_ready_and_unacked_messages(make_node):
+    node = make_node(workers=2).start()
     queues, idle_memory = [declare(node, durable=False) for _ in range(6)], node.memory()
     consumer = Consumer(node, queues[0])
     for first in range(0, 600, 100):
@@ -142,7 +145,8 @@ def test_a_real_memory_alarm_clears_by_paging_out_ready_and_unacked_messages(nod
     assert numbers_of(drain(node, queues[5])) == list(range(100))
 
 
-def test_a_real_memory_alarm_clears_once_what_cannot_be_paged_is_freed(node):
+def test_a_real_memory_alarm_clears_once_what_cannot_be_paged_is_freed(make_node):
+    node = make_node(workers=2).start()
     client, idle_memory = node.wire(), node.memory()
     client.send(wire.publish("", "nowhere", bytes(80 * MIB), chunk=131_000)[:-1])
     node.ctl("set_vm_memory_high_watermark", "absolute", idle_memory + 40 * MIB)

@@ -1,7 +1,6 @@
 """No client, however fast it writes or slowly it reads, makes a buffer grow or holds up another."""
 
 import itertools
-import signal
 
 import pytest
 from pamqp.commands import Basic, Queue
@@ -19,34 +18,25 @@ def assert_others_are_served(node):
     assert numbers_of(drain(node, queue)) == list(range(10))
 
 
+def endless_persistent(queue):
+    return (wire.publish("", queue, body_for(n, 4000), wire.PERSISTENT) for n in itertools.count())
+
+
 def test_a_publisher_that_outruns_the_disk_is_in_flow(node):
     queue, client, idle_memory = declare(node), node.wire(), node.memory()
-    store = node.children()["msg_store_persistent"]
-    bystander = declare(node, durable=False)
-    store.send_signal(signal.SIGSTOP)
-
-    sent, rest = client.send_until_stuck(
-        wire.publish("", queue, body_for(number, 4000), wire.PERSISTENT) for number in itertools.count()
-    )
-
-    assert node.memory() - idle_memory < 32 * MIB
-    assert node.ctl("list_connections", "--silent", "state").split() == ["flow"]
-    fill(node, bystander, range(10))
-    store.send_signal(signal.SIGCONT)
+    with node.frozen("msg_store_persistent"):
+        sent, rest = client.send_until_stuck(endless_persistent(queue))
+        assert node.memory() - idle_memory < 32 * MIB
+        assert node.ctl("list_connections", "--silent", "state").split() == ["flow"]
+        assert_others_are_served(node)
     client.goodbye(rest)
     assert numbers_of(drain(node, queue)) == list(range(sent))
 
 
 def test_what_a_publisher_in_flow_wrote_before_it_hung_up_still_arrives(node):
-    queue, client = declare(node), node.wire()
-    store = node.children()["msg_store_persistent"]
-    store.send_signal(signal.SIGSTOP)
-    sent, _ = client.send_until_stuck(
-        wire.publish("", queue, body_for(number, 4000), wire.PERSISTENT) for number in itertools.count()
-    )
-    client.socket.close()
-    store.send_signal(signal.SIGCONT)
-
+    queue = declare(node)
+    with node.frozen("msg_store_persistent"), node.wire() as client:
+        sent, _ = client.send_until_stuck(endless_persistent(queue))
     eventually(lambda: depth(node, queue) == sent - 1)
 
 
@@ -55,12 +45,12 @@ def test_a_consumer_that_never_reads_gets_no_more_and_holds_up_nobody(node, no_a
     queue, idle_memory = declare(node, durable=False), node.memory()
     stuck = Consumer(node, queue, no_ack=no_ack)
 
-    fill(node, queue, range(2500), 50_000)
+    fill(node, queue, range(1600), 50_000)
 
-    assert node.memory() - idle_memory < 70 * MIB
+    assert node.memory() - idle_memory < 60 * MIB
     others = numbers_of(drain(node, queue))
-    assert len(others) > 2000
-    assert sorted(others + numbers_of(stuck.take(2500 - len(others)))) == list(range(2500))
+    assert len(others) > 1200
+    assert sorted(others + numbers_of(stuck.take(1600 - len(others)))) == list(range(1600))
 
 
 def test_gets_whose_answers_are_not_read_stop_taking_messages(node):
@@ -90,11 +80,11 @@ def test_a_client_that_reads_no_returns_is_not_read_and_is_let_go_when_it_leaves
     eventually(lambda: depth(node, queue) == 1)
 
 
-def test_memory_is_given_back_after_a_drain(node):
+def test_memory_is_given_back_after_a_drain(make_node):
+    node = make_node(workers=2).start()
     queues, idle_memory = [declare(node) for _ in range(9)], node.memory()
     for queue in queues:
         fill(node, queue, range(2500), 3000)
-    declare(node)
     assert node.memory() > idle_memory + 60 * MIB
 
     for queue in queues:

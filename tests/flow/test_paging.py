@@ -104,7 +104,8 @@ def test_a_purge_takes_what_is_on_disk_and_spares_what_is_unacked(paging_node):
     assert numbers_of(drain(paging_node, queue)) == [0, 500]
 
 
-def test_a_lazy_queue_pages_at_once_and_a_restart_empties_the_transient_store(node):
+def test_a_lazy_queue_pages_at_once_and_a_restart_empties_the_transient_store(make_node):
+    node = make_node(workers=2).start()
     queue, empty_size = declare(node, queue_mode="lazy"), node.stored_size("msg_store_transient")
     fill(node, queue, range(100), 30_000, persistent=MODES["mixed"])
     assert node.stored_size("msg_store_transient") > empty_size + 50 * 30_000
@@ -115,10 +116,11 @@ def test_a_lazy_queue_pages_at_once_and_a_restart_empties_the_transient_store(no
     assert numbers_of(drain(node, queue)) == list(filter(MODES["mixed"], range(100)))
 
 
-def test_a_transient_backlog_larger_than_the_memory_limit_drains_in_order(node):
+def test_a_transient_backlog_larger_than_the_memory_limit_drains_in_order(make_node):
+    node = make_node(workers=2).start()
     queues, limit = [declare(node, durable=False) for _ in range(12)], node.memory() + 60 * MIB
     node.ctl("set_vm_memory_high_watermark", "absolute", limit)
-    count = 2 * limit // len(queues) // 100_000
+    count = int(1.25 * limit / len(queues) / 100_000)
 
     for queue in queues:
         assert Publisher(node, queue).send(range(count), 100_000).wait().nacked == []

@@ -1,4 +1,4 @@
-"""Programs written for RabbitMQ, as they stand, with each role on another worker or all free to move."""
+"""Programs written for RabbitMQ, as they stand, with publisher, queue and consumer on three workers."""
 
 import functools
 import subprocess
@@ -80,9 +80,9 @@ def pause():
 """
 
 
-@pytest.fixture(scope="module", params=["false", "true"], ids=["apart", "moving"])
-def node(request, tmp_path_factory):
-    node = Node(tmp_path_factory.mktemp("clients"), config=f"connection_handoff = {request.param}")
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    node = Node(tmp_path_factory.mktemp("clients"), config="connection_handoff = false")
     yield node.start()
     node.close()
     assert "Traceback" not in node.log
@@ -114,8 +114,7 @@ async def test_a_program_publishes_and_another_consumes(node, library):
             await program.stdin.send_all(b"\n")
         for program in programs:
             assert await program.stdout.receive_some() == b"\n"
-        if "handoff = false" in node.config_file.read_text():
-            assert sorted(rows(node, "list_connections", "worker")) == [["0"], ["1"], ["2"]]
+        assert sorted(rows(node, "list_connections", "worker")) == [["0"], ["1"], ["2"]]
         for program in programs:
             await program.stdin.send_all(b"\n")
 

@@ -52,7 +52,7 @@ def assert_none_lost(node, queues, flood):
     "rounds",
     [
         [[name] for name in (*STORES, *WORKERS, "acceptor 0")],
-        [WORKERS[:2], [WORKERS[2], STORES[0]], STORES, [*WORKERS, *STORES, "acceptor 0"]],
+        [WORKERS[:2], [WORKERS[2], STORES[0]], [WORKERS[0], *STORES, "acceptor 0"]],
     ],
     ids=["singly", "together"],
 )

@@ -20,6 +20,8 @@ BIN = Path(sys.executable).parent
 # meet, and all lie below the ports that the kernel gives to clients.
 PORTS = [port for port in range(6000, 7000) if port % 40 < 20]
 PORT_SHIFTS = (0, 10000, 10020, 20000, 21000, 22000)
+# Without cached bytecode, every start and every command would compile the broker again.
+NOT_INHERITED = ("RABBITMQ_", "XDG_", "PYTHONDONTWRITEBYTECODE")
 
 
 def claim_port():
@@ -50,7 +52,7 @@ class Node:
         self.config_file.write_text(f"workers = {workers}\n{config}\n")
         if plugins is not None:
             (self.directory / "enabled_plugins").write_text(f"[{plugins}].\n")
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RABBITMQ_", "XDG_"))}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
         self.env = inherited | {
             "HOME": str(self.directory),
             "SYS_PREFIX": str(self.directory),
@@ -98,12 +100,15 @@ class Node:
     def close(self):
         if self.process and self.process.poll() is None:
             self.kill()
+        self.hang_up_clients()
+        self._claim.close()
+
+    def hang_up_clients(self):
         for connection in self._connections:
             with contextlib.suppress(pika.exceptions.AMQPError):
                 connection.close()
         for wire in self._wires:
             wire.socket.close()
-        self._claim.close()
 
     @property
     def output(self):
@@ -135,6 +140,16 @@ class Node:
                 or all(self.children().get(name, doomed[name]) != doomed[name] for name in names)
             )
         )
+
+    @contextlib.contextmanager
+    def frozen(self, name):
+        """That child gets no processor time meanwhile."""
+        child = self.children()[name]
+        child.suspend()
+        try:
+            yield
+        finally:
+            child.resume()
 
     def worker_of(self, client_port):
         """The name of the process that holds the socket of the client with this port."""
