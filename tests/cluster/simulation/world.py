@@ -24,7 +24,7 @@ from tests.cluster.simulation.disk import Disk
 NODES = ("a", "b", "c")
 QUEUE = Queue("/", "q", 7)
 STEP_S = 0.1
-HARMS = ("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over")
+HARMS = ("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over", "exile")
 _ids = itertools.count(1)
 
 
@@ -201,13 +201,21 @@ class World:
         elif harm == "cut":
             self.cuts[name, random.choice(NODES)] = until_s
         elif harm == "isolate":
-            self.cuts.update({pair: until_s for other in NODES for pair in ((name, other), (other, name))})
+            self.isolate(name, until_s)
         elif harm == "reset" and worker.mesh.ends:
             random.choice(worker.mesh.ends).close()
         elif harm == "hand over" and name in self.state.in_sync:
-            if random.random() < 0.5 and (deposed := self.workers.get(self.state.leader)):
-                deposed.deaf_until_s = self.cuts[name, deposed.name] = until_s
             self.set_state(replace(self.state, leader=name, epoch=self.state.epoch + 1))
+        elif harm == "exile" and name == self.state.leader:
+            # It is replaced while it is away, and comes back believing that it leads.
+            self.isolate(name, until_s + 9)
+            worker.deaf_until_s = until_s + 12
+            for other in self.workers.values():
+                for end in [end for end in other.mesh.ends if name in (end.node_id, other.name)]:
+                    end.close()
+
+    def isolate(self, name, until_s):
+        self.cuts.update({pair: until_s for other in NODES for pair in ((name, other), (other, name))})
 
     def heal(self):
         self.is_calm = True
