@@ -38,6 +38,8 @@ class Address(NamedTuple):
     @classmethod
     def of(cls, host: str | bytes, port: int, *_: object) -> "Address":
         ip = ipaddress.ip_address(host)
+        if not 0 <= port < 2**16:
+            raise ValueError
         return cls(str(getattr(ip, "ipv4_mapped", None) or ip), port)
 
     def __str__(self) -> str:

@@ -1,8 +1,1 @@
-import pytest
-
-from tests.support.operations import Tenant
-
-
-@pytest.fixture
-def tenant(shared_node):
-    return Tenant(shared_node)
+from tests.support.operations import tenant  # noqa: F401

@@ -117,7 +117,8 @@ class Secured:
             file.write(
                 f"listeners.tcp = none\nlisteners.ssl.default = 127.0.0.1:{self.node.port}\n"
                 f"ssl_options.cacertfile = {directory}/ca.pem\nssl_options.verify = verify_peer\n"
-                f"ssl_options.certfile = {directory}/server.pem\nssl_options.keyfile = {directory}/server.pem\n"
+                f"ssl_options.certfile = {directory}/server.pem\n"
+                f"ssl_options.keyfile = {directory}/server.pem\n"
                 f"auth_mechanisms.1 = EXTERNAL\nauth_mechanisms.2 = PLAIN\n{config}\n"
             )
         self.node.start()

@@ -157,6 +157,11 @@ def test_topic_permissions_limit_the_keys_of_publishes_and_bindings(furnished):
     assert furnished.queue("q")["messages"] == 4
 
 
+def test_a_topic_pattern_that_a_name_spoils_allows_nothing(furnished):
+    furnished.do("set_topic_permissions", user=furnished.name, exchange="x", write="[{username}]|[z-{username}]", read="")
+    refused(furnished.channel().basic_publish, "x", furnished.name, b"")
+
+
 def test_only_an_impersonator_may_claim_another_user_id(furnished):
     claim = pika.BasicProperties(user_id="guest")
     with pytest.raises(ChannelClosedByBroker, match="user_id"):

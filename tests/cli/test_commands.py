@@ -9,7 +9,7 @@ from pika.exceptions import ConnectionClosedByBroker
 
 from broker.cli import framework
 from broker.cli.commands import listings
-from tests.support.operations import Tenant, perform
+from tests.support.operations import perform
 from tests.support.waiting import eventually
 
 TOOLS = {
@@ -17,11 +17,6 @@ TOOLS = {
     framework.DIAGNOSTICS: "leveret-diagnostics",
     framework.PLUGINS: "leveret-plugins",
 }
-
-
-@pytest.fixture
-def tenant(shared_node):
-    return Tenant(shared_node)
 
 
 def test_the_commands_import_nothing_slow():

@@ -1,6 +1,10 @@
 """Management operations called straight on a node's control socket, which is quicker than a command."""
 
+import contextlib
 import uuid
+
+import pytest
+from pika.exceptions import AMQPError
 
 from broker.config.environment import control_socket_path
 from broker.operations import client
@@ -19,6 +23,7 @@ class Tenant:
         perform(node, "put_vhost", name=self.name)
         perform(node, "put_user", name=self.name, password="secret")
         self.permit()
+        self._connections = []
 
     def do(self, operation, /, **arguments):
         return perform(self.node, operation, vhost=self.name, **arguments)
@@ -27,7 +32,8 @@ class Tenant:
         self.do("set_permissions", user=self.name, configure=configure, write=write, read=read)
 
     def connect(self):
-        return self.node.connect(self.name, "secret", self.name)
+        self._connections.append(self.node.connect(self.name, "secret", self.name))
+        return self._connections[-1]
 
     def channel(self):
         channel = self.connect().channel()
@@ -36,3 +42,14 @@ class Tenant:
 
     def queue(self, name):
         return self.do("list_queues", name=name)[0]
+
+    def close(self):
+        for connection in self._connections:
+            with contextlib.suppress(AMQPError):
+                connection.close()
+
+
+@pytest.fixture
+def tenant(shared_node):
+    with contextlib.closing(Tenant(shared_node)) as made:
+        yield made

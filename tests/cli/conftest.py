@@ -1,0 +1,1 @@
+from tests.support.operations import tenant  # noqa: F401
