@@ -55,7 +55,7 @@ _COMMON: Final = (
     click.Option(["-s", "--silent"], is_flag=True, help="Leave out the banner and the table's header."),
     click.Option(["--table-headers/--no-table-headers"], default=True, help="Print a table's header."),
     click.Option(["--formatter"], type=click.Choice(FORMATTERS, case_sensitive=False), default="table"),
-    click.Option(["--erlang-cookie"], hidden=True, expose_value=False),
+    click.Option(["--erlang-cookie"], metavar="COOKIE", help="For a node on another host."),
 )
 _TAKE_A_VALUE: Final = {name for option in _COMMON if not option.is_flag for name in option.opts}
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import click
 
-from broker.config.environment import Environment, find_control_socket, qualify_node_name, read_environment
+from broker.config.environment import Environment, find_control_socket, read_environment, split_node_address
 from broker.config.errors import printable
+from broker.config.settings import LINK_PORT
 from broker.operations import client
+from broker.operations.protocol import Perform
 
 
 class Exit(IntEnum):
@@ -33,7 +35,7 @@ class Failure(Exception):
 
 
 class NodeDown(Failure):
-    pass
+    is_absent = False  # It was not there to begin with, so nothing was asked of it.
 
 
 @dataclass
@@ -46,10 +48,13 @@ class Session:
     silent: bool = False
     table_headers: bool = True
     formatter: str = "table"
+    erlang_cookie: str | None = None
+    is_remote: bool = False  # The last call went to a link port.
 
     @functools.cached_property
     def environment(self) -> Environment:
-        return read_environment(os.environ)
+        cookie = {"RABBITMQ_ERLANG_COOKIE": self.erlang_cookie} if self.erlang_cookie else {}
+        return read_environment({**os.environ, **cookie})
 
     @functools.cached_property
     def node(self) -> str:
@@ -60,11 +65,15 @@ class Session:
             "1",
             "yes",
         )
-        return qualify_node_name(self.node_option or self.environment.get("NODENAME") or "rabbit", long_names)
+        return split_node_address(
+            self.node_option or self.environment.get("NODENAME") or "rabbit", long_names
+        )[0]
 
     def call(self, operation: str, /, **arguments: Any) -> Any:
         path = find_control_socket(self.node)
         try:
+            if port := self._link_port(path):
+                return self._call_remotely(port, Perform(operation, arguments))
             return client.perform(path, operation, arguments, self.timeout_s)
         except TimeoutError:
             raise self.timed_out(operation) from None
@@ -74,7 +83,29 @@ class Session:
             )
             raise Failure(Exit.DATA, f"an argument {cause}") from None
         except OSError as error:
-            raise NodeDown(Exit.UNAVAILABLE, self._unreachable(path, error)) from None
+            down = NodeDown(Exit.UNAVAILABLE, self._unreachable(path, error))
+            down.is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+            raise down from None
+
+    def _link_port(self, path: str) -> int | None:
+        """None for a node on this host."""
+        if self.node_option and (port := split_node_address(self.node_option)[1]):
+            return port
+        own = os.uname().nodename
+        is_here = self.node.partition("@")[2] in ("localhost", "127.0.0.1", own, own.partition(".")[0])
+        is_here = is_here or self.node == self.environment.node_name or os.path.exists(path)
+        return None if is_here or not self.environment.has_cookie else LINK_PORT
+
+    def _call_remotely(self, port: int, call: Perform) -> Any:
+        from broker.cli import remote
+
+        self.is_remote = True
+        try:
+            return remote.perform(self.environment, self.node, port, call, self.timeout_s)
+        except ConnectionError as error:
+            raise NodeDown(
+                Exit.UNAVAILABLE, f"unable to perform an operation on node '{self.node}': {error}"
+            ) from None
 
     def timed_out(self, what: str) -> Failure:
         return Failure(

@@ -61,6 +61,10 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True):
     def cookie_file(self) -> str:
         return os.path.join(self.variables.get("HOME") or _account_home(), ".erlang.cookie")
 
+    @property
+    def has_cookie(self) -> bool:
+        return bool(self.get("ERLANG_COOKIE")) or os.path.exists(self.cookie_file)
+
     def get(self, name: str) -> str | None:
         """The value of RABBITMQ_<name>. An empty variable counts as unset."""
         return self.variables.get(PREFIX + name) or None
@@ -118,6 +122,13 @@ def qualify_node_name(name: str, long_names: bool = False) -> str:
             f"in at most {NODE_NAME_LENGTH_MAX} letters, digits, '_', '-' and '.'"
         )
     return full_name
+
+
+def split_node_address(text: str, long_names: bool = False) -> tuple[str, int | None]:
+    """The full name in name, name@host or name@host:port, and the link port if there is one."""
+    if (found := re.fullmatch(r"([^:]+@[^:]+):([0-9]{1,5})", text)) and 0 < int(found[2]) <= 65535:
+        return qualify_node_name(found[1]), int(found[2])
+    return qualify_node_name(text, long_names), None
 
 
 def control_socket_path(node_name: str) -> str:

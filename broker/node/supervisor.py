@@ -7,8 +7,9 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 import trio
@@ -34,7 +35,14 @@ from broker.node.services import SERVICES, Service
 from broker.operations import table
 from broker.operations.protocol import Failed, WrongState
 
+if TYPE_CHECKING:
+    from broker.cluster.seat import Seat
+    from broker.node.clustering import Clustering
+
 log = logging.getLogger("leveret.node")
+
+MEMBERSHIP_FILE: Final = "membership.json"
+LAST_ANSWER_S: Final = 0.05
 
 
 def run_node(environment: Environment, loaded: Loaded, announce: Callable[[str], None]) -> None:
@@ -80,9 +88,11 @@ class Supervisor:
         self.started_at_s = 0.0
         self._operations: set[trio.CancelScope] = set()
         self._nursery: trio.Nursery
-        self._changing = trio.Lock()
+        self.changing = trio.Lock()
         self._application_ended = trio.Event()
         self._exit_asked = trio.Event()
+        self._clustering: Clustering | None = None
+        self._waiting: trio.CancelScope | None = None  # Of a start that waits for its cluster.
 
     async def run(self, commands: ControlSocket) -> None:
         self.started_at_s = trio.current_time()
@@ -98,14 +108,59 @@ class Supervisor:
                 await self._exit_asked.wait()
                 _notify_systemd(b"STOPPING=1")
                 await self.stop_application()
+                if self._clustering:
+                    await trio.sleep(LAST_ANSWER_S)  # For the command that asked, which may be on a link.
                 self._nursery.cancel_scope.cancel()
         finally:
             with contextlib.suppress(OSError):
                 pid_file.unlink()
         log.info("%s has stopped", PRODUCT)
 
+    async def perform_alone(self, operation: str, arguments: dict[str, Any]) -> Any:
+        """In place of `run`."""
+        self.is_starting = False
+        async with trio.open_nursery() as self._nursery:
+            result = await table.perform(self, operation, arguments)
+            self._nursery.cancel_scope.cancel()
+        return result
+
     def ask_to_exit(self) -> None:
         self._exit_asked.set()
+        self._stop_waiting()
+
+    def announce(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # Whoever started the node may have gone.
+            self._announce(text)
+
+    @property
+    def clustering(self) -> "Clustering":
+        """Made on first use."""
+        if not self._clustering:
+            from broker.node.clustering import Clustering
+
+            self._clustering = Clustering(self, self._nursery)
+        return self._clustering
+
+    @property
+    def has_membership(self) -> bool:
+        return (self.directory.path / MEMBERSHIP_FILE).exists()
+
+    @property
+    def seat(self) -> "Seat | None":
+        """None unless the node is a member of a cluster."""
+        return self._clustering.seat if self._clustering and self._clustering.seat.is_member else None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.application or (self._clustering and self._clustering.is_witnessing))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiting is not None
+
+    def _stop_waiting(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(*SUPERVISOR_SIGNALS) as signals:
@@ -135,6 +190,8 @@ class Supervisor:
         state = (
             "is still starting" if self.is_starting else "is stopped; start it with 'leveretctl start_app'"
         )
+        if self.is_running:
+            state = "is a witness, which runs none"
         raise WrongState(
             f"this command requires the 'rabbit' app to be running on the target node. It {state}"
         )
@@ -152,13 +209,13 @@ class Supervisor:
         )
 
     async def start_application(self) -> None:
-        async with self._changing:
+        async with self.changing:
             await self._start()
 
     async def restart_application(self) -> None:
         """With the configuration as it is now. If that fails, the node stays as `stop_app` left it."""
-        async with self._changing:
-            if self.application:
+        async with self.changing:
+            if self.is_running:
                 return
             try:
                 self.loaded = load_settings(self.environment)
@@ -167,11 +224,33 @@ class Supervisor:
             except* (ConfigError, StartError, CrashLoop, StorageError, OSError) as failures:
                 log.error("start_app failed: %s", first_leaf(failures))
                 raise Failed(str(first_leaf(failures))) from None
+            if not self.is_running:
+                raise Failed("the node was stopped while it waited for its cluster")
 
     async def _start(self) -> None:
         for notice in self.loaded.notices:
             log.warning("%s", notice)
-        application = Application(self.loaded.settings, self.environment, self.directory, self._launcher)
+        if await self._take_seat():
+            await self._start_application()
+
+    async def _take_seat(self) -> bool:
+        """False if no application is to run."""
+        cluster = self.loaded.settings.cluster
+        is_asked_for = self.environment.has_cookie or cluster.nodes or cluster.witness
+        if not (self._clustering or self.has_membership or is_asked_for):
+            return True
+        self.is_starting = True
+        try:
+            with trio.CancelScope() as self._waiting:
+                if not self._exit_asked.is_set():
+                    return await self.clustering.prepare()
+        finally:
+            self._waiting, self.is_starting = None, False
+        return False
+
+    async def _start_application(self) -> None:
+        settings = self.loaded.settings
+        application = Application(settings, self.environment, self.directory, self._launcher, self.seat)
         self._application_ended = trio.Event()
         self.is_starting = True
         try:
@@ -185,9 +264,7 @@ class Supervisor:
             raise
         finally:
             self.is_starting = False
-        banner = self._banner(application)
-        with contextlib.suppress(OSError):  # Whoever started the node may have gone.
-            self._announce(banner)
+        self.announce(self._banner(application))
         log.info("Server startup complete")
 
     async def _run_application(self, application: Application, task_status: trio.TaskStatus[None]) -> None:
@@ -197,10 +274,13 @@ class Supervisor:
             self._application_ended.set()
 
     async def stop_application(self) -> None:
-        async with self._changing:
+        self._stop_waiting()
+        async with self.changing:
             await self._stop()
 
     async def _stop(self) -> None:
+        if self._clustering:
+            self._clustering.is_witnessing = False
         if application := self.application:
             self.application, self.services = None, []
             for scope in self._operations:
@@ -209,13 +289,38 @@ class Supervisor:
             await self._application_ended.wait()
             log.info("The application has stopped")
 
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Stops the application for a while, if it runs. The caller holds `changing`."""
+        was_running = self.application is not None
+        await self._stop()
+        try:
+            yield
+        finally:
+            if was_running:
+                await self._start_application()
+
+    def require_stopped(self) -> None:
+        if self.is_running or self.is_waiting:
+            raise WrongState(
+                "this command requires the 'rabbit' app to be stopped on the target node. "
+                "Stop it with 'leveretctl stop_app'"
+            )
+
+    @contextlib.asynccontextmanager
+    async def stopped(self) -> AsyncIterator[None]:
+        """For a command that needs `stop_app`, and keeps the application from starting meanwhile."""
+        if self.is_waiting:
+            self.require_stopped()
+        async with self.changing:
+            self.require_stopped()
+            yield
+
     async def reset(self) -> None:
-        async with self._changing:
-            if self.application:
-                raise WrongState(
-                    "this command requires the 'rabbit' app to be stopped on the target node. "
-                    "Stop it with 'leveretctl stop_app'"
-                )
+        """Of a single node."""
+        async with self.stopped():
+            if self.has_membership:
+                raise Failed("the node has just become part of a cluster; run the command again")
             try:
                 await trio.to_thread.run_sync(self.directory.erase)
             except OSError as error:
@@ -224,7 +329,7 @@ class Supervisor:
 
     async def reload_plugins(self) -> None:
         """Only what depends on the plugins changes. Other settings wait for the next start."""
-        async with self._changing:
+        async with self.changing:
             if not self.application:
                 return
             try:

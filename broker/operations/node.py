@@ -34,7 +34,7 @@ _PURPOSES = {
 
 @node_operation
 async def ping(node: "Supervisor") -> Row:
-    state = {"running": node.application is not None, "starting": node.is_starting}
+    state = {"running": node.is_running, "starting": node.is_starting}
     return {"pid": os.getpid(), "rabbitmq_version": RABBITMQ_VERSION, **state}
 
 
@@ -53,11 +53,6 @@ async def stop_app(node: "Supervisor") -> None:
 @node_operation
 async def start_app(node: "Supervisor") -> None:
     await node.restart_application()
-
-
-@node_operation
-async def reset(node: "Supervisor") -> None:
-    await node.reset()
 
 
 @operation
@@ -153,8 +148,7 @@ async def status(node: "Supervisor") -> Row:
         }
 
 
-@operation
-async def cluster_status(app: Application) -> Row:
+async def single_node_status(app: Application) -> Row:
     node = app.environment.node_name
     versions = {"rabbitmq_name": PRODUCT, "rabbitmq_version": RABBITMQ_VERSION, "product_version": VERSION}
     return {

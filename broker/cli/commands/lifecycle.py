@@ -20,6 +20,10 @@ AWAIT_STARTUP_S: Final = 300.0
 
 def _stop(session: Session, *, wait: bool = True) -> None:
     pid = session.call("stop")
+    if session.is_remote:
+        with contextlib.suppress(NodeDown):
+            wait_until(session, "stop", lambda: not (wait and session.call("ping")), AWAIT_STARTUP_S)
+        return
     with contextlib.suppress(ProcessLookupError):
         if wait and not select.select([os.pidfd_open(pid)], [], [], session.timeout_s)[0]:
             raise session.timed_out("stop")
@@ -58,13 +62,6 @@ def start_app(session: Session) -> None:
     """Read the configuration again and serve clients, after stop_app."""
     session.banner(f"Starting node {session.node} ...")
     session.call("start_app")
-
-
-@command(also=["force_reset"])
-def reset(session: Session) -> None:
-    """Erase every definition and message. It needs stop_app first."""
-    session.banner(f"Resetting node {session.node} ...")
-    session.call("reset")
 
 
 def wait_until(session: Session, what: str, is_so: Callable[[], bool], default_s: float) -> None:

@@ -6,6 +6,7 @@ import click
 
 from broker import RABBITMQ_VERSION
 from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.cli.commands.membership import consensus_sections
 from broker.cli.framework import BOTH, DIAGNOSTICS, PLUGINS, Exits, chosen_columns, command
 from broker.cli.output import Row, show_rows, show_value
 from broker.cli.session import Exit, Session
@@ -114,6 +115,7 @@ def cluster_status(session: Session) -> None:
     content = {
         "Basics": [f"Cluster name: {state['cluster_name']}"],
         "Disk Nodes": state["disk_nodes"],
+        **({"RAM Nodes": state["ram_nodes"]} if state["ram_nodes"] else {}),
         "Running Nodes": state["running_nodes"],
         "Versions": [
             f"{node}: {one['rabbitmq_name']} {one['product_version']}, as RabbitMQ {one['rabbitmq_version']}"
@@ -133,7 +135,7 @@ def cluster_status(session: Session) -> None:
             for row in rows
         ],
     }
-    show_value(session, state, *sections(content))
+    show_value(session, state, *sections(content | consensus_sections(state)))
 
 
 @command()

@@ -1,0 +1,115 @@
+"""Joining, leaving and recovering a cluster."""
+
+from typing import Any, Final
+
+import click
+
+from broker.cli.framework import Exits, command
+from broker.cli.session import Exit, NodeDown, Session
+from broker.cluster.errors import ClusterError, NoMajority
+
+EXITS: Final[Exits] = {ClusterError: Exit.SOFTWARE, NoMajority: Exit.UNAVAILABLE}
+
+
+def _change(session: Session, operation: str, *, also_when_down: bool = True, **arguments: Any) -> None:
+    """A node that cannot start is the one that needs these commands, so most do without its process."""
+    try:
+        outcome = session.call(operation, **arguments)
+    except NodeDown as down:
+        if not (also_when_down and down.is_absent):
+            raise
+        from broker.node import offline
+
+        if (outcome := offline.perform(session.node, operation, arguments)) is None:
+            raise
+    for note in outcome["notes"]:
+        session.say(note) if session.is_plain else session.warn(note)
+    for warning in outcome["warnings"]:
+        session.warn(warning)
+
+
+@command(also=["cluster"], exits=EXITS)
+@click.argument("target", metavar="NODE[:PORT]")
+@click.option("--ram/--disc", help="A ram node keeps no copy of the definitions, and does not vote.")
+def join_cluster(session: Session, target: str, ram: bool) -> None:
+    """Join the cluster of NODE, and set this node's own data aside. It needs stop_app first."""
+    session.banner(f"Clustering node {session.node} with {target}")
+    _change(session, "join_cluster", also_when_down=False, target=target, node_type="ram" if ram else "disc")
+
+
+@command(exits=EXITS)
+def reset(session: Session) -> None:
+    """Leave the cluster, and erase every definition and message. It needs stop_app first."""
+    session.banner(f"Resetting node {session.node} ...")
+    _change(session, "reset")
+
+
+@command(exits=EXITS)
+def force_reset(session: Session) -> None:
+    """Erase every definition and message without telling the cluster. It needs stop_app first."""
+    session.banner(f"Forcefully resetting node {session.node} ...")
+    _change(session, "reset", force=True)
+
+
+@command(exits=EXITS)
+@click.argument("node_type", type=click.Choice(["disc", "disk", "ram"]))
+def change_cluster_node_type(session: Session, node_type: str) -> None:
+    """Make this node a disc node, which votes, or a ram node. It needs stop_app first."""
+    node_type = node_type.replace("disk", "disc")
+    session.banner(f"Turning {session.node} into a {node_type} node")
+    _change(session, "change_cluster_node_type", node_type=node_type)
+
+
+@command(exits=EXITS)
+@click.argument("target", metavar="NODE")
+@click.option("--offline", is_flag=True, help="Without a majority: recover by force from this stopped node.")
+def forget_cluster_node(session: Session, target: str, offline: bool) -> None:
+    """Remove a stopped node from the cluster, with the queues that only it holds."""
+    session.banner(f"Removing node {target} from the cluster")
+    _change(session, "forget_cluster_node", also_when_down=offline, target=target, offline=offline)
+
+
+@command(exits=EXITS)
+def force_boot(session: Session) -> None:
+    """Let the next start go on without the other nodes, if no majority forms."""
+    session.banner(f"Marking node {session.node} for a forced boot ...")
+    _change(session, "force_boot")
+
+
+@command(exits=EXITS)
+@click.argument("target", metavar="NODE[:PORT]")
+def update_cluster_nodes(session: Session, target: str) -> None:
+    """Learn the members from NODE, or come back after a forced recovery. It needs stop_app first."""
+    session.banner(f"Will seed {session.node} from {target} on next start")
+    _change(session, "update_cluster_nodes", target=target)
+
+
+@command(exits=EXITS)
+@click.argument("names", nargs=-1, required=True, metavar="OLD NEW [OLD NEW]...")
+def rename_cluster_node(session: Session, names: tuple[str, ...]) -> None:
+    """Rename this node and its data directory, and end its process. It needs stop_app first."""
+    if len(names) % 2:
+        raise click.UsageError("give an old and a new name for each node")
+    pairs = list(zip(names[::2], names[1::2], strict=True))
+    session.banner("Renaming cluster nodes: " + ", ".join(f"{old} -> {new}" for old, new in pairs))
+    _change(session, "rename_cluster_node", names=pairs)
+
+
+def consensus_sections(status: dict[str, Any]) -> dict[str, list[str]]:
+    """The parts of `cluster_status` that only a cluster has."""
+    if not (etcd := status.get("etcd")):
+        return {}
+    lines = [f"Majority: {'yes' if etcd['has_majority'] else 'NO'}"]
+    if etcd["outside"]:
+        lines.append(f"Outside etcd: {', '.join(etcd['outside'])}")
+    else:
+        lines.append(f"Further failures it can survive: {etcd['failures_survivable']}")
+    for name in etcd["voters"]:
+        is_silent = etcd["has_majority"] and name not in etcd["answering"]
+        lines.append(
+            f"Voter: {name}{' (witness)' * (name in status['witnesses'])}{', not answering' * is_silent}"
+        )
+    stalled = [
+        "Queue '{name}' in vhost '{vhost}': {reason}".format_map(one) for one in status["stalled_queues"]
+    ]
+    return {"etcd": lines, "Stalled Queues": stalled if etcd["has_majority"] else ["(unknown)"]}

@@ -1,0 +1,81 @@
+"""What `cluster_status` says on a member."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any, Final
+
+import trio
+
+from broker.amqp.errors import AmqpError
+from broker.cluster.calls import dial
+from broker.cluster.etcd.errors import EtcdError
+from broker.cluster.health import Health, read_health
+from broker.cluster.keys import NodeRecord
+from broker.cluster.seat import Seat
+from broker.ipc.control import PeerGone
+from broker.operations import table
+from broker.operations.protocol import Perform
+from broker.operations.table import Row
+
+if TYPE_CHECKING:
+    from broker.node.supervisor import Supervisor
+
+ANSWER_S: Final = 3.0
+
+
+async def report(supervisor: "Supervisor", seat: Seat) -> Row:
+    health: Health | None = None
+    context = (await seat.proven()).client_context
+    with contextlib.suppress(EtcdError):
+        await seat.read_nodes()
+        health = await read_health(seat.etcd)
+    nodes = sorted(seat.membership.nodes, key=lambda node: node.name)
+    voters = [node for node in nodes if node.voter]
+    answers: dict[str, Any] = {}
+
+    async def ask(node: NodeRecord) -> None:
+        with contextlib.suppress(PeerGone, AmqpError), trio.move_on_after(ANSWER_S):
+            async with dial(node.host, node.link_port, context) as peer:
+                answer = await peer.ask(Perform("describe_node"))
+                if answer["generation"] == seat.membership.generation and answer["name"] == node.name:
+                    answers[node.name] = answer
+
+    async with trio.open_nursery() as nursery:
+        for node in seat.membership.others:
+            nursery.start_soon(ask, node)
+        answers[seat.node.name] = await table.perform(supervisor, "describe_node", {})
+        answering = await seat.answering(voters) if health else {}
+    running = {name: answers[name] for name in sorted(answers) if answers[name]["is_running"]}
+    live = {node.name: health.live[node.node_id] for node in nodes if health and node.node_id in health.live}
+    cut_off = [name for name in live if name not in answers]
+    spare_votes = max(len(answering) - len(voters) // 2 - 1, 0)
+    return {
+        "cluster_name": next(
+            (one["cluster_name"] for one in running.values() if one["cluster_name"]), seat.node.name
+        ),
+        "disk_nodes": [node.name for node in nodes if node.type == "disc"],
+        "ram_nodes": [node.name for node in nodes if node.type == "ram"],
+        "running_nodes": list(running),
+        "versions": {name: one["versions"] for name, one in running.items()},
+        "maintenance_status": {
+            name: "marked for maintenance" if one.draining else "not under maintenance"
+            for name, one in live.items()
+        },
+        "partitions": {seat.node.name: cut_off} if cut_off else {},
+        "alarms": [
+            {"type": "resource_limit", "resource": resource, "node": name}
+            for name, one in live.items()
+            for resource in one.alarms
+        ],
+        "listeners": {name: one["listeners"] for name, one in running.items()},
+        "witnesses": [node.name for node in nodes if node.witness],
+        "etcd": {
+            "has_majority": health is not None,
+            "outside": list(seat.settings.etcd_endpoints),
+            "voters": [node.name for node in voters],
+            "answering": [node.name for node in answering],
+            "leader": next((node.name for node, leads in answering.items() if leads), None),
+            "failures_survivable": None if seat.membership.outside_etcd else spare_votes,
+            "generation": seat.membership.generation,
+        },
+        "stalled_queues": health.stalled if health else [],
+    }
