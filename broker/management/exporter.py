@@ -14,7 +14,7 @@ from broker.config.settings import Prometheus
 from broker.management import metrics
 from broker.management.answering import Refusal, answer
 from broker.management.mirror import Mirror
-from broker.management.monitor import Monitor
+from broker.management.monitor import Monitor, Performer
 
 
 class _Collected(Collector):
@@ -26,8 +26,14 @@ class _Collected(Collector):
 
 
 class Exporter:
-    def __init__(self, settings: Prometheus, node_name: str, monitor: Monitor) -> None:
-        self._settings, self._node_name, self._monitor = settings, node_name, monitor
+    def __init__(self, settings: Prometheus, perform: Performer, monitor: Monitor) -> None:
+        self._settings, self._monitor = settings, monitor
+        self._own = Monitor(perform, own_only=True)
+
+    async def _of_this_node(self) -> Mirror:
+        """Prometheus scrapes every node of a cluster, and sums them itself."""
+        mirror = self._monitor.mirror if self._monitor.mirror.nodes else await self._monitor.refresh()
+        return await (self._own if len(mirror.own.members) > 1 else self._monitor).refresh()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await answer(scope, receive, send, self._respond, {"x-content-type-options": "nosniff"})
@@ -40,18 +46,18 @@ class Exporter:
             raise Refusal(404, f"the metrics are at {self._settings.path}")
         if request.method not in ("GET", "HEAD"):
             raise Refusal(405, "use GET", {"allow": "GET, HEAD"})
-        mirror = await self._monitor.refresh()
+        mirror = await self._of_this_node()
         if endpoints[path] == "detailed":
             families = self._detailed(request, mirror)
         else:
             families = self._all(mirror, per_object=endpoints[path] == "per-object")
         # In OpenMetrics a counter's family loses "_total", and then clashes with RabbitMQ's gauges.
         encode, content_type = choose_encoder("text/plain")
-        identity = metrics.identity(mirror.nodes[self._node_name], endpoints[path])
+        identity = metrics.identity(mirror.own, endpoints[path])
         return Response(encode(_Collected(itertools.chain(identity, families))), media_type=content_type)
 
     def _all(self, mirror: Mirror, *, per_object: bool) -> Iterable[Metric]:
-        node = mirror.nodes[self._node_name]
+        node = mirror.own
         return itertools.chain(
             metrics.of_node(node),
             metrics.of_clients(mirror),

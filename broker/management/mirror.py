@@ -69,10 +69,14 @@ class Mirror:
         self.changed_connections: set[str] = set()
         self.gone: set[tuple[str, ...]] = set()
         self._workers: dict[tuple[str, int], _Worker] = {}
-        self._dead_workers: list[_Worker] = []
+        self._dead_workers: dict[int, _Worker] = {}  # By serial.
         self._past_queues: defaultdict[str, QueueFigures] = defaultdict(QueueFigures)  # By vhost.
         self._vhost_publishes: defaultdict[str, PublishFigures] = defaultdict(PublishFigures)
         self._vhost_published = Counter[str]()
+
+    @property
+    def own(self) -> NodeSample:
+        return next(iter(self.nodes.values()))
 
     @property
     def marks(self) -> list[int]:
@@ -89,19 +93,40 @@ class Mirror:
     def channels(self) -> Iterator[tuple[SeenConnection, ChannelReport]]:
         return ((seen, channel) for seen in self.connections.values() for channel in seen.report.channels)
 
+    def forget_changes(self) -> None:
+        self.changed_queues, self.changed_connections, self.gone = set(), set(), set()
+
     # Taking samples in
 
     def take(self, nodes: list[NodeSample]) -> None:
-        known, self.nodes = self.nodes, {node.name: node for node in nodes}
+        known, self.nodes, before = self.nodes, {node.name: node for node in nodes}, self.publishes()
+        for place in [place for place in self._workers if place[0] not in self.nodes]:
+            self._bury(self._workers.pop(place))
+        growths: list[PublishFigures] = []
+        left: list[ConnectionReport] = []
         for node in nodes:
             if last := known.get(node.name):
-                node.processes, node.stores = node.processes or last.processes, last.stores | node.stores
+                node.stores = last.stores | node.stores
+                if not node.processes:
+                    node.processes, node.stalled = last.processes, last.stalled
             for sample in node.workers:
-                self._take_worker(node.name, sample)
+                worker = self._worker_of(node.name, sample)
+                self._take_queues(node.name, worker, sample)
+                self._take_exchanges(worker, sample)
+                left += map(worker.connections.pop, worker.connections.keys() & sample.gone_connections)
+                for report in sample.connections:
+                    worker.connections[report.id] = report
+                    growths += self._take_connection(node.name, report)
+                worker.publishes = worker.count_publishes()
                 sample.queues, sample.connections = [], []
+        for report in left:  # Last, since it may only have moved to another worker.
+            self._drop_connection(report)
+        on_closed_channels = _minus(_minus(self.publishes(), before), PublishFigures(*summed(growths)))
+        self._note_sizes([*growths, on_closed_channels])
 
-    def _take_worker(self, node: str, sample: WorkerSample) -> None:
+    def _worker_of(self, node: str, sample: WorkerSample) -> _Worker:
         place = (node, sample.report.number)
+        self._dead_workers.pop(sample.mark >> LOCAL_ID_BITS, None)  # Its node was only out of reach.
         worker = self._workers.setdefault(place, _Worker(sample))
         if worker.last.mark >> LOCAL_ID_BITS != sample.mark >> LOCAL_ID_BITS:
             self._bury(worker)
@@ -110,10 +135,11 @@ class Mirror:
             sample.gone_queues = list(worker.queues.keys() - {one.report.id for one in sample.queues})
             sample.gone_connections = list(worker.connections.keys() - {one.id for one in sample.connections})
         worker.last = sample
-        for queue_id in sample.gone_queues:
+        return worker
+
+    def _take_queues(self, node: str, worker: _Worker, sample: WorkerSample) -> None:
+        for queue_id in worker.queues.keys() & sample.gone_queues:
             self._drop_queue(worker.queues.pop(queue_id))
-        for connection_id in sample.gone_connections:
-            self._drop_connection(worker.connections.pop(connection_id))
         for queue in sample.queues:
             seen = worker.queues[queue.report.id] = SeenQueue(node, queue, figures.of_queue(queue.report))
             name = (queue.vhost, queue.name)
@@ -121,21 +147,17 @@ class Mirror:
                 self.gone.add(("queue", *name))
             self.queues[name] = seen
             self.changed_queues.add(name)
-        growths = [grown for one in sample.connections for grown in self._take_connection(node, worker, one)]
-        before, worker.publishes = worker.publishes, worker.count_publishes()
-        # The rest was published on channels that have closed.
-        self._note_sizes(
-            [*growths, _minus(_minus(worker.publishes, before), PublishFigures(*summed(growths)))]
-        )
+
+    def _take_exchanges(self, worker: _Worker, sample: WorkerSample) -> None:
         taken = {(vhost, name): count for vhost, name, count, _ in sample.report.exchanges}
         for name, count in taken.items():
             self._vhost_published[name[0]] += max(0, count - worker.exchanges.get(name, 0))
         worker.exchanges = taken
 
-    def _take_connection(self, node: str, worker: _Worker, report: ConnectionReport) -> list[PublishFigures]:
+    def _take_connection(self, node: str, report: ConnectionReport) -> list[PublishFigures]:
         """Returns what each channel has published since the last sample."""
-        last = worker.connections.get(report.id)
-        before = {one.number: one for one in last.channels} if last else {}
+        last = self.connections.get(report.name)
+        before = {one.number: one for one in last.report.channels} if last else {}
         growths = []
         for channel in report.channels:
             grown, old = figures.of_publishes(channel.publishes), before.pop(channel.number, None)
@@ -147,7 +169,6 @@ class Mirror:
         self.gone.update(("channel", channel_name(report, channel)) for channel in before.values())
         totals = self._vhost_publishes
         totals[report.vhost] = PublishFigures(*summed([totals[report.vhost], *growths]))
-        worker.connections[report.id] = report
         self.connections[report.name] = SeenConnection(node, report)
         self.changed_connections.add(report.name)
         return growths
@@ -166,10 +187,10 @@ class Mirror:
             self.gone.add(("queue", *name))
 
     def _drop_connection(self, report: ConnectionReport) -> None:
-        self.gone.update(("channel", channel_name(report, channel)) for channel in report.channels)
         if (seen := self.connections.get(report.name)) and seen.report is report:
             del self.connections[report.name]
             self.gone.add(("connection", report.name))
+            self.gone.update(("channel", channel_name(report, channel)) for channel in report.channels)
 
     def _bury(self, worker: _Worker) -> None:
         past = worker.last.report.past_queues
@@ -178,20 +199,22 @@ class Mirror:
             past.setdefault(seen.sample.type, QueueCounters()).add(seen.sample.report.counters)
         for report in worker.connections.values():
             self._drop_connection(report)
-        self._dead_workers.append(_Worker(worker.last, publishes=worker.publishes))
+        self._dead_workers[worker.last.mark >> LOCAL_ID_BITS] = _Worker(
+            worker.last, publishes=worker.publishes
+        )
 
     # Totals
 
     def _all_workers(self) -> list[_Worker]:
-        return [*self._workers.values(), *self._dead_workers]
+        return [*self._workers.values(), *self._dead_workers.values()]
 
     def publishes(self) -> PublishFigures:
         return PublishFigures(*summed(worker.publishes for worker in self._all_workers()))
 
     def churn(self) -> ChurnFigures:
         return ChurnFigures(*summed(worker.churn() for worker in self._all_workers()))._replace(
-            queue_created=sum(node.queues_created for node in self.nodes.values()),
-            queue_deleted=sum(node.queues_deleted for node in self.nodes.values()),
+            queue_created=self.own.queues_created,
+            queue_deleted=self.own.queues_deleted,
         )
 
     def dead_lettered(self) -> Counter[str]:

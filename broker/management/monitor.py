@@ -20,6 +20,7 @@ from broker.node.message_calls import Browse, Shown, ShownMessage
 from broker.node.samples import NodeSample
 
 INTERVAL_MIN_S: Final = 0.1
+LOOK_PATIENCE_S: Final = 2.0
 # Keys of the history, beside ("queue", vhost, name) and the like. A vhost of None is all of them.
 CHURN: Final = ("churn",)
 
@@ -30,10 +31,11 @@ class Performer(Protocol):
 
 
 class Monitor:
-    def __init__(self, perform: Performer) -> None:
+    def __init__(self, perform: Performer, *, own_only: bool = False) -> None:
+        """One that looks at its own node only is never run, and so samples everything at each refresh."""
         self.mirror, self.history = Mirror(), History()
         self.findings: list[Finding] = []
-        self._perform = perform
+        self._perform, self._own_only = perform, own_only
         self._examiner = Examiner(self.mirror, self.history, self._find_origin)
         self._sampling = trio.Lock()
         self._begun = self._finished = 0  # Samples.
@@ -44,22 +46,25 @@ class Monitor:
         needed = self._begun + 1
         async with self._sampling:
             if self._finished < needed:
-                await self._sample(with_processes=not self.mirror.nodes)
+                await self._sample(with_processes=self._own_only or not self.mirror.nodes)
+            if self._own_only:
+                self.mirror.forget_changes()
         return self.mirror
 
     async def _sample(self, *, with_processes: bool) -> None:
         self._begun += 1
-        answer = await self._perform("sample", marks=self.mirror.marks, with_processes=with_processes)
+        answer = await self._perform(
+            "sample", marks=self.mirror.marks, with_processes=with_processes, own_only=self._own_only
+        )
         self.mirror.take(msgspec.convert(answer, list[NodeSample]))
         self._finished = self._begun
 
     async def first_message(self, name: Name) -> ShownMessage | None:
         """Without its body."""
-        try:
+        with contextlib.suppress(AmqpError), trio.move_on_after(LOOK_PATIENCE_S):
             shown = await self._perform("browse_messages", call=Browse(name[0], None, name[1], 0, 1, 0))
-        except AmqpError:
-            return None
-        return next(iter(msgspec.convert(shown, Shown).messages), None)
+            return next(iter(msgspec.convert(shown, Shown).messages), None)
+        return None
 
     async def _find_origin(self, name: Name) -> Origin | None:
         message = await self.first_message(name)
@@ -95,13 +100,13 @@ class Monitor:
             for channel in report.channels:
                 both = figures.of_publishes(channel.publishes) + figures.of_deliveries(channel.deliveries)
                 history.record(("channel", channel_name(report, channel)), both)
-        mirror.gone, mirror.changed_queues, mirror.changed_connections = set(), set(), set()
+        mirror.forget_changes()
         self._record_totals()
         self.findings = await self._examiner.examine(changed)
 
     def _record_totals(self) -> None:
         mirror = self.mirror
-        mirror.keep_vhosts({vhost for node in mirror.nodes.values() for vhost in node.vhosts})
+        mirror.keep_vhosts(set(mirror.own.vhosts))
         long: dict[Hashable, Sequence[int]] = {
             CHURN: mirror.churn(),
             ("publishes", None): mirror.publishes(),

@@ -34,7 +34,7 @@ async def serve(
 ) -> None:
     sessions = Sessions(call.management.login_session_timeout * 60)
     backend = Backend(boot.settings, call.management, boot.environment.node_name, perform, monitor, sessions)
-    management, metrics = site.Site(backend), Exporter(call.prometheus, boot.environment.node_name, monitor)
+    management, metrics = site.Site(backend), Exporter(call.prometheus, perform, monitor)
     served: list[tuple[HttpListener, ASGIApp]] = [(one, management) for one in call.management.listeners]
     served += [(one, metrics) for one in call.prometheus.listeners]
     async with trio.open_nursery() as nursery:

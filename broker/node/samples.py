@@ -55,6 +55,10 @@ class NodeSample(msgspec.Struct):
     fd_limit: int  # Of each process.
     queues_created: int
     queues_deleted: int
+    queue_count: int  # Those declared, whether or not a worker serves them now.
+    suspensions: list[str]  # Why clients are kept out.
+    members: list[str]  # The nodes of its cluster, itself too.
+    stalled: list[tuple[str, str, str]]  # The vhost and name of queues that cannot serve, and why.
     processes: list[ProcessSample]
     vhosts: list[str]
     silent: list[str]  # The processes that did not answer in time.

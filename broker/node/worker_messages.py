@@ -88,10 +88,10 @@ async def _publish(front: FrontContext, call: calls.Publish) -> bool:
             target.outbox.drop()
     for answer in answers:
         safe, refused = await answer
-        if refused:
-            raise PreconditionFailed("Unable to publish message. Check queue limits.")
         if not safe:
             raise ResourceError("a queue could not take the message safely")
+        if refused:
+            raise PreconditionFailed("Unable to publish message. Check queue limits.")
     return bool(queues)
 
 

@@ -1,72 +1,86 @@
-"""A worker's samples. An idle queue or connection costs one comparison, and is not sent."""
+"""A worker's samples. An idle queue or connection costs one comparison, and is not sent.
+
+Each change is noted under the mark of the sample that saw it, so any number of monitors can follow.
+"""
 
 import copy
+from collections import deque
+from typing import Final
 
 from broker.front.context import FrontContext
 from broker.node import worker_reports
 from broker.node.samples import QueueSample, SampleWorker, WorkerSample
 from broker.node.worker_links import WorkerLinks
 from broker.queues.queue import MessageQueue
-from broker.reports import ConnectionReport, QueueReport
+from broker.reports import QueueReport
+
+GONE_MAX: Final = 4096  # A monitor that has missed more gets a complete sample.
 
 
 class Sampler:
     def __init__(self, front: FrontContext, links: WorkerLinks) -> None:
         self._front, self._links = front, links
-        self._mark: int | None = None
-        self._queues: dict[int, QueueReport] = {}
-        self._connections: dict[int, object] = {}
+        self._mark = self._followable_from = next(front.ids)
+        self._queues: dict[int, tuple[int, QueueReport]] = {}
+        self._connections: dict[int, tuple[int, object]] = {}
+        self._gone: deque[tuple[int, int, bool]] = deque()  # The mark, the id, and whether it is a queue's.
 
     def take(self, call: SampleWorker) -> WorkerSample:
-        front, follows = self._front, self._mark if self._mark in call.marks else None
-        if follows is None:
-            self._queues, self._connections = {}, {}
+        front, previous = self._front, self._mark
         self._mark = next(front.ids)
-        gone_queues = list(self._queues.keys() - front.host.queues.keys())
-        for queue_id in gone_queues:
-            del self._queues[queue_id]
-        known = self._connections
-        connections = self._changed_connections()
+        self._look_at_queues()
+        self._look_at_connections()
+        while len(self._gone) > GONE_MAX:
+            self._followable_from = self._gone.popleft()[0]
+        follows = next((mark for mark in call.marks if self._followable_from <= mark <= previous), None)
+        after = follows or 0
+        gone = [(which, is_queue) for mark, which, is_queue in self._gone if follows and mark > follows]
         return WorkerSample(
             mark=self._mark,
             follows=follows,
             report=worker_reports.report_worker(front, self._links),
-            queues=self._changed_queues(),
-            gone_queues=gone_queues,
-            connections=connections,
-            gone_connections=list(known.keys() - self._connections.keys()),
+            queues=[
+                _sample_queue(front.host.queues[report.id], report)
+                for mark, report in self._queues.values()
+                if mark > after
+            ],
+            gone_queues=[which for which, is_queue in gone if is_queue],
+            connections=[
+                worker_reports.report_connection(front.connections[which])
+                for which, (mark, _) in self._connections.items()
+                if mark > after
+            ],
+            gone_connections=[which for which, is_queue in gone if not is_queue],
             dropped=list(front.switchboard.dropped.values()),
             departed=list(front.departed),
         )
 
-    def _changed_queues(self) -> list[QueueSample]:
+    def _look_at_queues(self) -> None:
         host, known = self._front.host, self._queues
+        for queue_id in known.keys() - host.queues.keys():
+            del known[queue_id]
+            self._gone.append((self._mark, queue_id, True))
         suspects = [
             queue_id
             for queue_id, queue in host.queues.items()
-            if not (last := known.get(queue_id))
-            or last.counters != queue.counters
+            if queue_id not in known
+            or (last := known[queue_id][1]).counters != queue.counters
             or last.consumers != len(queue.consumers.members)
             or last.ready  # A purge or a page-out counts nothing.
             or last.unacknowledged
         ]
-        changed = []
         for report in worker_reports.report_queues(host, suspects):
-            if report != known.get(report.id):
+            if report.id not in known or report != known[report.id][1]:
                 report.counters = copy.copy(report.counters)
-                known[report.id] = report
-                changed.append(_sample_queue(host.queues[report.id], report))
-        return changed
+                known[report.id] = (self._mark, report)
 
-    def _changed_connections(self) -> list[ConnectionReport]:
-        known, changed = self._connections, []
-        self._connections = {}
+    def _look_at_connections(self) -> None:
+        known, self._connections = self._connections, {}
         for one in self._front.connections.values():
             if one.is_writable and one.vhost:
-                signs = self._connections[one.id] = (one.socket.traffic(), one.flow.state)
-                if signs != known.get(one.id):
-                    changed.append(worker_reports.report_connection(one))
-        return changed
+                signs, last = (one.socket.traffic(), one.flow.state), known.pop(one.id, None)
+                self._connections[one.id] = last if last and last[1] == signs else (self._mark, signs)
+        self._gone.extend((self._mark, which, False) for which in known)
 
 
 def _sample_queue(queue: MessageQueue, report: QueueReport) -> QueueSample:

@@ -80,3 +80,9 @@ async def list_bindings_of(
 async def count_exchanges(app: Application) -> dict[str, int]:
     """By vhost."""
     return {name: len(vhost.exchanges) for name, vhost in app.registry.catalog.vhosts.items()}
+
+
+@operation
+async def list_queue_names(app: Application) -> dict[str, list[str]]:
+    """By vhost."""
+    return {name: list(vhost.queues) for name, vhost in app.registry.catalog.vhosts.items()}

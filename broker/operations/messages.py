@@ -5,6 +5,7 @@ from typing import TypeVar
 from broker.ipc.control import Request
 from broker.node import message_calls as calls
 from broker.node.application import Application
+from broker.operations.across import ask_owner
 from broker.operations.protocol import Failed
 from broker.operations.table import operation
 
@@ -21,9 +22,7 @@ async def _ask_any(app: Application, call: Request[R]) -> R:
 async def _ask_owner(app: Application, vhost: str, name: str, call: Request[R]) -> R:
     if not (queue := app.registry.catalog.vhost(vhost).queues.get(name)):
         return await _ask_any(app, call)  # It looks at permissions before it says what is missing.
-    if not (control := app.workers[queue.owner or 0].control):
-        raise Failed(f"the worker of {queue} is being restarted; try again")
-    return await control.ask(call)
+    return await ask_owner(app, queue, call)
 
 
 @operation

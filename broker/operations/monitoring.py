@@ -6,9 +6,11 @@ import resource
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final, TypeVar
 
+import msgspec
 import psutil
 import trio
 
+from broker.cluster.replicas import why_stalled
 from broker.ipc.control import Request
 from broker.node import protocol
 from broker.node.application import Application, gather
@@ -16,6 +18,8 @@ from broker.node.children import Child
 from broker.node.management_host import ManagementHost, ReportFindings
 from broker.node.samples import NodeSample, ProcessSample, SampleWorker
 from broker.operations.policies import get_cluster_name
+from broker.operations.protocol import Perform
+from broker.operations.replication import queues_and_states
 from broker.operations.table import Row, node_operation
 
 if TYPE_CHECKING:
@@ -26,6 +30,7 @@ R = TypeVar("R")
 # A stalled disk or process is when a monitor is needed most, so it does not wait for them.
 STORE_PATIENCE_S: Final = 0.5
 WORKER_PATIENCE_S: Final = 5.0
+NODE_PATIENCE_S: Final = 7.0
 
 
 async def _answers_within(seconds: float, children: list[Child], request: Request[R]) -> dict[str, R]:
@@ -51,9 +56,25 @@ def _sample_processes(app: Application) -> Iterator[ProcessSample]:
             )
 
 
+def _members(app: Application) -> list[str]:
+    return list(app.member.view.nodes().names.values()) if app.member else [app.environment.node_name]
+
+
+def _stalled_queues(app: Application) -> list[tuple[str, str, str]]:
+    if not (member := app.member):
+        return []
+    view = member.view
+    live = set(view.live)
+    causes = ((queue, why_stalled(state, live, view.name_of)) for queue, state in queues_and_states(member))
+    return [(queue.vhost, queue.name, cause) for queue, cause in causes if cause]
+
+
 @node_operation
-async def sample(node: "Supervisor", *, marks: list[int], with_processes: bool = True) -> list[NodeSample]:
-    """One for each node. Without `with_processes` it is cheaper, and has no stores either."""
+async def sample(
+    node: "Supervisor", *, marks: list[int], with_processes: bool = True, own_only: bool = False
+) -> list[NodeSample]:
+    """One for each node that answers, this one first. Without `with_processes` it is cheaper, and has
+    no stores or stalled queues either."""
     with node.while_running() as app:
         host = _host(node)
         asked = app.stores if with_processes else []
@@ -74,11 +95,19 @@ async def sample(node: "Supervisor", *, marks: list[int], with_processes: bool =
             queues_deleted=host.queues_deleted if host else 0,
             processes=list(_sample_processes(app)) if with_processes else [],
             vhosts=list(app.registry.catalog.vhosts),
+            queue_count=sum(len(vhost.queues) for vhost in app.registry.catalog.vhosts.values()),
+            suspensions=sorted(app.suspensions),
+            members=_members(app),
+            stalled=_stalled_queues(app) if with_processes else [],
             silent=[one.name for one in (*asked, *app.workers) if one.name not in {*stores, *workers}],
             stores=stores,
             workers=list(workers.values()),
         )
-        return [own]
+        if own_only or not app.member:
+            return [own]
+        call = Perform("sample", {"marks": marks, "with_processes": with_processes, "own_only": True})
+        others = await app.member.links.ask_others(call, NODE_PATIENCE_S)
+        return [own, *(msgspec.convert(answer[0], NodeSample) for answer in others.values())]
 
 
 @node_operation

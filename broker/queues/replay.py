@@ -62,8 +62,7 @@ class Replay:
                 for destination, (parcel, tags) in self._address(self._taken.messages, first).items():
                     await self._send(destination, parcel, tags)
                 if holder.held.resident_size() > BACKLOG_SIZE_MAX and not self._context.transient.failing:
-                    queue.storage.spill(holder.held)
-                    holder.held.strip()
+                    queue.storage.page_out(holder.held)
                 await self._context.scheduler.sleep(NEXT_TURN_S)
         finally:
             self._put_back()

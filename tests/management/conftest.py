@@ -66,7 +66,12 @@ def own_api(make_node, client_of):
 
     def make(config="", plugins=PLUGINS, workers=2, **options):
         return client_of(
-            make_node(workers=workers, plugins=plugins, config=QUICK_SAMPLES + config).start(), **options
+            make_node(
+                workers=workers,
+                plugins=plugins,
+                config=config if "statistics" in config else QUICK_SAMPLES + config,
+            ).start(),
+            **options,
         )
 
     return make

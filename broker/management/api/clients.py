@@ -22,7 +22,7 @@ _Channel = tuple[SeenConnection, ChannelReport]
 
 async def current(call: Call, vhost: str | None) -> Mirror:
     mirror = await call.monitor.refresh()
-    if vhost is not None and not any(vhost in node.vhosts for node in mirror.nodes.values()):
+    if vhost is not None and vhost not in mirror.own.vhosts:
         raise NotFound(f"vhost '{vhost}' not found")
     return mirror
 

@@ -21,6 +21,7 @@ from broker.management.findings import Finding
 from broker.management.mirror import Mirror
 from broker.management.series import Sum
 from broker.node import protocol
+from broker.node.application import DRAINED
 from broker.node.samples import NodeSample, ProcessSample
 
 _EXCHANGE_TYPES: Final = [
@@ -68,7 +69,7 @@ async def _object_totals(call: Call, mirror: Mirror) -> Row:
         "connections": len(connections),
         "channels": sum(len(one.channels) for one in connections),
         "exchanges": sum(exchanges[vhost] for vhost in vhosts),
-        "queues": len(queues),
+        "queues": mirror.own.queue_count if user.has(MONITORING) else len(queues),
         "consumers": sum(queue.report.consumers for queue in queues),
     }
 
@@ -144,10 +145,10 @@ def _node_row(call: Call, node: NodeSample, adding: Details) -> Row:
         "name": node.name,
         "type": "disc",
         "running": True,
-        "being_drained": False,
+        "being_drained": DRAINED in node.suspensions,
         "partitions": [],
         "uptime": round(1000 * node.uptime_s),
-        "os_pid": str(node.processes[0].pid),
+        "os_pid": next((str(process.pid) for process in node.processes), ""),
         "processors": node.cores,
         "enabled_plugins": node.plugins,
         "mem_limit": node.memory_limit,
@@ -166,15 +167,21 @@ def _node_row(call: Call, node: NodeSample, adding: Details) -> Row:
     return adding.add(row, ("node", node.name), details.NODE, (node.memory, node.disk_free, node.fd_used))
 
 
+async def _node_rows(call: Call, adding: Details) -> list[Row]:
+    mirror = await call.monitor.refresh()
+    down = [name for name in mirror.own.members if name not in mirror.nodes]
+    rows = [_node_row(call, node, adding) for node in mirror.nodes.values()]
+    return rows + [{"name": name, "type": "disc", "running": False, "processes": []} for name in down]
+
+
 @endpoint("GET", "nodes", tag=MONITORING)
 async def list_nodes(call: Call) -> list[Row]:
-    return [_node_row(call, node, Details(call)) for node in (await call.monitor.refresh()).nodes.values()]
+    return await _node_rows(call, Details(call))
 
 
 @endpoint("GET", "nodes/{name}", tag=MONITORING)
 async def get_node(call: Call, name: str) -> Row:
-    nodes, adding = (await call.monitor.refresh()).nodes, Details(call, with_samples=True)
-    return only([_node_row(call, node, adding) for node in nodes.values() if node.name == name])
+    return only(await _node_rows(call, Details(call, with_samples=True)), name=name)
 
 
 @endpoint("GET", "feature-flags", tag=MONITORING)

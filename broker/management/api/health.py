@@ -51,6 +51,8 @@ async def serving(call: Call, vhost: str | None = None, name: str | None = None)
     """A worker has just answered, and the stores can write."""
     if not (node := (await current(call, vhost)).nodes.get(name or call.backend.node_name)):
         return _verdict(f"node {name} is not running")
+    if node.suspensions:
+        return _verdict("; ".join(node.suspensions))
     if not node.workers:
         return _verdict("no worker answers")
     return _verdict(next((store.failing for store in node.stores.values() if store.failing), None))
@@ -58,7 +60,9 @@ async def serving(call: Call, vhost: str | None = None, name: str | None = None)
 
 @endpoint("GET", _CHECKS + "node-is-quorum-critical", _CHECKS + "node-is-mirror-sync-critical")
 async def quorum_critical(call: Call) -> Response:
-    return _verdict(None, reason="single node cluster")
+    if queues := await call.perform("list_quorum_critical"):
+        return _verdict("There are queues that would stop if this node did", queues=queues)
+    return _verdict(None)
 
 
 async def _own_listeners(call: Call) -> list[Row]:

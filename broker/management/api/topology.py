@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, Final
@@ -116,24 +117,25 @@ def _queue_row(row: Row, adding: Details) -> Row:
 
 
 def _queue_keys(call: Call, mirror: Mirror) -> dict[str, Callable[[Name], Any]]:
-    def figure(field: str) -> Callable[[Name], int]:
-        return lambda name: getattr(mirror.queues[name].figures, field)
+    def field(path: str) -> Callable[[Name], Any]:
+        read = operator.attrgetter(path)
+        return lambda name: read(seen) if (seen := mirror.queues.get(name)) else None
 
-    def rate(field: str) -> Callable[[Name], float]:
-        of_key = details.rate_of(call.monitor.history, details.QUEUE, field)
+    def rate(figure: str) -> Callable[[Name], float]:
+        of_key = details.rate_of(call.monitor.history, details.QUEUE, figure)
         return lambda name: of_key(("queue", *name))
 
+    oldest_ms = field("sample.report.oldest_enqueued_ms")
     return {
-        "vhost": lambda name: name[0],
-        "name": lambda name: name[1],
-        "type": lambda name: mirror.queues[name].sample.type,
-        "consumers": lambda name: mirror.queues[name].sample.report.consumers,
-        "memory": lambda name: mirror.queues[name].sample.report.memory,
-        "oldest_message_age": lambda name: (
-            (ms := mirror.queues[name].sample.report.oldest_enqueued_ms) and -ms
-        ),
-        **{field: figure(field) for field in (*details.LENGTHS.positions, "message_bytes")},
-        **{f"message_stats.{field}_details.rate": rate(field) for field in details.QUEUE.positions},
+        "vhost": operator.itemgetter(0),
+        "name": operator.itemgetter(1),
+        "node": field("node"),
+        "type": field("sample.type"),
+        "consumers": field("sample.report.consumers"),
+        "memory": field("sample.report.memory"),
+        "oldest_message_age": lambda name: (ms := oldest_ms(name)) and -ms,
+        **{figure: field(f"figures.{figure}") for figure in (*details.LENGTHS.positions, "message_bytes")},
+        **{f"message_stats.{figure}_details.rate": rate(figure) for figure in details.QUEUE.positions},
     }
 
 
@@ -152,13 +154,13 @@ async def list_queues(call: Call, vhost: str | None = None) -> Response:
             rows += [_queue_row(found[name], adding) for name in piece if name in found]
         return rows
 
-    vhosts = {
-        one
-        for node in mirror.nodes.values()
-        for one in node.vhosts
-        if vhost in (None, one) and call.user.sees(one)
-    }
-    names = [name for name in mirror.queues if name[0] in vhosts]
+    names = list(mirror.queues)
+    if len(names) != mirror.own.queue_count:  # Some have no worker now.
+        names = [
+            (one, name) for one, some in (await call.perform("list_queue_names")).items() for name in some
+        ]
+    vhosts = {one for one in mirror.own.vhosts if vhost in (None, one) and call.user.sees(one)}
+    names = [name for name in names if name[0] in vhosts]
     return await listing.of_items(call, names, _queue_keys(call, mirror), rows_of)
 
 

@@ -52,7 +52,7 @@ def unroutable(mirror: Mirror, history: History) -> Iterator[Finding]:
         grave = share >= DROPPED_SHARE_CRITICAL and dropped[0] >= DROPPED_COUNT_CRITICAL
         seen = mirror.connections.get(last.connection)
         node, subject = (
-            seen.node if seen else next(iter(mirror.nodes)),
+            seen.node if seen else mirror.own.name,
             Subject("exchange", name[0], exchange),
         )
         yield Finding(

@@ -12,16 +12,9 @@ from broker.management.mirror import Mirror, Name
 from broker.management.series import History
 
 KINDS: Final = (
-    *(
-        "disk_failing",
-        "unresponsive",
-        "alarm",
-        "stuck_consumer",
-        "unroutable",
-        "redelivery_loop",
-        "dead_letters",
-    ),
-    *("no_consumer", "falling_behind", "publishes_refused", "flow", "connection_churn"),
+    *("node_down", "queue_stalled", "disk_failing", "unresponsive", "alarm"),
+    *("stuck_consumer", "unroutable", "redelivery_loop", "dead_letters", "no_consumer", "falling_behind"),
+    *("publishes_refused", "flow", "connection_churn"),
 )
 
 

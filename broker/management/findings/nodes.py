@@ -1,4 +1,4 @@
-"""Alarms, a failing disk, stalled processes and connection churn."""
+"""Alarms, failing nodes and disks, stalled queues and processes, and connection churn."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -38,6 +38,20 @@ def examine(mirror: Mirror, history: History) -> Iterator[Finding]:
             remedy = "Free space, or mend the disk. The node keeps trying, and goes on by itself."
             yield Finding("disk_failing", CRITICAL, summary, remedy, subject, node.name)
     yield from _churn(mirror, history)
+    yield from _of_cluster(mirror)
+
+
+def _of_cluster(mirror: Mirror) -> Iterator[Finding]:
+    own = mirror.own
+    for name in own.members:
+        if name not in mirror.nodes:
+            summary = f"Node {name} does not answer {own.name}: it is stopped, or cut off."
+            remedy = "Start it, or mend the network. If it is gone for good, use forget_cluster_node."
+            yield Finding("node_down", CRITICAL, summary, remedy, Subject("node", None, name), name)
+    for vhost, name, cause in own.stalled:
+        summary = f"Queue '{name}' in vhost '{vhost}' cannot serve: {cause}."
+        remedy = "Bring back the nodes that hold it. It goes on by itself."
+        yield Finding("queue_stalled", CRITICAL, summary, remedy, Subject("queue", vhost, name), own.name)
 
 
 def _describe_alarms(mirror: Mirror, node: NodeSample) -> tuple[str, str]:
