@@ -10,6 +10,14 @@ NATIVE = Path("native")
 HEADERS = sorted(NATIVE.glob("*.h"))
 PYTHON_SECTION = re.compile(r"/\* python: begin \*/(.*?)/\* python: end \*/", re.DOTALL)
 LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
+# cffi lets go of the GIL around every call, which costs more than most of our calls do. A process
+# on the message path has no other thread that would need it meanwhile.
+KEEP_THE_GIL = """
+#undef Py_BEGIN_ALLOW_THREADS
+#undef Py_END_ALLOW_THREADS
+#define Py_BEGIN_ALLOW_THREADS {
+#define Py_END_ALLOW_THREADS }
+"""
 
 
 def _declarations(header: Path, seen: set[Path]) -> str:
@@ -27,7 +35,7 @@ builder = FFI()
 builder.cdef("".join(_declarations(header, _seen) for header in HEADERS))
 builder.set_source(
     "broker.native._c",
-    "".join(f'#include "{header.name}"\n' for header in HEADERS),
+    KEEP_THE_GIL + "".join(f'#include "{header.name}"\n' for header in HEADERS),
     sources=[str(source) for source in sorted(NATIVE.glob("*.c"))],
     depends=[str(header) for header in HEADERS],
     include_dirs=[str(NATIVE)],

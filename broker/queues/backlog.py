@@ -6,7 +6,7 @@ from typing import Final
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import QUORUM, Queue
 from broker.ipc.store_protocol import LANE_BITS, log_id
-from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, REDELIVERED, Batch
+from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, PERSISTENT, REDELIVERED, Batch
 from broker.queues.context import QueueContext
 from broker.queues.deduplication import Deduplication
 from broker.queues.lane import Lane
@@ -23,7 +23,16 @@ QUORUM_HIGH_SHARE: Final = 2
 
 class Backlog:
     __slots__ = (
-        *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed", "uncommitted"),
+        *(
+            "lanes",
+            "storage",
+            "deduplication",
+            "ttl_ms",
+            "may_expire",
+            "consumed",
+            "uncommitted",
+            "known_empty",
+        ),
         *("_context", "_record", "_on_loaded", "_top_lane", "_lazy", "_high_streak"),
     )
 
@@ -47,6 +56,7 @@ class Backlog:
         self.ttl_ms = NEVER
         self.may_expire = False
         self.consumed = False
+        self.known_empty = False  # Saves looking. It may be empty without this.
         self.uncommitted: list[Batch] = []  # Written, and not to be delivered until that is safe.
 
     def configure(self, settings: QueueSettings) -> None:
@@ -146,7 +156,7 @@ class Backlog:
             lane.redelivered_below = lane.next_index
         if self.deduplication:
             self.deduplication.remember(entries)
-        if self.storage.keeps_any(flags):
+        if (flags & PERSISTENT or self.storage.commits_first) and self.storage.keeps_any(flags):
             self.storage.keep(lane.number, entries)
         if self.storage.commits_first:
             self.uncommitted.append(entries.take())
@@ -167,10 +177,15 @@ class Backlog:
         return done
 
     def _place(self, lane: Lane, entries: Batch) -> None:
-        if self._is_full(lane):
+        if not (self.known_empty and self.consumed) and self._is_full(lane):
             lane.spill(entries, self.ttl_ms)
         else:
             entries.move_to(lane.fresh)
+        self.known_empty = False
+
+    def take_back(self, lane: int, entries: Batch) -> None:
+        self.known_empty = False
+        self.lane(lane).take_back(entries)
 
     def _is_full(self, lane: Lane) -> bool:
         if lane.spills:

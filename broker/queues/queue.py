@@ -157,8 +157,10 @@ class MessageQueue:
             lane, count = (backlog.lanes[0], ALL) if self.storage.single_lane else backlog.next_lane()
             if lane is None:
                 return None
-            source = lane.returned or lane.fresh
-            available = len(source)
+            source = lane.returned
+            if not (available := len(source)):
+                source = lane.fresh
+                available = len(source)
             if not available or (source is lane.returned and not source.count_within(1, ALL)):
                 if available or lane.spills:
                     lane.load()
@@ -172,9 +174,12 @@ class MessageQueue:
                 return None
 
     def _dispatch(self) -> None:
-        consumers = self.consumers
-        while (rotation := consumers.rotation) and (run := self._next_run()):
+        consumers, backlog = self.consumers, self.backlog
+        while (rotation := consumers.rotation) and not backlog.known_empty and (run := self._next_run()):
             lane, source, count = run
+            is_last_run = (
+                source is lane.fresh and self.storage.single_lane and not (lane.spills or backlog.may_expire)
+            )
             consumer = rotation[0]
             if len(rotation) > 1:
                 count = max(1, count // len(rotation)) if count > DEALT_SINGLY_MAX else 1
@@ -190,6 +195,7 @@ class MessageQueue:
                 count = room
             if count > 1:
                 count = source.count_within(count, consumer.window)
+            backlog.known_empty = is_last_run and count == run[2]
             self._hand_over(consumer, lane, source, count)
             if consumer.window > 0 and consumer.held_count < consumer.prefetch:
                 rotation.rotate(-1)
@@ -283,7 +289,9 @@ class MessageQueue:
         if outcome == ACK:
             self.counters.acknowledged += count
         if not consumer.in_rotation or outcome != ACK:
-            self.offer_turn(consumer)
+            self.consumers.offer(consumer)
+            if not self.backlog.known_empty:
+                self.wake()
 
     def _requeue(self, entries: Batch) -> None:
         entries.mark(REDELIVERED, returns=1)
@@ -294,7 +302,7 @@ class MessageQueue:
         for number, part in by_lane(entries):
             if self._counts_returns:
                 self.storage.record_returns(number, part)
-            self.backlog.lane(number).take_back(part)
+            self.backlog.take_back(number, part)
 
     # Letting go
 
