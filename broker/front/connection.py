@@ -405,7 +405,9 @@ class Connection:
         if self.is_writable:
             log.info("%s is closed by the client", self)
             self.send(commands.Connection.CloseOk)
-            self.hang_up()
+            # The client hangs up first. Go's takes an end of file right behind close-ok for an error.
+            self.phase = Phase.HUNG_UP
+            self.set_timer(CLOSE_OK_WAIT_S, self._finish_writing)
 
     def close(self, error: AmqpError, method_index: int = 0) -> None:
         if self.phase > Phase.OPEN:
@@ -420,8 +422,11 @@ class Connection:
         if self.is_writable:
             self.release()
             self.phase = Phase.HUNG_UP
-            self.socket.watch_drain(0)
-            self.set_timer(LINGER_S, self.destroy)
+            self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        self.socket.watch_drain(0)
+        self.set_timer(LINGER_S, self.destroy)
 
     def _on_drained(self) -> None:
         if self.is_writable:
