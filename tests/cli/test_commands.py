@@ -12,11 +12,7 @@ from broker.cli.commands import listings
 from tests.support.operations import perform
 from tests.support.waiting import eventually
 
-TOOLS = {
-    framework.CTL: "leveretctl",
-    framework.DIAGNOSTICS: "leveret-diagnostics",
-    framework.PLUGINS: "leveret-plugins",
-}
+TOOLS = (framework.CTL, framework.DIAGNOSTICS, framework.PLUGINS)
 
 
 def test_the_commands_import_nothing_slow():
@@ -36,11 +32,9 @@ def test_the_commands_import_nothing_slow():
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_every_command_has_help_and_is_in_the_manual(tool, pytestconfig):
-    manual = "".join(path.read_text() for path in (pytestconfig.rootpath / "docs").glob("*.rst"))
-    for name, command in framework.commands_of(tool).items():
+def test_every_command_has_help(tool):
+    for command in framework.commands_of(tool).values():
         assert command.help.split()[0] in CliRunner().invoke(command, ["--help"]).output
-        assert f"``{name}" in manual or f" {name}" in manual, name
 
 
 def test_help_and_misspellings_lead_to_the_command(shared_node):

@@ -8,6 +8,7 @@ from pika.exceptions import ProbableAuthenticationError
 from broker.amqp.errors import PreconditionFailed
 from broker.operations.protocol import Unparsable
 from tests.support.operations import perform
+from tests.support.waiting import eventually
 
 SAMPLES = Path(__file__).parent / "definitions"
 
@@ -49,7 +50,7 @@ def test_an_export_with_mirroring_is_taken_whole(node):
     ]
     for _ in range(8):
         channels[2].basic_publish("carts", "cart.a", b"")
-    assert channels[2].queue_declare("carts/full", passive=True).method.message_count == 5
+    assert eventually(lambda: channels[2].queue_declare("carts/full", passive=True).method.message_count == 5)
     assert "warden\t[monitoring, policymaker]" in node.ctl("list_users")
     assert node.connect()._impl.server_properties["cluster_name"] == "rabbit@0a1b2c3d4e5f"
 

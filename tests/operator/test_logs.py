@@ -60,6 +60,7 @@ def test_the_log_exchange_carries_every_process_by_level(make_node):
         with pytest.raises(pika.exceptions.ProbableAuthenticationError):
             node.connect("nobody")
         assert b"user 'nobody' - invalid credentials" in take(channel)[2]
+        assert b"is closed: ACCESS_REFUSED" in take(channel)[2]
     perform(node, "set_vm_memory_high_watermark", value="0")
     _, properties, body = take(channel)
     assert b"memory resource limit alarm set" in body
@@ -75,7 +76,7 @@ def test_a_clients_names_cannot_forge_the_log_or_a_listing(node):
     with contextlib.suppress(pika.exceptions.ChannelClosedByBroker):
         connection.channel().basic_get(FORGERY)
     channel = connection.channel()
-    channel.queue_declare(FORGERY + "\t", arguments={FORGERY: FORGERY})
+    channel.queue_declare(FORGERY.replace("\n", "\t"), arguments={FORGERY: FORGERY})
     channel.basic_consume("", lambda *_: None, consumer_tag=FORGERY)
     shown = [node.log]
     for formatter in ("table", "json", "csv", "erlang", "pretty_table"):
