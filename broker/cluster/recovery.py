@@ -38,8 +38,8 @@ def mark_for_force(seat: Seat) -> None:
     files.replace(seat.force_boot_marker, b"")
 
 
-async def force_without(seat: Seat, name: str) -> None:
-    """For `forget_cluster_node --offline`. Refused if a majority answers."""
+async def force_without(seat: Seat, name: str) -> bool:
+    """For `forget_cluster_node --offline`. False if it is the only voter already."""
     require_forcible(seat)
     await seat.connect()
     with contextlib.suppress(NoMajority):
@@ -48,10 +48,11 @@ async def force_without(seat: Seat, name: str) -> None:
             raise ClusterError(
                 "a majority answers, so nothing needs force; leave out --offline on a running node"
             )
-        return None  # It is the only voter already.
+        return False
     if leaving.find(name, seat.membership.nodes) == seat.node:
         raise ClusterError("a node cannot forget itself")
-    return await force(seat)
+    await force(seat)
+    return True
 
 
 async def force(seat: Seat) -> None:

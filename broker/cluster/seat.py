@@ -120,6 +120,11 @@ class Seat:
     def learn(self, nodes: Iterable[NodeRecord]) -> None:
         self.amend(others=tuple(node for node in nodes if node.node_id != self.node.node_id))
 
+    async def take_settings(self, settings: Cluster) -> None:
+        if settings != self.settings:
+            await self.member.stop()
+            self.settings = settings
+
     def new_node(self, node_type: NodeType) -> NodeRecord:
         name = self.environment.node_name
         return NodeRecord(
@@ -168,6 +173,7 @@ class Seat:
             hosts = {host_of(self.environment.node_name), *([self.node.host] if self.recorded else [])}
             wanted = (cookie.read(self.environment, create=create_cookie), hosts)
             if wanted != self._proven:
+                await self.member.stop()  # It reads the authority only as it starts.
                 try:
                     self.credentials = await trio.to_thread.run_sync(
                         Credentials, *wanted, self.data.path / "tls"
@@ -233,7 +239,8 @@ class Seat:
         return {node: found[node] for node in voters if node in found}
 
     def _check_cluster(self, value: bytes | None) -> None:
-        ours = self.membership
+        if not (ours := self.recorded):
+            raise Foreign("this node has left its cluster")
         try:
             found = keys.decode_cluster(value) if value else None
         except msgspec.MsgspecError:

@@ -19,7 +19,7 @@ from broker.cluster.seat import Seat
 log = logging.getLogger("leveret.cluster")
 
 ROUND_S: Final = 2.0
-AFTER_FAILURE_S: Final = 15.0
+AFTER_FAILURE_S: Final = 10.0
 RECLAIM_S: Final = 120.0
 
 
@@ -29,16 +29,24 @@ class Upkeep:
         self._due = trio.Event()
         self._departed: list[NodeRecord] = []
         self._complaint = ""
+        self._has_settled = False
 
     async def run(self) -> NoReturn:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._seat.etcd.follow, keys.NODES, self._wake, self._wake)
-            while True:
-                pause_s = await self._round()
-                with trio.move_on_after(pause_s):
-                    await self._due.wait()
-                self._due = trio.Event()
-        raise AssertionError
+        while True:
+            # Revisions mean nothing in another generation, so each has its own watch.
+            generation, self._has_settled = self._generation(), False
+            async with trio.open_nursery() as nursery:
+                if generation:
+                    nursery.start_soon(self._seat.etcd.follow, keys.NODES, self._wake, self._wake)
+                while generation == self._generation():
+                    self._due = trio.Event()
+                    pause_s = await self._round()
+                    with trio.move_on_after(pause_s):
+                        await (self._due.wait() if pause_s == ROUND_S else trio.sleep_forever())
+                nursery.cancel_scope.cancel()
+
+    def _generation(self) -> str | None:
+        return self._seat.membership.generation if self._seat.is_member else None
 
     async def _wake(self, _: object) -> None:
         self._due.set()
@@ -55,7 +63,7 @@ class Upkeep:
                 except Expelled as error:
                     await seat.member.stop()
                     self._on_expelled(error)
-                    return AFTER_FAILURE_S
+                    return ROUND_S
                 except ClusterError:
                     return ROUND_S
                 try:
@@ -74,18 +82,27 @@ class Upkeep:
         for node in self._departed:
             if node in before:
                 await leaving.finish_departure(seat, node)
-        if seat.membership.outside_etcd:
-            return await voting.publish(seat) if seat.node not in nodes else None
-        has_room = sum(node.voter for node in seat.membership.others) < voting.VOTERS_MAX
-        should_vote = seat.node.type == "disc" and (seat.node.voter or has_room)
-        if seat.node not in nodes or not should_vote == seat.node.voter == seat.member.has_data:
+        if not (self._has_settled and seat.node in nodes and self._has_right_vote()):
             await voting.settle(seat)
-        elif seat.node.voter and not seat.member.is_running:
-            await voting.settle(seat)
-            await seat.connect()
+            if seat.member.has_data and not seat.member.is_running:
+                seat.start_member()
+            self._has_settled = True
         if seat.node.voter:
+            await self._prefer_own_member()
             await self._reclaim_space()
-        return None
+
+    def _has_right_vote(self) -> bool:
+        seat = self._seat
+        has_room = sum(node.voter for node in seat.membership.others) < voting.VOTERS_MAX
+        wants_vote = seat.node.type == "disc" and not seat.membership.outside_etcd
+        should_vote = wants_vote and (seat.node.voter or has_room)
+        return should_vote == seat.node.voter == seat.member.has_data == seat.member.is_running
+
+    async def _prefer_own_member(self) -> None:
+        """So that another node's failure does not cut this one's watch."""
+        seat, own = self._seat, self._seat.own_endpoint
+        if seat.etcd.endpoints[0] != own and await seat.answering([seat.node]):
+            seat.etcd.use(sorted(seat.etcd.endpoints, key=lambda url: url != own))
 
     async def _reclaim_space(self) -> None:
         """A full etcd stays read-only until someone does this. History is what fills it."""

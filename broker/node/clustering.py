@@ -117,7 +117,12 @@ class Clustering:
                 raise ClusterError(f"{call.name} is itself waiting to join a cluster")
             async with self._supervisor.changing, seat.undisturbed():
                 if not seat.recorded:
-                    await self.found()
+                    try:
+                        await self.found()
+                    except* StartError as failures:
+                        raise ClusterError(
+                            f"{call.name} did not start again: {failures.exceptions[0]}"
+                        ) from None
         if not seat.is_member:
             raise ClusterError(f"{call.name} is halfway through joining or leaving a cluster")
         try:
@@ -176,7 +181,7 @@ class Clustering:
         """Needs `stop_app`."""
         async with self._supervisor.stopped(), self.seat.undisturbed():
             try:
-                self.seat.settings = load_settings(self.seat.environment).settings.cluster
+                await self.seat.take_settings(load_settings(self.seat.environment).settings.cluster)
                 yield self.seat
             except ConfigError as error:
                 raise ClusterError(str(error)) from None
@@ -204,7 +209,7 @@ class Clustering:
 
     async def prepare(self) -> bool:
         """Returns once the application may start, with False on a witness. Raises StartError."""
-        seat = self.seat
+        seat, self._said = self.seat, ""
         try:
             async with seat.undisturbed():
                 await self._take_settings()
@@ -224,7 +229,7 @@ class Clustering:
 
     async def _take_settings(self) -> None:
         seat = self.seat
-        before, seat.settings = seat.settings, self._supervisor.loaded.settings.cluster
+        await seat.take_settings(self._supervisor.loaded.settings.cluster)
         if not seat.recorded:
             return await self._open_if_cookie()
         if seat.node.name != seat.environment.node_name:
@@ -235,7 +240,7 @@ class Clustering:
         if seat.node.witness != seat.settings.witness:
             raise ClusterError("cluster.witness cannot change on a member; reset the node and join again")
         node = replace(seat.node, **seat.ports())
-        if before != seat.settings or node != seat.node:
+        if node != seat.node:
             await seat.member.stop()
             seat.amend(node=node)
         await seat.prove()
@@ -284,9 +289,12 @@ class Clustering:
                 await voting.publish(seat)
                 await voting.move_member(seat)
                 break
-            except NoMajority:
+            except NoMajority as error:
+                if not self._said:
+                    log.warning("%s", error)
+                hint = ", of which some have another cookie" if "its cookie" in str(error) else ""
                 voters = ", ".join(one.name for one in seat.membership.nodes if one.voter)
-                self.say_waiting(f"for a majority of {voters or 'the outside etcd'}")
+                self.say_waiting(f"for a majority of {voters or 'the outside etcd'}{hint}")
             is_overdue = trio.current_time() - began > seat.settings.force_boot_wait / 1000
             if is_overdue and seat.force_boot_marker.exists():
                 await recovery.force(seat)

@@ -127,10 +127,9 @@ async def forget_cluster_node(node: "Supervisor", *, target: str, offline: bool 
     was_forcing = bool((recorded := node.clustering.seat.recorded) and recorded.step == "forcing")
     async with _as_member(node) as seat:
         name = formation.full_name(seat, target)[0]
-        if not was_forcing:
-            await recovery.force_without(seat, name)
+        is_forced = was_forcing or await recovery.force_without(seat, name)
         lost = await leaving.forget(seat, name)
-        return {"notes": lost, "warnings": [_LEFT_BEHIND] * bool(seat.membership.others)}
+        return {"notes": lost, "warnings": [_LEFT_BEHIND] * bool(is_forced and seat.membership.others)}
 
 
 @node_operation

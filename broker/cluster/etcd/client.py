@@ -23,6 +23,7 @@ ANSWER_S: Final = 5.0
 RENEW_S: Final = 1.5  # Short, so that a frozen member does not cost its clients their leases.
 SUSPECT_S: Final = 0.9  # A caller that gives up after this long has found a slow member.
 RETRY_S: Final = 0.1
+RETRY_MAX_S: Final = 0.5
 PROBE_S: Final = 3.0
 PAGE_SIZE: Final = 2000
 IDLE_CONNECTIONS_MAX: Final = 8
@@ -115,7 +116,7 @@ class Etcd:
             try:
                 snapshot = await self.range(prefix)
             except EtcdError:
-                await trio.sleep(RETRY_S)
+                await trio.sleep(RETRY_MAX_S)
                 continue
             await on_snapshot(snapshot)
             with contextlib.suppress(Compacted):
@@ -124,12 +125,15 @@ class Etcd:
     async def _keep_reading(
         self, prefix: str, seen: int, send: trio.MemorySendChannel[list[Event] | Compacted]
     ) -> None:
+        pause_s = RETRY_S
+
         async def read(connection: Connection) -> None:
-            nonlocal seen
+            nonlocal seen, pause_s
             # From the last revision seen, not the next: 3.4 loses a delete at the compaction revision.
             await connection.begin(requests.watch(prefix, max(seen, 1)))
             while True:
                 answer = answers.decode_streamed(await connection.read_line(), answers.Events)
+                pause_s = RETRY_S
                 if answer.compact_revision:
                     await send.send(Compacted(f"revision {seen} has been compacted"))
                 if answer.canceled:
@@ -149,7 +153,8 @@ class Etcd:
                         self._pass_over(url)
                     finally:
                         self._watches.remove(scope)
-            await trio.sleep(RETRY_S)
+            await trio.sleep(pause_s)
+            pause_s = min(pause_s + RETRY_S / 2, RETRY_MAX_S)
 
     async def _keep_probing(self, key: str) -> None:
         """A frozen member's watch is only silent. A call that fails there moves the watch too."""

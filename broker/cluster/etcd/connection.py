@@ -28,6 +28,8 @@ def _failures_as(kind: type[Unavailable]) -> Iterator[None]:
         cause: BaseException = error.__cause__ or error
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise kind(f"its certificate, or its cookie, is another: {cause.verify_message}") from None
         raise kind(getattr(cause, "strerror", None) or str(cause)) from None
 
 
