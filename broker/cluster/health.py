@@ -1,4 +1,4 @@
-"""Which queues have stopped and why, and how many voters still vote."""
+"""Which queues have stopped and why, and which voters still vote."""
 
 import contextlib
 import ssl
@@ -45,21 +45,21 @@ async def read_health(etcd: Etcd) -> Health:
     return Health(live, sorted(stalled, key=lambda row: (row["vhost"], row["name"])))
 
 
-async def count_voting(voters: Iterable[NodeRecord], tls: ssl.SSLContext) -> int:
+async def find_voting(voters: Iterable[NodeRecord], tls: ssl.SSLContext) -> set[str]:
     """A node votes also while its application is stopped, so its lease does not tell."""
-    voting = []
+    voting = set()
 
-    async def probe(url: str) -> None:
-        etcd = Etcd([url], tls)
+    async def probe(voter: NodeRecord) -> None:
+        etcd = Etcd([voter.client_url], tls)
         try:
             with contextlib.suppress(EtcdError):
                 await etcd.get(keys.CLUSTER)
-                voting.append(url)
+                voting.add(voter.node_id)
         finally:
             etcd.disconnect()
 
     with trio.move_on_after(PROBE_TIMEOUT_S):
         async with trio.open_nursery() as nursery:
             for voter in voters:
-                nursery.start_soon(probe, voter.client_url)
-    return len(voting)
+                nursery.start_soon(probe, voter)
+    return voting

@@ -271,13 +271,20 @@ class Member:
 
     # Handing over
 
+    async def spare_voters(self) -> int | None:
+        """How many more can fail. None with an outside etcd."""
+        voters = [node for node in self.view.members.values() if node.voter]
+        idle = [node for node in voters if node.node_id not in self.view.live]
+        voting = len(voters) - len(idle) + len(await health.find_voting(idle, self.seat.client_context))
+        return max(0, voting - len(voters) // 2 - 1) if voters else None
+
     async def is_needed_for_a_majority(self) -> bool:
         """With fewer than three voters each always is, and waiting would not help, so they do not count."""
         voters = [node for node in self.view.members.values() if node.voter]
         others = [node for node in voters if node.node_id != self.node_id]
         if len(voters) < 3 or voters == others:
             return False
-        return await health.count_voting(others, self.seat.client_context) <= len(voters) // 2
+        return len(await health.find_voting(others, self.seat.client_context)) <= len(voters) // 2
 
     async def hand_over(self) -> list[QueueState]:
         """Gives away every leadership that an in-sync replica can take. Raises ClusterError."""
