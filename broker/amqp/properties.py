@@ -3,6 +3,7 @@
 Changing one property, or one header, leaves every other byte as the publisher sent it.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -22,6 +23,16 @@ _LAYOUT: Final = [
 NAMES: Final = tuple(name for name, _, _ in _LAYOUT)
 
 
+@functools.lru_cache(maxsize=256)
+def _present(flags: int) -> list[tuple[str, int, bool]]:
+    """The name of each, the width of the number in front, and whether that number is a length."""
+    return [
+        (name, _WIDTHS.get(kind, 4 if kind == "table" else 1), kind not in _WIDTHS)
+        for name, flag, kind in _LAYOUT
+        if flags & flag
+    ]
+
+
 class Properties:
     """`values` holds those that are present: numbers as ints, and strings and headers as bytes."""
 
@@ -30,14 +41,12 @@ class Properties:
     def __init__(self, encoded: bytes = b"\0\0") -> None:
         """`encoded` has passed the scanner's check."""
         self.values: dict[str, Any] = {}
-        present, at = int.from_bytes(encoded[:2]), 2
-        for name, flag, kind in _LAYOUT:
-            if not present & flag:
-                continue
-            start = at + _WIDTHS.get(kind, 4 if kind == "table" else 1)
+        at = 2
+        for name, width, is_sized in _present(encoded[0] << 8 | encoded[1]):
+            start = at + width
             number = int.from_bytes(encoded[at:start])
-            at = start if kind in _WIDTHS else start + number
-            self.values[name] = number if kind in _WIDTHS else encoded[start:at]
+            at = start + number if is_sized else start
+            self.values[name] = encoded[start:at] if is_sized else number
 
     def headers(self) -> tables.Table:
         return tables.decode(self.values.get("headers", b""))

@@ -3,6 +3,7 @@
 Messages go straight to a store. Memory holds 16 bytes for each, and there is one timer.
 """
 
+from collections import deque
 from typing import Final
 
 from broker.amqp.properties import Properties
@@ -21,6 +22,7 @@ from broker.scheduling import Timer, spawn
 # A release sweeps the log once, so the more it takes, the less each scattered message costs.
 RELEASED_COUNT_MAX: Final = 16_384
 RELEASED_SIZE_MAX: Final = 16 << 20
+GAP_SIZE_MAX: Final = 64 << 10  # Reading this much in vain costs less than asking twice.
 # A message's place is one number: | index | the bit length of its size | the flag of its store |
 _SIZE_SHIFT: Final = 3
 _INDEX_SHIFT: Final = 9
@@ -113,26 +115,22 @@ class DelayQueue:
         size = 0
         while pending and pending.first_due_ms < now_ms:
             places.append(pending.pop())
-            size += 1 << (places[-1] % (1 << _INDEX_SHIFT) >> _SIZE_SHIFT)
+            size += _size_bound(places[-1])
             if len(places) == RELEASED_COUNT_MAX or size >= RELEASED_SIZE_MAX:
                 break
         return places
 
     async def _load(self, places: list[int]) -> Batch:
-        """Sorted by index. Neighbours in a log are read together."""
-        ranges: list[list[int]] = []
-        for flag, index in sorted((place & _STORES, place >> _INDEX_SHIFT) for place in places):
-            if ranges and ranges[-1][::2] == [flag, index]:
-                ranges[-1][2] += 1
-            else:
-                ranges.append([flag, index, index + 1])
-        found, unread = Batch(), iter(ranges)
+        """Sorted by index."""
+        found, unread = Batch(), iter(_neighbourhoods(places))
 
         async def read() -> None:
-            for flag, at, end in unread:
-                while at < end and not self._removed:
-                    entries, at = await self.storage.read(self.storage.store_with(flag), at, end)
-                    entries.move_to(found)
+            for flag, indexes in unread:
+                store = self.storage.store_with(flag)
+                while indexes and not self._removed:
+                    entries, end = await self.storage.read(store, indexes[0], indexes[-1] + 1)
+                    while indexes and indexes[0] < end:
+                        entries.take_indexes(found, index := indexes.popleft(), index + 1)
 
         for reading in [spawn(read()) for _ in range(READS_MAX // 2)]:
             await reading
@@ -162,3 +160,23 @@ class DelayQueue:
         self._removed = True
         self.schedule()
         self.storage.close(delete=True)
+
+
+def _size_bound(place: int) -> int:
+    return 1 << (place % (1 << _INDEX_SHIFT) >> _SIZE_SHIFT)
+
+
+def _neighbourhoods(places: list[int]) -> list[tuple[int, deque[int]]]:
+    """For each, a store's flag and rising indexes that are cheaper to read as one range."""
+    found: list[tuple[int, deque[int]]] = []
+    for place in sorted(places, key=lambda place: (place & _STORES, place)):
+        flag, index = place & _STORES, place >> _INDEX_SHIFT
+        if (
+            found
+            and found[-1][0] == flag
+            and (index - found[-1][1][-1] - 1) * _size_bound(place) <= GAP_SIZE_MAX
+        ):
+            found[-1][1].append(index)
+        else:
+            found.append((flag, deque([index])))
+    return found
