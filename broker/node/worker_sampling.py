@@ -5,7 +5,7 @@ Each change is noted under the mark of the sample that saw it, so any number of 
 
 import copy
 from collections import deque
-from typing import Final
+from typing import Final, NamedTuple
 
 from broker.front.context import FrontContext
 from broker.node import worker_reports
@@ -17,11 +17,32 @@ from broker.reports import QueueReport
 GONE_MAX: Final = 4096  # A monitor that has missed more gets a complete sample.
 
 
+class _Seen(NamedTuple):
+    mark: int
+    report: QueueReport
+    next_index: int
+
+
+def _may_differ(queue: MessageQueue, seen: _Seen) -> bool:
+    """Much cheaper than a report. A recovery, a requeue, a purge and a page-out move no counter."""
+    last, backlog, consumers = seen.report, queue.backlog, queue.consumers
+    if last.counters != queue.counters or last.consumers != len(consumers.members):
+        return True
+    if seen.next_index != backlog.lanes[0].next_index:
+        return True
+    if consumers.active and consumers.active.id != last.active_consumer:
+        return True
+    if not (last.ready or last.unacknowledged or queue.storage.replication or len(backlog.lanes) > 1):
+        return False
+    in_memory = sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes)
+    return (last.ready, last.ready_in_memory) != (backlog.count, in_memory)
+
+
 class Sampler:
     def __init__(self, front: FrontContext, links: WorkerLinks) -> None:
         self._front, self._links = front, links
         self._mark = self._followable_from = next(front.ids)
-        self._queues: dict[int, tuple[int, QueueReport]] = {}
+        self._queues: dict[int, _Seen] = {}
         self._connections: dict[int, tuple[int, object]] = {}
         self._gone: deque[tuple[int, int, bool]] = deque()  # The mark, the id, and whether it is a queue's.
 
@@ -41,7 +62,7 @@ class Sampler:
             report=worker_reports.report_worker(front, self._links),
             queues=[
                 _sample_queue(front.host.queues[report.id], report)
-                for mark, report in self._queues.values()
+                for mark, report, _ in self._queues.values()
                 if mark > after
             ],
             gone_queues=[which for which, is_queue in gone if is_queue],
@@ -63,16 +84,11 @@ class Sampler:
         suspects = [
             queue_id
             for queue_id, queue in host.queues.items()
-            if queue_id not in known
-            or (last := known[queue_id][1]).counters != queue.counters
-            or last.consumers != len(queue.consumers.members)
-            or last.ready  # A purge or a page-out counts nothing.
-            or last.unacknowledged
+            if queue_id not in known or _may_differ(queue, known[queue_id])
         ]
         for report in worker_reports.report_queues(host, suspects):
-            if report.id not in known or report != known[report.id][1]:
-                report.counters = copy.copy(report.counters)
-                known[report.id] = (self._mark, report)
+            report.counters = copy.copy(report.counters)
+            known[report.id] = _Seen(self._mark, report, host.queues[report.id].backlog.lanes[0].next_index)
 
     def _look_at_connections(self) -> None:
         known, self._connections = self._connections, {}
