@@ -116,7 +116,7 @@ export const frame = (shown, main) =>
         <div><bdi>${session.user.name}</bdi><button @click=${logOut}>Log out</button></div>
       </footer>
     </div>
-    <div class="bar">
+    <div class="bar" role="region" aria-label="Toolbar">
       <form role="search" @submit=${search}>
         <input
           type="search"
@@ -127,7 +127,7 @@ export const frame = (shown, main) =>
           autocomplete="off"
         />
       </form>
-      ${session.vhosts.length > 1 ? preferenceSelect("vhost", "Show virtual host", vhostChoices(), chooseVhost) : nothing}
+      ${shown.byVhost && session.vhosts.length > 1 ? preferenceSelect("vhost", "Show virtual host", vhostChoices(), chooseVhost) : nothing}
       <span class="freshness">${freshness(shown)}</span>
     </div>
     <main tabindex="-1">${main}</main>

@@ -7,12 +7,13 @@ import { html, keyed, nothing, render } from "./lit.js";
 import { preference } from "./preferences.js";
 import { REFRESH } from "./refresh.js";
 import { findPage } from "./routes.js";
+import { loadVhosts } from "./session.js";
 import { problemBox } from "./widgets/parts.js";
 
 let listening; // Aborted on logout.
 let timer;
 let latestLoad = 0;
-let shown; // { path, section, title, content, findings, loadedAt, problem }
+let shown; // { path, section, byVhost, title, content, findings, loadedAt, problem }
 
 function draw() {
   const focused = document.activeElement;
@@ -24,14 +25,14 @@ function draw() {
   document.title = `${alerts}${shown.title} · Leveret`;
 }
 
-function failed(error, { path, section, title }) {
+function failed(error, place) {
   if (!(error instanceof api.ApiError)) reportError(error);
-  if (shown.path === path && shown.loadedAt && (error.status === 0 || error.status >= 500)) {
+  if (shown.path === place.path && shown.loadedAt && (error.status === 0 || error.status >= 500)) {
     return { ...shown, problem: `${error.message} What you see is from ${clock(shown.loadedAt)}.` };
   }
-  const content = html`<h1><bdi>${title}</bdi></h1>
+  const content = html`<h1><bdi>${place.title}</bdi></h1>
     ${problemBox(error.message)}`;
-  return { path, section, title, content, findings: shown.findings };
+  return { ...place, content, findings: shown.findings };
 }
 
 async function load({ byTimer = false } = {}) {
@@ -39,12 +40,13 @@ async function load({ byTimer = false } = {}) {
   const thisLoad = ++latestLoad;
   const { path, query } = currentAddress();
   const { page, names } = findPage(path);
-  const place = { path, section: page.section, title: page.title(names) };
+  const place = { path, section: page.section, byVhost: page.byVhost, title: page.title(names) };
   const arriving = shown.path !== path;
   if (arriving) document.querySelector("main").ariaBusy = "true";
 
   let next;
   try {
+    if (arriving && page.byVhost) await loadVhosts();
     const keep = byTimer && page.still && !arriving && shown.loadedAt;
     const context = { ...names, query };
     const [findings, data] = await Promise.all([api.get("findings"), keep || page.load(context)]);

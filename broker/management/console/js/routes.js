@@ -1,7 +1,8 @@
 // Which page an address names.
 //
-// A page is { section, title(names), load(context), view(data, context), still }. The context has the
-// names in the path, `query` and, for `view`, `findings`. A `still` page is not reloaded by the timer.
+// A page is { section, title(names), load(context), view(data, context) }. The context has the names in
+// the path, `query` and, for `view`, `findings`. A page that is `still` is not reloaded by the timer, and
+// one that is `byVhost` can be narrowed to a vhost.
 import { html } from "./lit.js";
 import { channelPage, channelsPage } from "./pages/channels.js";
 import { connectionPage, connectionsPage } from "./pages/connections.js";

@@ -14,9 +14,13 @@ export const chosenVhost = () => preference("vhost");
 /** Whether rows from several vhosts can be mixed in a list. */
 export const manyVhosts = () => !chosenVhost() && session.vhosts.length > 1;
 
+export async function loadVhosts() {
+  session.vhosts = (await api.get("vhosts", { columns: "name", sort: "name" })).map((vhost) => vhost.name);
+  if (!session.vhosts.includes(chosenVhost())) prefer("vhost", "");
+}
+
 export async function loadSession() {
   const user = await api.get("whoami");
-  session.vhosts = (await api.get("vhosts", { columns: "name", sort: "name" })).map((vhost) => vhost.name);
+  await loadVhosts();
   session.user = user;
-  if (!session.vhosts.includes(chosenVhost())) prefer("vhost", "");
 }

@@ -1,7 +1,7 @@
 import { go, link } from "../address.js";
 import * as api from "../api.js";
 import { plural, quoted } from "../format.js";
-import { loadSession } from "../session.js";
+import { loadVhosts } from "../session.js";
 import { ask, confirm } from "../widgets/dialog.js";
 import { checkbox, commaList, select, sideBySide, text } from "../widgets/fields.js";
 
@@ -28,7 +28,7 @@ export const addVhost = () =>
     fields: [text("name", "Name", { required: true }), ...fieldsOf()],
     async submit({ name, ...values }) {
       await api.create(api.path`vhosts/${name}`, bodyOf(values), `Virtual host ${quoted(name)}`);
-      await loadSession();
+      await loadVhosts();
       go(link`vhosts/${name}`);
       return `Added virtual host ${quoted(name)}.`;
     },
@@ -54,7 +54,7 @@ export const deleteVhost = ({ name, messages = 0 }) =>
     async submit({ typed }) {
       if (typed !== name) throw new Error("That is not its name.");
       await api.remove(api.path`vhosts/${name}`);
-      await loadSession();
+      await loadVhosts();
       go("#/vhosts");
       return `Deleted virtual host ${quoted(name)}.`;
     },

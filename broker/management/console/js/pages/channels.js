@@ -7,7 +7,7 @@ import { CONSUMER_QUEUE, consumersCard } from "../widgets/consumers.js";
 import { findingsCard, stateWithFindings } from "../widgets/findings.js";
 import { channelLink, connectionLink, nodeLink, userLink } from "../widgets/links.js";
 import { loadPage, pagedTable } from "../widgets/paging.js";
-import { card, facts, figures, heading, state, tags } from "../widgets/parts.js";
+import { card, facts, figures, heading, tags } from "../widgets/parts.js";
 import { column, countColumn, rateColumn, rateOf, vhostLine } from "../widgets/table.js";
 
 const FIELDS = [
@@ -33,6 +33,7 @@ export const channelColumns = (findings) => [
 
 export const channelsPage = {
   section: "channels",
+  byVhost: true,
   title: () => "Channels",
   load: ({ query }) =>
     loadPage(chosenVhost() ? api.path`vhosts/${chosenVhost()}/channels` : "channels", query, FIELDS),
@@ -47,12 +48,16 @@ export const channelPage = {
   view: (channel, { findings, query }) =>
     html` ${heading(channel.name, {
       back: ["#/channels", "Channels"],
-      about: [html`Virtual host <bdi>${channel.vhost}</bdi>`, state(channel.state), mode(channel)],
+      about: [
+        html`Virtual host <bdi>${channel.vhost}</bdi>`,
+        stateWithFindings(findings, "channel", channel),
+        mode(channel),
+      ],
     })}
     ${findingsCard(findings, "channel", channel)}
     ${figures([
       ["Consumers", count(channel.consumer_count)],
-      ["Unacknowledged", count(channel.messages_unacknowledged)],
+      ["Unacked", count(channel.messages_unacknowledged)],
       ["Prefetch", prefetch(channel.prefetch_count)],
       ["Unconfirmed", count(channel.messages_unconfirmed)],
       ["Confirmed", rate(rateOf(channel, "confirm"))],

@@ -7,7 +7,7 @@ import { dataChart, samplesQuery } from "../widgets/charts.js";
 import { findingsCard, stateWithFindings } from "../widgets/findings.js";
 import { connectionLink, nodeLink, userLink } from "../widgets/links.js";
 import { inPages, loadPage, pagedTable } from "../widgets/paging.js";
-import { button, card, code, columns, facts, heading, note, state, tags } from "../widgets/parts.js";
+import { button, card, code, columns, facts, heading, note, tags } from "../widgets/parts.js";
 import { column, countColumn, table, vhostLine } from "../widgets/table.js";
 import { channelColumns } from "./channels.js";
 
@@ -54,6 +54,7 @@ const listColumns = (findings) => [
 
 export const connectionsPage = {
   section: "connections",
+  byVhost: true,
   title: () => "Connections",
   load: ({ query }) =>
     loadPage(chosenVhost() ? api.path`vhosts/${chosenVhost()}/connections` : "connections", query, FIELDS),
@@ -74,7 +75,7 @@ const details = (connection) =>
     ["Heartbeat", connection.timeout ? duration(connection.timeout * 1000) : "Off"],
     ["Largest frame", bytes(connection.frame_max)],
     ["Channel limit", count(connection.channel_max)],
-    ["Received and sent", `${bytes(connection.recv_oct)} and ${bytes(connection.send_oct)}`],
+    ["In and out", `${bytes(connection.recv_oct)} and ${bytes(connection.send_oct)}`],
   ]);
 
 function clientProperties(properties) {
@@ -99,7 +100,7 @@ export const connectionPage = {
       about: [
         givenName(connection) && connection.name,
         html`Virtual host <bdi>${connection.vhost}</bdi>`,
-        state(connection.state),
+        stateWithFindings(findings, "connection", connection),
       ],
       buttons: [button("Close connection", () => closeConnection(connection), "danger")],
     })}

@@ -41,6 +41,7 @@ const COLUMNS = [
 
 export const exchangesPage = {
   section: "exchanges",
+  byVhost: true,
   title: () => "Exchanges",
   load: ({ query }) => loadPage(api.inVhost("exchanges", chosenVhost()), query, FIELDS),
   view: (found, { query }) =>

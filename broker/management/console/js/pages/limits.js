@@ -7,6 +7,7 @@ import { heading } from "../widgets/parts.js";
 
 export const limitsPage = {
   section: "limits",
+  byVhost: true,
   title: () => "Limits",
   load: () => Promise.all([api.get(api.inVhost("vhost-limits", chosenVhost())), api.get("user-limits")]),
   view: ([ofVhosts, ofUsers], { query }) =>

@@ -50,7 +50,7 @@ export const messagesPage = {
       browse(where, offset).catch((error) => ({ problem: error.message })),
     ]);
   },
-  view: ([queue, found]) =>
-    html` ${queueTop(queue, "Messages")} ${problemBox(found.problem)}
+  view: ([queue, found], { findings }) =>
+    html` ${queueTop(queue, "Messages", findings)} ${problemBox(found.problem)}
     ${found.problem ? nothing : card("Ready messages", list(found, queue.vhost), controls(queue))}`,
 };

@@ -3,7 +3,7 @@ import { bytes, count, duration, percent } from "../format.js";
 import { html, nothing } from "../lit.js";
 import { findingsCard } from "../widgets/findings.js";
 import { nodeLink } from "../widgets/links.js";
-import { card, code, facts, gauge, heading, state, tags } from "../widgets/parts.js";
+import { card, facts, gauge, heading, state, tags } from "../widgets/parts.js";
 import { column, countColumn, table } from "../widgets/table.js";
 
 function nodeState(node) {
@@ -54,8 +54,6 @@ const processesTable = (node) =>
     column("PID", (process) => process.pid, "number optional"),
   ]);
 
-const paths = (files) => (files?.length ? files.map((file) => html`<div>${code(file)}</div>`) : undefined);
-
 export const nodesPage = {
   section: "nodes",
   title: () => "Nodes",
@@ -90,9 +88,6 @@ export const nodePage = {
               facts([
                 ["Cores", node.processors],
                 ["Plugins", node.enabled_plugins && tags(node.enabled_plugins)],
-                ["Configuration", paths(node.config_files)],
-                ["Data", node.db_dir && code(node.db_dir)],
-                ["Logs", paths(node.log_files)],
                 node.partitions?.length && ["Cut off from", tags(node.partitions)],
               ]),
             ),

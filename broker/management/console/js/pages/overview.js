@@ -4,7 +4,7 @@ import { html, nothing } from "../lit.js";
 import { may } from "../session.js";
 import { lengthChart, MESSAGE_RATES, rateChart, samplesQuery } from "../widgets/charts.js";
 import { allClear, findingList } from "../widgets/findings.js";
-import { card, columns, facts, figures, heading } from "../widgets/parts.js";
+import { card, columns, figures, heading } from "../widgets/parts.js";
 import { column, table } from "../widgets/table.js";
 import { nodesTable } from "./nodes.js";
 
@@ -20,7 +20,7 @@ function findingsFirst(findings) {
 const totals = ({ queue_totals: messages = {}, object_totals: objects }) =>
   figures([
     ["Ready", count(messages.messages_ready)],
-    ["Unacknowledged", count(messages.messages_unacknowledged)],
+    ["Unacked", count(messages.messages_unacknowledged)],
     ["Queues", html`<a href="#/queues">${count(objects.queues)}</a>`],
     ["Consumers", count(objects.consumers)],
     ["Connections", html`<a href="#/connections">${count(objects.connections)}</a>`],
@@ -42,15 +42,16 @@ function listeners(rows) {
 }
 
 function churn(rates) {
-  const both = (start, end) =>
-    `${rate(rates[`${start}_details`]?.rate)} and ${rate(rates[`${end}_details`]?.rate)}`;
+  const rateColumn = (label, counter) =>
+    column(label, (row) => rate(rates[`${row[counter]}_details`]?.rate), "number");
+  const rows = [
+    { name: "Connections", start: "connection_created", end: "connection_closed" },
+    { name: "Channels", start: "channel_created", end: "channel_closed" },
+    { name: "Queues", start: "queue_created", end: "queue_deleted" },
+  ];
   return card(
     "Churn",
-    facts([
-      ["Connections opened and closed", both("connection_created", "connection_closed")],
-      ["Channels opened and closed", both("channel_created", "channel_closed")],
-      ["Queues created and deleted", both("queue_created", "queue_deleted")],
-    ]),
+    table(rows, [column("Of", (row) => row.name), rateColumn("New", "start"), rateColumn("Gone", "end")]),
   );
 }
 

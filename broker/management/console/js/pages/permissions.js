@@ -6,6 +6,7 @@ import { loadPermissions, permissionCards } from "../widgets/permissions.js";
 
 export const permissionsPage = {
   section: "permissions",
+  byVhost: true,
   title: () => "Permissions",
   load: () => loadPermissions(chosenVhost() && api.path`vhosts/${chosenVhost()}/`),
   view: (permissions, { query }) =>

@@ -32,6 +32,7 @@ function policyTable(kind, policies, query, empty) {
 
 export const policiesPage = {
   section: "policies",
+  byVhost: true,
   title: () => "Policies",
   load: () =>
     Promise.all([POLICY, OPERATOR_POLICY].map((kind) => api.get(api.inVhost(kind.path, chosenVhost())))),

@@ -7,7 +7,7 @@ import { html, nothing } from "../lit.js";
 import { bindingsTable, FROM } from "../widgets/bindings.js";
 import { lengthChart, rateChart, samplesQuery } from "../widgets/charts.js";
 import { CONSUMER_CHANNEL, consumersCard } from "../widgets/consumers.js";
-import { findingsCard } from "../widgets/findings.js";
+import { findingsCard, stateWithFindings } from "../widgets/findings.js";
 import { addressOf, connectionLink, exchangeLink, nodeLink, policyLink } from "../widgets/links.js";
 import {
   button,
@@ -31,10 +31,14 @@ const UNITS = {
   "max-length-bytes": bytes,
 };
 
-export const queueTop = (queue, tab) =>
+export const queueTop = (queue, tab, findings) =>
   html` ${heading(queue.name, {
     back: ["#/queues", "Queues"],
-    about: [html`Virtual host <bdi>${queue.vhost}</bdi>`, state(queue.state), queueFeatures(queue)],
+    about: [
+      html`Virtual host <bdi>${queue.vhost}</bdi>`,
+      stateWithFindings(findings, "queue", queue),
+      queueFeatures(queue),
+    ],
     buttons: [
       button("Publish", () => publishToQueue(queue)),
       button("Purge", () => purgeQueue(queue), "danger"),
@@ -61,8 +65,12 @@ const settings = ({ vhost, effective_settings: rows = [] }) =>
     rows,
     [
       column("Setting", (row) => row.name),
-      column("Value", (row) => settingValue(vhost, row)),
-      column("Source", (row) => settingSource(vhost, row)),
+      column(
+        "Value",
+        (row) =>
+          html`${settingValue(vhost, row)}<small class="on-phone">${settingSource(vhost, row)}</small>`,
+      ),
+      column("Source", (row) => settingSource(vhost, row), "secondary"),
     ],
     { empty: "No argument or policy changes how this queue behaves." },
   );
@@ -99,10 +107,10 @@ export const queuePage = {
     ]);
   },
   view: ([queue, bindings], { findings, query }) =>
-    html` ${queueTop(queue, "Summary")} ${findingsCard(findings, "queue", queue)}
+    html` ${queueTop(queue, "Summary", findings)} ${findingsCard(findings, "queue", queue)}
     ${figures([
       ["Ready", count(queue.messages_ready)],
-      ["Unacknowledged", count(queue.messages_unacknowledged)],
+      ["Unacked", count(queue.messages_unacknowledged)],
       ["Consumers", count(queue.consumers)],
       ["Oldest message", waited(queue.oldest_message_age)],
       ["Size of bodies", bytes(queue.message_bytes)],

@@ -44,6 +44,7 @@ const columns = (findings) => [
 
 export const queuesPage = {
   section: "queues",
+  byVhost: true,
   title: () => "Queues",
   load: ({ query }) => loadPage(api.inVhost("queues", chosenVhost()), query, FIELDS),
   view: (found, { query, findings }) =>

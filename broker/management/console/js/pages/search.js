@@ -43,7 +43,9 @@ async function searchIn(kind, name) {
 
 function results({ path, title, link, extra, rows, total }, name) {
   const where = (row) =>
-    row.vhost && session.vhosts.length > 1 ? html`<small><bdi>${row.vhost}</bdi></small>` : "";
+    row.vhost && session.vhosts.length > 1
+      ? html` <small class="vhost">in&nbsp;<bdi>${row.vhost}</bdi></small>`
+      : "";
   const more =
     total > rows.length && html`<a href="#/${path}${queryString({ name })}">See all ${count(total)}</a>`;
   return card(title, table(rows, [column("Name", (row) => html`${link(row)}${where(row)}`), extra]), more);

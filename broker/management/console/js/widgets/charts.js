@@ -60,7 +60,8 @@ function linesOf(object, wanted, measure) {
     const samples = (details?.samples ?? []).toReversed();
     const now = measure === "rate" ? details?.rate : object?.[counter];
     const [times, values] = [samples.map((one) => one.timestamp / 1000), samples.map((one) => one[measure])];
-    return { label, colour, always, now, times, values };
+    // Acks run on top of deliveries when all is well, and would hide them.
+    return { label, colour, always, now, times, values, dashed: counter === "ack" };
   });
   return lines.filter((line) => line.always || line.now || line.values.some(Boolean));
 }

@@ -49,7 +49,7 @@ export function findingsCard(findings, type, object) {
   return own.length ? card("Needs attention", findingList(own, { linked: false })) : nothing;
 }
 
-/** For a row of a list, whose state alone may look healthy. */
+/** An object's state alone may look healthy while something is wrong with it. */
 export function stateWithFindings(findings, type, row) {
   const [worst] = findingsAbout(findings, type, row);
   const looksHealthy = ["running", "idle"].includes(row.state);

@@ -29,9 +29,7 @@ export async function loadPage(where, query, fields) {
     });
   const page = pageNumber(query.page);
   try {
-    const found = await ask(page).catch((error) =>
-      error.status === 400 && page > 1 ? ask(1) : Promise.reject(error),
-    );
+    const found = await ask(page);
     // The list has shrunk since the page was chosen.
     return found.page > found.page_count && found.page_count ? await ask(found.page_count) : found;
   } catch (error) {

@@ -22,8 +22,9 @@ export const rateColumn = (label, counter, kind = "") =>
 
 export const stateColumn = (kind = "") => column("State", (row) => state(row.state), kind, "state");
 
-/** Under a name, so that it is seen at every width. */
-export const vhostLine = (row) => (manyVhosts() ? html`<small><bdi>${row.vhost}</bdi></small>` : nothing);
+/** Beside a name, so that it is seen at every width. */
+export const vhostLine = (row) =>
+  manyVhosts() ? html` <small class="vhost">in&nbsp;<bdi>${row.vhost}</bdi></small>` : nothing;
 
 export const actionsColumn = (buttons) =>
   column(html`<span class="unseen">Actions</span>`, (row) => actions(buttons(row)), "row-actions");

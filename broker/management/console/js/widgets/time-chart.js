@@ -7,7 +7,7 @@ const AXIS_FONT = "11px Inter, system-ui, sans-serif";
 const colourOf = (element) => getComputedStyle(element).color;
 
 class TimeChart extends HTMLElement {
-  #chart; // { lines: [{ label, colour, now, times, values }], format, axisFormat, steps, spanS }
+  #chart; // { lines: [{ label, colour, dashed, now, times, values }], format, axisFormat, steps, spanS }
   #plot;
   #plottedLabels;
   #resizes = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
@@ -40,9 +40,9 @@ class TimeChart extends HTMLElement {
     const { lines, format } = this.#chart;
     const index = this.#plot?.cursor.idx;
     const pointed = Number.isInteger(index) && this.#plot.data.length === lines.length + 1;
-    const entry = ({ label, colour, now }, row) =>
+    const entry = ({ label, colour, dashed, now }, row) =>
       html`<li>
-        <i class="series-${colour}"></i>${label}
+        <i class="series-${colour} ${dashed ? "dashed" : ""}"></i>${label}
         <strong>${format(pointed ? this.#plot.data[row + 1][index] : now)}</strong>
       </li>`;
     const time = pointed ? html`<li>at ${clock(this.#plot.data[0][index] * 1000)}</li>` : "";
@@ -73,7 +73,7 @@ class TimeChart extends HTMLElement {
     const grid = { width: 1, stroke: () => getComputedStyle(this.querySelector(".plot")).borderTopColor };
     return {
       ...this.#size(),
-      padding: [8, 4, 0, 0],
+      padding: [8, 26, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false }, points: { show: false } },
       hooks: { setCursor: [() => this.#drawLegend()] },
@@ -93,12 +93,13 @@ class TimeChart extends HTMLElement {
           grid: { show: false },
           values: (_plot, ticks) => ticks.map((s) => clock(s * 1000)),
         },
-        { ...axis, size: 56, space: 32, grid, incrs: steps, values: (_plot, ticks) => ticks.map(axisFormat) },
+        { ...axis, size: 52, space: 24, grid, incrs: steps, values: (_plot, ticks) => ticks.map(axisFormat) },
       ],
       series: [
         {},
-        ...lines.map((_line, row) => ({
+        ...lines.map((line, row) => ({
           width: 1.75,
+          dash: line.dashed ? [5 * devicePixelRatio, 5 * devicePixelRatio] : undefined,
           points: { show: false },
           stroke: () => lineColour(row),
         })),
