@@ -67,7 +67,12 @@ def _refuse_newer_format(directory: Directory) -> None:
 
 def _scan_segments(directory: Directory, index: QueueIndex) -> None:
     files = directory.having(Role.INDEX)
-    if files:
+    journals = directory.having(Role.JOURNAL)
+    # Before the first checkpoint nothing is amiss: the journals still go back to the beginning.
+    is_before_first = (
+        not directory.having(Role.CHECKPOINT) and journals and files and journals[0].number < files[0].number
+    )
+    if files and not is_before_first:
         logger.warning(
             "%s has no whole checkpoint: reading every index file. Acknowledged messages may come back.",
             directory.disk.directory,
