@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final, TypeVar
 
@@ -59,7 +60,8 @@ class _Outgoing:
         self.expected_since_s = trio.current_time()  # When it last answered, or became live.
         self.unsent: list[Change] | None = None  # None: it needs them whole.
         self.reached = -1  # The last ticket that is in force there.
-        self.sequences = itertools.count()
+        # Above those of any earlier link to that node, which may have had another address.
+        self.sequences = itertools.count(time.monotonic_ns())
 
 
 @dataclass
@@ -238,8 +240,8 @@ class SupervisorLinks:
         is_reached = await self._view.reach(call.revision)
         async with self._taking:
             known = self._incoming.get(call.sender)
-            follows = known and known.boot == call.boot and known.sequence + 1 == call.sequence
-            if not (call.whole or follows):
+            last = known.sequence if known and known.boot == call.boot else -2
+            if not (call.sequence > last if call.whole else call.sequence == last + 1):
                 return False
             skipped = known.skipped_revision if known and not call.whole else 0
             self._incoming[call.sender] = _Incoming(

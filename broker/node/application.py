@@ -259,6 +259,8 @@ class Application:
     def _close_amqp_ports(self) -> None:
         for listener in self._amqp_listeners():
             self.listeners.remove(listener)
+            with contextlib.suppress(OSError):  # This stops it in an acceptor too, which may not be dead yet.
+                listener.socket.shutdown(socket.SHUT_RDWR)
             listener.socket.close()
 
     async def suspend(self, reason: str) -> None:
@@ -271,8 +273,8 @@ class Application:
             with trio.CancelScope(shield=True), trio.move_on_after(STOP_STEP_S):
                 for acceptor in self.acceptors:
                     self.stop_child(acceptor)
-                self._close_amqp_ports()
                 await trio.sleep(STRAGGLERS_S)
+                self._close_amqp_ports()
                 await self.ask_workers(protocol.CloseConnections(reason))
 
     async def resume(self, reason: str) -> None:
