@@ -41,18 +41,37 @@ class Leader:
         self.stalled = False  # It must wait for a member that it cannot reach.
         self._deposed = False
         self._entries = 0
+        self._yielded_to: set[str] = set()
         self._waiters: deque[tuple[int, Callable[[bool], object]]] = deque()
         self._absent_since_s: dict[str, float] = {}
         self._hello_at_s: dict[str, float] = {}
 
     def start(self) -> None:
         # Committing this commits whatever earlier leaders left.
-        self.when_safe(
-            self.change(ToStore.BARRIER, 0), lambda safe: self.context.serve(self) if safe else None
-        )
+        self.when_safe(self.change(ToStore.BARRIER, 0), lambda safe: self._serve() if safe else None)
+
+    def _serve(self) -> None:
+        self._replica.is_proven = True
+        self.context.serve(self)
+
+    def yields_to(self, session: Session) -> bool:
+        """For a follower whose log reaches further, which may be a confirmed entry that our disk lost.
+
+        It yields to each only once, since each of two replicas may be further in one priority.
+        """
+        replica, node = self._replica, session.node
+        is_member = replica.state.in_sync.get(node) == session.replica_id
+        if replica.is_proven or not is_member or node in replica.yielded_to:
+            return False
+        self._yielded_to.add(node)
+        self._absent_since_s.pop(node, None)
+        self._close(node)
+        replica.propose(msgspec.structs.replace(replica.state, leader=node, epoch=self.epoch + 1))
+        return True
 
     def depose(self) -> None:
         self._deposed = True
+        self._replica.yielded_to |= self._yielded_to & {self._replica.state.leader}
         self.context.withdraw(self.queue_id)
         for node in list(self.sessions):
             self._close(node)
@@ -184,7 +203,7 @@ class Leader:
                 continue
             if node not in self.sessions and sink and now_s >= self._hello_at_s.get(node, 0):
                 self._hello_at_s[node] = now_s + HELLO_RETRY_S
-                self.sessions[node] = Session(self, sink)
+                self.sessions[node] = Session(self, node, sink)
             session = self.sessions.get(node)
             if session and session.safe_sequence is not None:
                 self._absent_since_s.pop(node, None)
@@ -192,7 +211,9 @@ class Leader:
             if not session or session.safe_sequence is None:
                 self._absent_since_s.setdefault(node, now_s)
             is_another = session and session.replica_id not in (0, members.get(node))
-            if node in members and (not sink or is_overdue or is_another):
+            # Just after a start, links are still being dialled, and members may have what we have lost.
+            is_cut_off = not sink and self._replica.is_proven
+            if node in members and (is_cut_off or is_overdue or is_another):
                 failed.add(node)
         return failed
 
@@ -203,11 +224,9 @@ class Leader:
         return not session.is_awaited and session.unacknowledged_size > UNACKNOWLEDGED_SIZE_MAX
 
     def _wanted_state(self, state: QueueState, failed: set[str]) -> QueueState:
-        me, in_sync = self.context.node_id, dict(state.in_sync)
-        for node, session in self.sessions.items():
-            if session.safe_sequence is not None:
-                in_sync[node] = session.replica_id
-                failed = failed - {node}
+        me = self.context.node_id
+        equal = {node: one.replica_id for node, one in self.sessions.items() if one.safe_sequence is not None}
+        in_sync, failed = state.in_sync | equal, failed - equal.keys()
         floor = min(state.floor, state.minimum)
         for node in sorted(in_sync.keys() - {me}, key=lambda node: (node not in failed, node)):
             is_spare = node not in state.replicas and len(in_sync) > len(state.replicas)
@@ -216,8 +235,8 @@ class Leader:
         floor = min(state.minimum, max(floor, len(in_sync.keys() - failed)))
         if in_sync != state.in_sync or floor != state.floor:
             return msgspec.structs.replace(state, in_sync=in_sync, floor=floor)
-        heirs = [node for node in state.replicas if node in in_sync and node not in failed]
-        if me not in state.replicas and heirs:
+        heirs = [node for node in state.replicas if node in equal and node in in_sync]
+        if heirs and (me not in state.replicas or self.context.store.failing):
             return msgspec.structs.replace(state, leader=heirs[0], epoch=state.epoch + 1)
         if self._entries > ENTRIES_IN_AN_EPOCH:
             return msgspec.structs.replace(state, epoch=state.epoch + 1)

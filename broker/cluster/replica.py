@@ -43,6 +43,10 @@ class Replica:
         self.leader: Leader | None = None
         self.follower: Follower | None = None
         self.proposal: QueueState | None = None
+        # Damage to a journal's last record looks like a write that a crash cut short. So after a start
+        # the log counts as whole only once it has been compared with another.
+        self.is_proven = False
+        self.yielded_to: set[str] = set()
         self._identity_log = log_id(state.queue_id | IDENTITY_BIT, 0)
         self._identity_index = 0
         self._preparing = False
@@ -153,6 +157,8 @@ class Replica:
             self.leader.review()
         elif self._preparing:
             return
+        elif self.context.store.failing:  # It could promise nothing, and would only keep others from leading.
+            self.review_later()
         elif should_lead and not state.in_sync:
             spawn(self._found())
         elif should_lead and self._is_in_sync:
@@ -201,6 +207,11 @@ class Replica:
     def _consider_standing(self) -> None:
         state, context, now_s = self.state, self.context, self.context.scheduler.elapsed_s
         me, is_led = context.node_id, self.follower and not self.follower.closed
+        others = {*state.replicas, *state.in_sync} - {me}
+        reached = 1 + sum(context.wire_to(node, state.queue_id) is not None for node in others)
+        if reached < min(state.floor, state.minimum):
+            self._stand_at_s = float("inf")  # It could commit nothing, and might depose one that can.
+            return None
         if not context.is_live(state.leader) and context.is_live(me):
             self._stand_at_s = min(self._stand_at_s, now_s)
         elif is_led:
@@ -243,6 +254,8 @@ class Replica:
         if operation == wire.GOODBYE:
             follower.closed = True
             self.review()
+        elif operation == wire.EQUAL:
+            self.is_proven = True
         else:
             follower.on_record(operation, b, c, payload, entries)
 

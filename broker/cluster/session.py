@@ -23,9 +23,9 @@ _outgoing: Final = Batch()
 
 
 class Session:
-    def __init__(self, leader: "Leader", sink: RecordSink) -> None:
+    def __init__(self, leader: "Leader", node: str, sink: RecordSink) -> None:
         self._leader, self._queue_id = leader, leader.queue_id
-        self.sink = sink
+        self.node, self.sink = node, sink
         self.number = next(_numbers)
         self.replica_id = 0  # Until it answers. From then on it gets every change.
         self.closed = False
@@ -84,6 +84,8 @@ class Session:
         self.replica_id = replica_id
         theirs = ranges.by_lane(inventory)
         ours = ranges.by_lane(await self._leader.context.store.inventory(self._queue_id))
+        if not self.closed and ranges.reaches_further(theirs, ours) and self._leader.yields_to(self):
+            return
         missing = {lane: ranges.subtract(held, theirs[lane]) for lane, held in ours.items()}
         self.lacks = sum(end - first for lacked in missing.values() for first, end in lacked)
         for lane, held in theirs.items():
@@ -95,6 +97,7 @@ class Session:
             self.is_awaited = True
             for sender, count in self._leader.senders.items():
                 self.sink.send(wire.SENDER, self._queue_id, sender, count)
+            self.sink.send(wire.EQUAL, self._queue_id)
             self.send(ToStore.BARRIER, 0, b"", self._leader.sequence)
             self._leader.review()
 

@@ -12,6 +12,7 @@ APPEND: Final = 65  # lane; entries
 CHANGE: Final = 66  # lane, store operation; its payload
 SENDER: Final = 67  # sender id, how many of its batches the log has
 GOODBYE: Final = 68
+EQUAL: Final = 69  # It has been sent all that the leader has.
 
 # To a leader
 INVENTORY: Final = 80  # session, replica id; the store's ranges of live entries

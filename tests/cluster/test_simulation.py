@@ -14,7 +14,7 @@ from broker.cluster.session import Session
 from broker.ipc.store_protocol import ToStore
 from broker.node import worker_cluster
 from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import World
+from tests.cluster.simulation.world import NODES, World
 
 STEPS = 500
 SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 25))
@@ -95,6 +95,33 @@ def test_the_simulation_notices_a_broken_rule(simulate, monkeypatch, rule):
     with pytest.raises(AssertionError, match="lacks a message"):
         for seed in range(400):
             simulate(seed)
+
+
+def _lose_a_last_entry(seed):
+    """On any replica, while any of the others crash too."""
+    chance = random.Random(seed)
+    world = World(chance)
+    world.is_calm = True  # So that etcd answers at once.
+    for worker in world.workers.values():
+        worker.consumer = "none"
+        worker.publish()
+    while world.confirmed != world.published or len(world.state.in_sync) < len(NODES):
+        world.step()
+    world.rot(chance.choice((world.state.leader, *NODES)))
+    for name, worker in list(world.workers.items()):
+        worker.consumer = None
+        if chance.random() < 0.7:
+            del world.workers[name]
+    world.run(0)
+
+
+def test_an_entry_that_one_disk_loses_unnoticed_is_not_taken_from_the_others(simulate, monkeypatch):
+    for seed in range(40):
+        _lose_a_last_entry(seed)
+    monkeypatch.setattr(Leader, "yields_to", lambda *_: False)
+    with pytest.raises(AssertionError, match="lacks a message"):
+        for seed in range(40):
+            _lose_a_last_entry(seed)
 
 
 def test_subtracting_ranges_is_subtracting_sets():

@@ -39,6 +39,10 @@ class Disk:
             _apply(self.synced, *change)
         del self._unsynced[:count]
 
+    def lose_last_entry(self, queue_id):
+        entries = self.synced[queue_id << 8]
+        return entries.pop(max(entries)).body()
+
     def bodies(self, queue_id):
         return {entry.body() for entry in self.synced.get(queue_id << 8, {}).values()}
 

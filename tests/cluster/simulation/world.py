@@ -125,6 +125,7 @@ class World:
         # A run with few kinds of harm goes deeper into each.
         self.harms = random.sample(HARMS, random.choice((2, 3, len(HARMS))))
         self.is_calm = self.has_wiped = False
+        self.rotten = {name: set() for name in NODES}  # What each disk has lost, unknown to its node.
         self.disks = {name: Disk() for name in NODES}
         self.workers = {}
         for name in NODES:
@@ -217,6 +218,12 @@ class World:
     def isolate(self, name, until_s):
         self.cuts.update({pair: until_s for other in NODES for pair in ((name, other), (other, name))})
 
+    def rot(self, name):
+        """It crashes, and its last entry then looks like a torn write."""
+        del self.workers[name]
+        self.disks[name].sync()
+        self.rotten[name].add(self.disks[name].lose_last_entry(QUEUE.id))
+
     def heal(self):
         self.is_calm = True
         for name in NODES:
@@ -232,7 +239,8 @@ class World:
         assert not state.in_sync or state.leader in state.in_sync, "a replica that is not in sync leads"
         for name, replica_id in state.in_sync.items():
             if self.replica_id_on(name) == replica_id:
-                assert owed <= self.disks[name].bodies(QUEUE.id), f"{name} is in sync and lacks a message"
+                held = self.disks[name].bodies(QUEUE.id) | self.rotten[name]
+                assert owed <= held, f"{name} is in sync and lacks a message"
 
     def is_at_rest(self):
         whole = all(self.state.in_sync.get(name) == self.replica_id_on(name) for name in NODES)
