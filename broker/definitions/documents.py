@@ -1,5 +1,7 @@
 """The shapes of a definitions file, as RabbitMQ 3.5 to 4.x write it and as people do."""
 
+import codecs
+import re
 from collections.abc import Iterator
 from typing import Any, Final, Literal, TypeVar
 
@@ -105,12 +107,19 @@ class BindingEntry(InVhost):
 def parse(data: bytes) -> dict[str, Any]:
     if len(data) > SIZE_MAX:
         raise NotDefinitions(f"definitions may be at most {SIZE_MAX >> 20} MiB")
+    if not data.strip():
+        raise NotDefinitions("the definitions are empty")
     try:
         return msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
     except UnicodeError:
         raise NotDefinitions("the definitions are not UTF-8 text; save them as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise NotDefinitions(f"the definitions are not a JSON object: {error}") from None
+        cause = re.sub(r"byte (\d+)", lambda at: f"line {_line_at(data, int(at[1]))}", str(error))
+        raise NotDefinitions(f"the definitions are not a JSON object: {cause}") from None
+
+
+def _line_at(data: bytes, offset: int) -> int:
+    return data.removeprefix(codecs.BOM_UTF8).count(b"\n", 0, offset) + 1
 
 
 def entries(

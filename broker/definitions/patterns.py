@@ -43,7 +43,10 @@ def _unrolled_size(pattern: str) -> int:
     if _OTHER_SYNTAX.search(pattern):  # Each repeat is then taken to hold all the others.
         if pattern.count("{") > _BRACES_MAX:
             return REPEATS_MAX + 1
-        counts = (regex.sub(r"\s|#.*", "", text) for text in regex.findall(r"\{((?:[\d\s]|#.*)*)", pattern, overlapped=True))
+        counts = (
+            regex.sub(r"\s|#.*", "", text)
+            for text in regex.findall(r"\{((?:[\d\s]|#.*)*)", pattern, overlapped=True)
+        )
         return len(pattern) * math.prod(map(_times, counts))
     groups, last = [0], 0  # The size of each open group, and of what a repeat would apply to.
     for token in _TOKEN.finditer(pattern):

@@ -11,14 +11,14 @@ from broker.amqp.errors import AmqpError
 from broker.config.settings import Settings
 from broker.definitions import accounts, documents, importing
 from broker.definitions.edit import Edit
-from broker.definitions.registry import Registry
+from broker.definitions.registry import BaseRegistry
 from broker.node.errors import StartError
 
 log = logging.getLogger("leveret.node")
 
 
 async def establish(
-    registry: Registry,
+    registry: BaseRegistry,
     settings: Settings,
     change: Callable[[Callable[[Edit], None]], Awaitable[None]] | None = None,
 ) -> None:

@@ -158,7 +158,13 @@ def test_topic_permissions_limit_the_keys_of_publishes_and_bindings(furnished):
 
 
 def test_a_topic_pattern_that_a_name_spoils_allows_nothing(furnished):
-    furnished.do("set_topic_permissions", user=furnished.name, exchange="x", write="[{username}]|[z-{username}]", read="")
+    furnished.do(
+        "set_topic_permissions",
+        user=furnished.name,
+        exchange="x",
+        write="[{username}]|[z-{username}]",
+        read="",
+    )
     refused(furnished.channel().basic_publish, "x", furnished.name, b"")
 
 

@@ -115,7 +115,7 @@ def test_a_refused_file_names_its_fault_and_changes_nothing(node):
         ("export-4.1.json", 69, "'history'"),
         ("bad-missing-vhost.json", 69, "not-declared"),
         ("one-vhost.json", 69, "`vhost`"),
-        ("bad-syntax.json", 65, "not a JSON object"),
+        ("bad-syntax.json", 65, "(line 4)"),
     ):
         done = node.run("leveretctl", "import_definitions", SAMPLES / name)
         assert (done.returncode, cause in done.stderr) == (code, True), done.stderr
