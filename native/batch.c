@@ -138,6 +138,30 @@ bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_
     return true;
 }
 
+void batch_address_replies(batch *b, uint64_t count, const char *address, uint8_t address_size) {
+    count = clamp(b, count);
+    for (uint64_t i = 0; i < count; i++) {
+        entry *e = batch_slot(b, i);
+        message *old = e->message;
+        if (!old || !(old->head.flags & MESSAGE_DIRECT_REPLY)) continue;
+        size_t at = properties_reply_to_at(message_properties(old), old->head.properties_size);
+        if (!at) continue;
+        at += old->head.route_size;
+        size_t behind = at + 1 + old->bytes[at];
+        message_head head = old->head;
+        head.flags &= (uint16_t)~MESSAGE_DIRECT_REPLY;
+        head.properties_size = head.properties_size - old->bytes[at] + address_size;
+        message *m = message_new(&head);
+        if (!m) continue;
+        uint8_t *next = store_bytes(store_bytes(m->bytes, old->bytes, at), &address_size, 1);
+        store_bytes(store_bytes(next, address, address_size), old->bytes + behind, message_size(&old->head) - behind);
+        count_out(b, e);
+        entry_attach(e, m);
+        count_in(b, e);
+        message_release(old);
+    }
+}
+
 uint64_t batch_move(batch *to, batch *from, uint64_t count) {
     count = clamp(from, count);
     if (count == from->count && !used(to)) {

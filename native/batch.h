@@ -44,6 +44,8 @@ bool batch_add(batch *b, const char *route, size_t route_size, const char *prope
 /* Gives one entry a new message with the same body, and `flags` added. False as for batch_add. */
 bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_size,
                    const char *properties, size_t properties_size, unsigned flags);
+/* Of the first `count`, gives those flagged MESSAGE_DIRECT_REPLY this reply-to instead. */
+void batch_address_replies(batch *b, uint64_t count, const char *address, uint8_t address_size);
 
 /* These work at the front of `from` and the back of `to`, and return the size of what they took. */
 uint64_t batch_move(batch *to, batch *from, uint64_t count);

@@ -69,6 +69,21 @@ static void note_expiration(cursor text, message_head *head) {
     if (plain) head->expiration_ms = value;
 }
 
+static bool cut_property(cursor *from, int property, cursor *value) {
+    if (property == HEADERS) return cut_long(from, value);
+    if (property == DELIVERY_MODE || property == PRIORITY) return cut(from, 1, value);
+    return property == TIMESTAMP ? cut(from, 8, value) : cut_short(from, value);
+}
+
+size_t properties_reply_to_at(const uint8_t *properties, size_t size) {
+    cursor rest = {properties, properties + size}, value;
+    if (!cut(&rest, 2, &value) || !(load16(properties) >> REPLY_TO & 1)) return 0;
+    for (int property = 15; property > REPLY_TO; property--)
+        if (load16(properties) >> property & 1 && !cut_property(&rest, property, &value)) return 0;
+    size_t at = (size_t)(rest.at - properties);
+    return cut_short(&rest, &value) ? at : 0;
+}
+
 properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head) {
     cursor rest = {properties, properties + size}, value;
     head->expiration_ms = UINT64_MAX;
@@ -79,11 +94,7 @@ properties_verdict properties_inspect(const uint8_t *properties, size_t size, me
     while (present) {
         int property = 31 - __builtin_clz(present);
         present ^= 1u << property;
-        bool whole = property == HEADERS                                 ? cut_long(&rest, &value)
-                     : property == DELIVERY_MODE || property == PRIORITY ? cut(&rest, 1, &value)
-                     : property == TIMESTAMP                             ? cut(&rest, 8, &value)
-                                                                         : cut_short(&rest, &value);
-        if (!whole) return PROPERTIES_MALFORMED;
+        if (!cut_property(&rest, property, &value)) return PROPERTIES_MALFORMED;
         if (property == HEADERS) {
             properties_verdict verdict = check_fields(value, true, 1, head);
             if (verdict != PROPERTIES_OK) return verdict;

@@ -9,3 +9,5 @@ typedef enum { PROPERTIES_OK, PROPERTIES_MALFORMED, PROPERTIES_TOO_DEEP } proper
 
 /* Adds to head->flags, and sets priority, expiration_ms and properties_size. */
 properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head);
+/* The offset of the reply-to short string, or 0 if there is none. */
+size_t properties_reply_to_at(const uint8_t *properties, size_t size);

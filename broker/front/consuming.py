@@ -139,7 +139,7 @@ class Consumers:
             channel.vhost.record, cluster.reply_owner if cluster else channel.context.worker, new_id()
         )
         channel.context.host.add(queue, QueueSettings())
-        channel.publisher.reply_address = queue.name
+        channel.publisher.reply_address = queue.name.encode()
         return queue
 
     async def on_cancel(self, method: Basic.Cancel) -> None:

@@ -50,12 +50,10 @@ def checked_exchange(vhost: VhostCatalog, user: str, envelope: Envelope) -> tupl
     return exchange, keys
 
 
-def check_properties(
-    messages: Batch, catalog: Catalog, user: str, exchange: Exchange, reply_address: str | None
-) -> Envelope:
+def check_properties(messages: Batch, catalog: Catalog, user: str, exchange: Exchange) -> Envelope:
     """Of the first message, which may be rewritten."""
     envelope = messages.envelope()
-    properties, flags, changed = Properties(envelope.properties), envelope.flags, False
+    properties, flags = Properties(envelope.properties), envelope.flags
     if flags & batch.USER_ID:
         _check_user_id(catalog, user, tables.to_text(properties.values["user_id"]))
     if flags & batch.ODD_EXPIRATION:
@@ -64,17 +62,13 @@ def check_properties(
             f"it must be a whole number of milliseconds from 0 to {TTL_MS_MAX}"
         )
     if flags & batch.DIRECT_REPLY:
-        if not reply_address:
-            raise PreconditionFailed("fast reply consumer does not exist")
-        properties.values["reply_to"], changed = reply_address.encode(), True
+        raise PreconditionFailed("fast reply consumer does not exist")
     headers = properties.headers() if flags & batch.MORE_KEYS else {}
     # A delayed message is routed later, and needs its keys until then.
-    if "BCC" in headers and not (exchange.type == DELAYED_EXCHANGE and delay_ms(headers)):
-        del headers["BCC"]
-        properties.set_headers(headers)
-        changed = True
-    if not changed:
+    if "BCC" not in headers or (exchange.type == DELAYED_EXCHANGE and delay_ms(headers)):
         return envelope
+    del headers["BCC"]
+    properties.set_headers(headers)
     messages.rewrite(0, envelope.exchange, envelope.key, properties.encode())
     return messages.envelope()
 
@@ -108,7 +102,7 @@ class Publisher:
         self.counters: PublishCounters = PublishCounters()
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
-        self.reply_address: str | None = None
+        self.reply_address: bytes | None = None
         self.next_tag = 1
         self._runs_until_sample = 1
         self._unbilled_size = 0
@@ -123,6 +117,8 @@ class Publisher:
 
     def publish(self, messages: Batch, count: int, size: int) -> None:
         """Takes `count` from the front of `messages`, even if it raises."""
+        if self.reply_address:
+            messages.address_replies(count, self.reply_address)
         first = self.next_tag
         placed = self._switchboard.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK)
         self.next_tag = first + placed
@@ -146,9 +142,7 @@ class Publisher:
         vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
         exchange, keys = checked_exchange(vhost, user, envelope)
         if envelope.flags & NEEDS_A_LOOK:
-            envelope = check_properties(
-                messages, self._switchboard.catalog, user, exchange, self.reply_address
-            )
+            envelope = check_properties(messages, self._switchboard.catalog, user, exchange)
         queues, remember = self._switchboard.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
             tracing.trace_publish(self._channel, messages, keys, queues)

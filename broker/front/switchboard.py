@@ -98,6 +98,8 @@ class Switchboard:
 
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         route = self._router.route(vhost, exchange, keys, lambda: Properties(envelope.properties).headers())
+        if exchange:
+            return route
         # A direct reply-to address is only a client's word for where its queue is.
         queues = [queue for queue in route.queues if not queue.id & REPLY_ID_BIT or queue.owner in self.links]
         return Route(queues, route.by_key_alone)

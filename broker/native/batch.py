@@ -91,6 +91,9 @@ class Batch:
         if not lib.batch_rewrite(self._c, position, route, len(route), properties, len(properties), flags):
             raise MalformedMessage
 
+    def address_replies(self, count: int, address: bytes) -> None:
+        lib.batch_address_replies(self._c, count, address, len(address))
+
     def entry(self, position: int = 0) -> Entry:
         found = lib.batch_at(self._c, position)
         if not found:

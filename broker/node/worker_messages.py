@@ -71,7 +71,7 @@ async def _publish(front: FrontContext, call: calls.Publish) -> bool:
         )
     messages = _one_message(call.exchange, call.key, call.properties, call.body)
     exchange, keys = checked_exchange(vhost, call.user, messages.envelope())
-    envelope = check_properties(messages, switchboard.catalog, call.user, exchange, None)
+    envelope = check_properties(messages, switchboard.catalog, call.user, exchange)
     if front.alarms:
         raise ResourceError(f"publishers are blocked: the node is low on {' and '.join(front.alarms)}")
     queues = switchboard.route(vhost, call.exchange, envelope, keys).queues
