@@ -42,6 +42,22 @@ class ProcessSample(msgspec.Struct):
     fd_used: int
 
 
+class QueueBehind(msgspec.Struct, array_like=True, gc=False):
+    vhost: str
+    name: str
+    leader: str
+    lags: dict[str, int | None]  # How many messages each replica that is behind lacks, if that is known.
+    paused: bool
+    failures_survivable: int
+
+
+class Margins(msgspec.Struct):
+    has_majority: bool
+    spare_voters: int | None
+    queues_at_minimum: int
+    behind: list[QueueBehind]
+
+
 class NodeSample(msgspec.Struct):
     name: str
     cluster_name: str
@@ -64,6 +80,8 @@ class NodeSample(msgspec.Struct):
     silent: list[str]  # The processes that did not answer in time.
     stores: dict[str, StoreStatistics]
     workers: list[WorkerSample]
+    ram_nodes: list[str] = []
+    margins: Margins | None = None  # Of the cluster, in a sample with processes.
 
     @property
     def memory(self) -> int:

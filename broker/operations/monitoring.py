@@ -17,6 +17,7 @@ from broker.node.application import Application, gather
 from broker.node.children import Child
 from broker.node.management_host import ManagementHost, ReportFindings
 from broker.node.samples import NodeSample, ProcessSample, SampleWorker
+from broker.operations.margins import sample_margins
 from broker.operations.policies import get_cluster_name
 from broker.operations.protocol import Perform
 from broker.operations.replication import queues_and_states
@@ -105,6 +106,9 @@ async def sample(
         )
         if own_only or not app.member:
             return [own]
+        own.ram_nodes = [one.name for one in app.member.view.members.values() if one.type == "ram"]
+        with trio.move_on_after(WORKER_PATIENCE_S):
+            own.margins = await sample_margins(app, app.member) if with_processes else None
         call = Perform("sample", {"marks": marks, "with_processes": with_processes, "own_only": True})
         others = await app.member.links.ask_others(call, NODE_PATIENCE_S)
         return [own, *(msgspec.convert(answer[0], NodeSample) for answer in others.values())]

@@ -1,9 +1,12 @@
 """The API and the findings cover a cluster, and each node's metrics cover that node."""
 
+import pytest
+
 from tests.cluster.conftest import etcd_binary, make_cluster  # noqa: F401
 from tests.support.waiting import eventually
 
 
+@pytest.mark.long
 def test_one_node_shows_and_serves_what_is_on_another(make_cluster, client_of):  # noqa: F811
     plugins, config = "rabbitmq_management,rabbitmq_prometheus", "collect_statistics_interval = 200"
     first, second = make_cluster(2, ram=1, workers=1, plugins=plugins, config=config)

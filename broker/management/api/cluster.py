@@ -143,7 +143,6 @@ def _node_row(call: Call, node: NodeSample, adding: Details) -> Row:
     mirror = call.monitor.mirror
     row = {
         "name": node.name,
-        "type": "disc",
         "running": True,
         "being_drained": DRAINED in node.suspensions,
         "partitions": [],
@@ -171,7 +170,8 @@ async def _node_rows(call: Call, adding: Details) -> list[Row]:
     mirror = await call.monitor.refresh()
     down = [name for name in mirror.own.members if name not in mirror.nodes]
     rows = [_node_row(call, node, adding) for node in mirror.nodes.values()]
-    return rows + [{"name": name, "type": "disc", "running": False, "processes": []} for name in down]
+    rows += [{"name": name, "running": False, "processes": []} for name in down]
+    return [row | {"type": "ram" if row["name"] in mirror.own.ram_nodes else "disc"} for row in rows]
 
 
 @endpoint("GET", "nodes", tag=MONITORING)

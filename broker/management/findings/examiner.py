@@ -8,11 +8,12 @@ from broker.management.findings import clients, nodes
 from broker.management.findings.consumers import ConsumerWatch
 from broker.management.findings.finding import CRITICAL, Finding
 from broker.management.findings.queues import OF_A_KIND_MAX, Origin, QueueWatch
+from broker.management.findings.replicas import ReplicaWatch
 from broker.management.mirror import Mirror, Name
 from broker.management.series import History
 
 KINDS: Final = (
-    *("node_down", "queue_stalled", "disk_failing", "unresponsive", "alarm"),
+    *("no_majority", "node_down", "queue_stalled", "disk_failing", "unresponsive", "alarm", "replica_behind"),
     *("stuck_consumer", "unroutable", "redelivery_loop", "dead_letters", "no_consumer", "falling_behind"),
     *("publishes_refused", "flow", "connection_churn"),
 )
@@ -27,6 +28,7 @@ class Examiner:
         self._consumers = ConsumerWatch(mirror, history)
         self._flow = clients.FlowWatch(mirror, history)
         self._silence = nodes.SilenceWatch(mirror, history)
+        self._replicas = ReplicaWatch(mirror)
         self._since_ms: dict[str, int] = {}
 
     async def examine(self, changed_queues: set[Name]) -> list[Finding]:
@@ -37,6 +39,7 @@ class Examiner:
             *clients.unroutable(mirror, history),
             *clients.refused(mirror, history),
             *self._silence.examine(),
+            *self._replicas.examine(),
             *nodes.examine(mirror, history),
         ]
         # That a queue grows is no news beside the reason why.

@@ -1,0 +1,56 @@
+"""A lost majority, replicas that are behind, and how many more failures can be survived."""
+
+from broker.management.findings.finding import CRITICAL, WARNING, Finding, Subject, counted
+from broker.management.mirror import Mirror
+from broker.node.samples import Margins, QueueBehind
+
+
+def _more_failures(count: int) -> str:
+    return counted(count, "more failure") if count else "no more failures"
+
+
+def describe_margins(margins: Margins | None) -> str:
+    """Sentences to follow the news that a node is down."""
+    text = ""
+    if margins and margins.spare_voters is not None:
+        text += f" The cluster can survive {_more_failures(margins.spare_voters)}."
+    if margins and margins.queues_at_minimum:
+        text += f" Replicated queues that one more failure would stall: {margins.queues_at_minimum:,}."
+    return text
+
+
+class ReplicaWatch:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._behind: set[tuple[str, str]] = set()
+
+    def examine(self) -> list[Finding]:
+        if not (margins := self._mirror.own.margins):
+            return []
+        if not margins.has_majority:
+            node = self._mirror.own.name
+            summary = (
+                f"Node {node} reaches no majority: definitions cannot change, and no queue can fail over."
+            )
+            remedy = "Start the missing nodes, or mend the network. 'leveretctl cluster_status' says more."
+            return [Finding("no_majority", CRITICAL, summary, remedy, Subject("node", None, node), node)]
+        # A new queue's replicas take a moment, so one sample is no news.
+        before, self._behind = self._behind, {(one.vhost, one.name) for one in margins.behind}
+        return [_behind(one) for one in margins.behind if (one.vhost, one.name) in before]
+
+
+def _behind(queue: QueueBehind) -> Finding:
+    places = (f"{node} (by {counted(lag, 'message')})" if lag else node for node, lag in queue.lags.items())
+    summary = (
+        f"Queue '{queue.name}' in vhost '{queue.vhost}' is behind on {' and '.join(places)}, "
+        f"and can survive {_more_failures(queue.failures_survivable)}."
+    )
+    remedy = (
+        "Catching up is paused; 'leveretctl sync_queue' resumes it."
+        if queue.paused
+        else "It catches up by itself. If it does not, look at that node's disk and at the network."
+    )
+    subject = Subject("queue", queue.vhost, queue.name)
+    return Finding(
+        "replica_behind", WARNING, summary, remedy, subject, queue.leader, -queue.failures_survivable
+    )
