@@ -40,7 +40,7 @@ def connect_clients(port):
 def parsed(output, command):
     """Rows come in no promised order, and neither do the keys of JSON."""
     if "--formatter json" not in command:
-        return sorted(line.replace("\t", " | ") for line in output.splitlines())
+        return sorted(line.replace("\t", " | ") for line in output.splitlines() if line)
     value = json.loads(output)
     rows = value if isinstance(value, list) else [value]
     return sorted(json.dumps(row, sort_keys=True, ensure_ascii=False) for row in rows)
@@ -61,7 +61,7 @@ def transcript(port, environment):
             if done.returncode:
                 lines.append(f"  exit {done.returncode}" + ("" if done.stderr else ", with no message"))
             elif line[0] == "$":
-                lines += [f"  >{row and ' ' + row}".rstrip() for row in parsed(done.stdout, line)]
+                lines += [f"  > {row}".rstrip() for row in parsed(done.stdout, line)]
     return "\n".join(lines) + "\n"
 
 

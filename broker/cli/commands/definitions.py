@@ -59,6 +59,8 @@ def import_definitions(session: Session, path: str) -> None:
     documents = list(map(_read, paths))
     if not documents:
         raise Failure(Exit.DATA, f"{path} holds no *.json file")
+    if path == "-" and not documents[0]:
+        raise Failure(Exit.UNAVAILABLE, "no file is named, and standard input is empty")
     if sum(map(len, documents)) > SIZE_MAX:
         raise Failure(Exit.DATA, f"definitions may be at most {SIZE_MAX >> 20} MiB")
     for warning in session.call("import_definitions", documents=documents):

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import click
 
-from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.amqp.errors import NotFound
 from broker.cli.framework import BOTH, chosen_columns, command
 from broker.cli.output import Row, show_message, show_rows
 from broker.cli.session import Exit, Session
@@ -156,7 +156,7 @@ def purge_queue(session: Session, queue: str) -> None:
     session.call("purge_queue", vhost=session.vhost, name=queue)
 
 
-@command(exits={NotFound: Exit.USAGE, PreconditionFailed: Exit.USAGE})
+@command(exits={NotFound: Exit.USAGE})
 @click.argument("queue")
 @click.option("-e", "--if-empty", is_flag=True, help="Refuse if it has ready messages.")
 @click.option("-u", "--if-unused", is_flag=True, help="Refuse if it has consumers.")
