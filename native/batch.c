@@ -71,7 +71,19 @@ static void extract(batch *to, batch *from, entry *e) {
     e->flags = ENTRY_HOLE;
 }
 
+static void merge_unmerged(batch *b) {
+    batch late = {0};
+    for (uint64_t at = b->count - b->unmerged, end = b->count; at < end; at++) {
+        batch_push(&late, batch_slot(b, at));
+        count_out(b, batch_slot(b, at));
+    }
+    b->unmerged = 0;
+    batch_merge(b, &late);
+    batch_free(&late);
+}
+
 void batch_squeeze(batch *b) {
+    if (b->unmerged) merge_unmerged(b);
     if (!b->holes) return;
     for (uint64_t from = 0, to = 0; to < b->count; from++)
         if (!(batch_slot(b, from)->flags & ENTRY_HOLE)) *batch_slot(b, to++) = *batch_slot(b, from);
@@ -283,6 +295,7 @@ static uint64_t search(const batch *b, size_t key, uint64_t wanted) {
 
 static uint64_t take(batch *to, batch *from, size_t key, uint64_t first, uint64_t end) {
     uint64_t before = from->count;
+    if (from->unmerged) merge_unmerged(from);
     for (uint64_t i = search(from, key, first); i < used(from) && key_at(from, i, key) < end; i++)
         if (!(batch_slot(from, i)->flags & ENTRY_HOLE)) extract(to, from, batch_slot(from, i));
     for (; from->holes && batch_slot(from, 0)->flags & ENTRY_HOLE; from->holes--)
@@ -341,6 +354,13 @@ void batch_merge(batch *to, batch *from) {
         }
     }
     batch_forget(from, count);
+}
+
+void batch_merge_later(batch *to, batch *from) {
+    if (to->holes) batch_squeeze(to);
+    uint64_t unmerged = to->unmerged + from->count;
+    batch_move(to, from, UINT64_MAX);
+    to->unmerged = unmerged;
 }
 
 uint64_t batch_count_within(batch *b, uint64_t count_max, uint64_t size) {

@@ -33,6 +33,7 @@ typedef struct {
     uint64_t count, size, body_size; /* Totals over the entries. */
     entry *slots;
     uint64_t capacity, first, holes;
+    uint64_t unmerged; /* At the back, from batch_merge_later. */
 } batch;
 
 void batch_free(batch *b); /* Leaves it empty and usable. */
@@ -72,6 +73,8 @@ uint64_t batch_take_indexes(batch *to, batch *from, uint64_t first, uint64_t end
 uint64_t batch_count_below(batch *b, uint64_t index); /* `b` is sorted by index. */
 /* Empties `from`, in any order, into `to`, which is sorted by index and stays so. */
 void batch_merge(batch *to, batch *from);
+/* The same, but done by the next squeeze, so that many small merges cost as much as one. */
+void batch_merge_later(batch *to, batch *from);
 
 /* How many entries from the front: have bodies, and fit in `size` (the last may overdraw it); */
 uint64_t batch_count_within(batch *b, uint64_t count_max, uint64_t size);

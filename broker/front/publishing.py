@@ -10,7 +10,6 @@ from broker.amqp.errors import AccessRefused, PreconditionFailed, Unimplemented
 from broker.amqp.properties import Properties
 from broker.definitions import access
 from broker.definitions.catalog import Catalog, VhostCatalog
-from broker.definitions.queue_settings import TTL_MS_MAX
 from broker.definitions.records import DELAYED_EXCHANGE, Exchange
 from broker.front import tracing
 from broker.front.confirms import Confirms, Run
@@ -59,7 +58,7 @@ def check_properties(messages: Batch, catalog: Catalog, user: str, exchange: Exc
     if flags & batch.ODD_EXPIRATION:
         raise PreconditionFailed(
             f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
-            f"it must be a whole number of milliseconds from 0 to {TTL_MS_MAX}"
+            "it must be a whole number of milliseconds"
         )
     if flags & batch.DIRECT_REPLY:
         raise PreconditionFailed("fast reply consumer does not exist")

@@ -189,6 +189,10 @@ class Batch:
     def merge_into(self, to: "Batch") -> None:
         lib.batch_merge(to._c, self._c)
 
+    def merge_later_into(self, to: "Batch") -> None:
+        """Nothing else may add to `to`."""
+        lib.batch_merge_later(to._c, self._c)
+
     def count_within(self, count_max: int, size: int) -> int:
         count: int = lib.batch_count_within(self._c, count_max, size)
         return count

@@ -103,7 +103,7 @@ class Lane:
         self.unloaded_deadline_ms = deadline_ms
 
     def take_back(self, entries: Batch) -> None:
-        entries.merge_into(self.returned)
+        entries.merge_later_into(self.returned)
         self.unloaded_deadline_ms = 0
 
     def purge(self) -> Batch:
