@@ -37,24 +37,31 @@ static int fixed_width(uint8_t type) {
 }
 
 /* A table's fields are named; an array's are not. */
-static properties_verdict check_fields(cursor fields, bool named, int depth, message_head *head) {
+static properties_verdict check_fields(cursor fields, bool named, int depth, table_summary *found) {
     if (depth > TABLE_DEPTH_MAX) return PROPERTIES_TOO_DEEP;
     for (cursor part; fields.at < fields.end;) {
         if (named && !cut_short(&fields, &part)) return PROPERTIES_MALFORMED;
-        if (named && depth == 1 && (spells(part, "CC") || spells(part, "BCC"))) head->flags |= MESSAGE_MORE_KEYS;
+        if (named && depth == 1 && (spells(part, "CC") || spells(part, "BCC"))) found->has_more_keys = true;
+        found->values++;
         if (!cut(&fields, 1, &part)) return PROPERTIES_MALFORMED;
         uint8_t type = *part.at;
         if (type == 'S' || type == 'x') {
             if (!cut_long(&fields, &part)) return PROPERTIES_MALFORMED;
         } else if (type == 'F' || type == 'A') {
             if (!cut_long(&fields, &part)) return PROPERTIES_MALFORMED;
-            properties_verdict inner = check_fields(part, type == 'F', depth + 1, head);
+            properties_verdict inner = check_fields(part, type == 'F', depth + 1, found);
             if (inner != PROPERTIES_OK) return inner;
         } else if (fixed_width(type) < 0 || !cut(&fields, (size_t)fixed_width(type), &part)) {
             return PROPERTIES_MALFORMED;
         }
     }
     return PROPERTIES_OK;
+}
+
+table_summary table_inspect(const char *table, size_t size) {
+    table_summary found = {0};
+    found.verdict = check_fields((cursor){(const uint8_t *)table, (const uint8_t *)table + size}, true, 1, &found);
+    return found;
 }
 
 static void note_expiration(cursor text, message_head *head) {
@@ -96,8 +103,9 @@ properties_verdict properties_inspect(const uint8_t *properties, size_t size, me
         present ^= 1u << property;
         if (!cut_property(&rest, property, &value)) return PROPERTIES_MALFORMED;
         if (property == HEADERS) {
-            properties_verdict verdict = check_fields(value, true, 1, head);
-            if (verdict != PROPERTIES_OK) return verdict;
+            table_summary headers = table_inspect((const char *)value.at, (size_t)(value.end - value.at));
+            if (headers.verdict != PROPERTIES_OK) return headers.verdict;
+            if (headers.has_more_keys) head->flags |= MESSAGE_MORE_KEYS;
         } else if (property == DELIVERY_MODE) {
             if (*value.at == 2) head->flags |= MESSAGE_PERSISTENT;
         } else if (property == PRIORITY) {

@@ -5,6 +5,14 @@
 /* python: begin */
 enum { TABLE_DEPTH_MAX = 64 };
 typedef enum { PROPERTIES_OK, PROPERTIES_MALFORMED, PROPERTIES_TOO_DEEP } properties_verdict;
+
+typedef struct {
+    properties_verdict verdict;
+    uint64_t values;    /* At every depth. */
+    bool has_more_keys; /* CC or BCC. */
+} table_summary;
+
+table_summary table_inspect(const char *table, size_t size);
 /* python: end */
 
 /* Adds to head->flags, and sets priority, expiration_ms and properties_size. */

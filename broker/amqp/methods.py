@@ -15,7 +15,6 @@ from broker.amqp.errors import AmqpError, FrameError, IllegalSyntax
 
 PROTOCOL_HEADER: Final = b"AMQP\x00\x00\x09\x01"
 HEARTBEAT: Final = b"\x08\x00\x00\x00\x00\x00\x00\xce"
-
 _NUMBERS: Final = {
     "octet": struct.Struct(">B"),
     "short": struct.Struct(">H"),
@@ -74,7 +73,7 @@ def _read_field(payload: bytes, at: int, name: str, kind: str) -> tuple[Any, int
         raise IndexError
     data = payload[at + length.size : end]
     if kind == "table":
-        tables.decode(data)
+        tables.decode_arguments(data)
     if kind != "shortstr":
         return data, end
     try:

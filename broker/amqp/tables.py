@@ -10,8 +10,10 @@ from decimal import Decimal
 from typing import Any, Final, NamedTuple
 
 from broker.amqp.errors import FrameError
-from broker.native.client import TABLE_DEPTH_MAX
+from broker.native.tables import TABLE_DEPTH_MAX, count_values
 
+# Python decodes a method's tables, even before a login, and other clients wait meanwhile.
+ARGUMENT_VALUES_MAX: Final = 2048
 _NUMBERS: Final = {
     letter: struct.Struct(">" + code) for letter, code in zip("tbBsuIilLfdT", "?bBhHiIqqfdQ", strict=True)
 }
@@ -89,6 +91,12 @@ def decode(table: bytes) -> Table:
         return _decode_table(memoryview(table), 1)
     except (struct.error, IndexError) as error:
         raise FrameError("a field table is cut short") from error
+
+
+def decode_arguments(table: bytes) -> Table:
+    if (values := count_values(table)) > ARGUMENT_VALUES_MAX:
+        raise FrameError(f"a field table has {values} values, and the limit is {ARGUMENT_VALUES_MAX}")
+    return decode(table)
 
 
 def plain(table: Table) -> dict[str, Any]:

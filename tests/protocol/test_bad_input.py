@@ -46,6 +46,7 @@ BAD_TABLES = {
     "table past the end": b"\xff\xff\xff\xff",
 }
 CONNECTION_ERRORS = {
+    "2,049 arguments": (declare_with(wire.table((b"k", b"A" + wire.longstr(b"V" * 2048)))), 501),
     "oversize frame": (struct.pack(">BHI", METHOD, 1, 2**32 - 1), 501),
     "frame just over frame_max": (PUBLISH + content_header(131_073) + frame(BODY, 1, bytes(131_073)), 501),
     "unknown frame type": (frame(9, 1, b""), 501),

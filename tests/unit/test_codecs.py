@@ -11,7 +11,7 @@ from broker.amqp import methods, tables
 from broker.amqp.errors import AmqpError, FrameError, IllegalSyntax, NotFound
 from broker.amqp.properties import Properties, header, with_headers
 from broker.native.batch import Batch
-from broker.native.client import TABLE_DEPTH_MAX
+from broker.native.tables import TABLE_DEPTH_MAX
 from tests.support import wire
 from tests.unit.seeded import seeded
 
