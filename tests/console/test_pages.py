@@ -178,11 +178,12 @@ def test_a_bad_address_is_explained(console):
 def test_a_replicated_queue_shows_its_leader_and_which_members_are_online(console, api, name):
     api.put(f"queues/%2F/{name}", json={}).raise_for_status()
     replicas = {"leader": "a@one", "members": ["a@one", "b@two", "c@three"], "online": ["a@one", "b@two"]}
-    queue = api.get(f"queues/%2F/{name}").json() | replicas
+    queue = api.get(f"queues/%2F/{name}").json() | replicas | {"in_sync": ["a@one"], "failures_survivable": 0}
     console.page.route(f"**/api/queues/%2F/{name}?*", lambda route: route.fulfill(json=queue))
 
     console.open(f"queues/%2F/{name}")
     expect(console.main).to_contain_text("2 of 3 online")
+    expect(console.card("Details")).to_contain_text("b@two behind")
     expect(console.card("Details")).to_contain_text("c@three offline")
     expect(console.card("Details").get_by_role("link", name="a@one")).to_have_count(2)
 

@@ -75,11 +75,13 @@ const settings = ({ vhost, effective_settings: rows = [] }) =>
     { empty: "No argument or policy changes how this queue behaves." },
   );
 
-const member = ({ online }, name) =>
-  html`<div>
-    ${nodeLink(name)}
-    ${online ? (online.includes(name) ? state("online", "good") : state("offline", "critical")) : nothing}
-  </div>`;
+function memberState({ online, in_sync: inSync }, name) {
+  if (!online) return nothing;
+  if (!online.includes(name)) return state("offline", "critical");
+  return inSync?.includes(name) === false ? state("behind", "warning") : state("online", "good");
+}
+
+const member = (queue, name) => html`<div>${nodeLink(name)} ${memberState(queue, name)}</div>`;
 
 const details = (queue) =>
   facts([
@@ -91,6 +93,7 @@ const details = (queue) =>
       ? ["Leader", queue.leader ? nodeLink(queue.leader) : state("none", "critical")]
       : ["Node", queue.node && nodeLink(queue.node)],
     queue.members && ["Members", queue.members.map((name) => member(queue, name))],
+    queue.members?.length > 1 && ["Failures it can survive", count(queue.failures_survivable)],
     ["Policy", queue.policy ? policyLink(queue.vhost, queue.policy) : MISSING],
     queue.operator_policy && ["Operator policy", queue.operator_policy],
     ["Arguments", pairs(queue.arguments)],
