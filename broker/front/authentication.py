@@ -45,7 +45,7 @@ def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
             _, name, password = response.split(b"\0", 2)
             return tables.to_text(name), password
         if mechanism == "AMQPLAIN":
-            fields = tables.decode(response)
+            fields = tables.decode_arguments(response)
             name, password = (_string(fields[key]) for key in ("LOGIN", "PASSWORD"))
             return tables.to_text(name), password
     except (ValueError, KeyError, AmqpError):

@@ -81,7 +81,10 @@ class MessageQueue:
 
     def counts(self) -> Counts:
         self.serve()
-        return Counts(self.backlog.count, len(self.consumers.members))
+        count, length_max = self.backlog.count, self.settings.max_length
+        if length_max is not None and self.settings.overflow == "drop-head" and self._may_discard():
+            count = min(count, length_max)  # The rest go as soon as they are read from disk.
+        return Counts(count, len(self.consumers.members))
 
     # Taking messages
 
