@@ -19,3 +19,9 @@ class NoMajority(ClusterError):
     """It may work later."""
 
     reply_code = 1012
+
+
+class NotReady(NoMajority):
+    """The node that was asked is down, or busy with its own membership."""
+
+    reply_code = 1013

@@ -10,7 +10,7 @@ import trio
 from broker.cluster import files, keys, leaving, membership, voting
 from broker.cluster.calls import dial
 from broker.cluster.definitions import import_definitions
-from broker.cluster.errors import ClusterError
+from broker.cluster.errors import ClusterError, NotReady
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.member import find_binary, listening_address
@@ -29,7 +29,7 @@ DESCRIBING_PATIENCE_S: Final = 10.0
 
 class Description(msgspec.Struct, frozen=True):
     membership: Membership | None  # None on a single node.
-    is_blank: bool
+    runs_alone: bool  # It is a single node with data of its own, and will stay one unless asked.
 
 
 class Describe(Request[Description], frozen=True):
@@ -61,11 +61,11 @@ async def _ask(seat: Seat, target: Target, request: Request[R], patience_s: floa
             async with dial(target.host, target.port, credentials.client_context) as peer:
                 return await peer.ask(request)
     except PeerGone as error:
-        raise ClusterError(
+        raise NotReady(
             f"{error}. {target.name} must be running, and have had the same cookie when it started; "
             "name@host:port names a link port other than 25672"
         ) from None
-    raise ClusterError(f"{target.name} did not answer within {patience_s:.0f} s")
+    raise NotReady(f"{target.name} did not answer within {patience_s:.0f} s")
 
 
 def _require_able_to_vote(seat: Seat, node: NodeRecord) -> None:

@@ -61,6 +61,17 @@ async def withdraw(seat: Seat) -> list[str]:
     return []
 
 
+async def step_down(seat: Seat) -> None:
+    """For an expelled node. Its member may still count, and the others may need it to remove it."""
+    try:
+        if seat.member.has_data:
+            await voting.give_up_vote(seat)
+    except Expelled:  # It must not help an old generation to a majority.
+        await seat.member.stop()
+    except ClusterError as error:
+        log.warning("this node's etcd member could not be removed: %s", error)
+
+
 async def dissolve(seat: Seat) -> None:
     """Frees an outside etcd for another cluster."""
     if seat.membership.outside_etcd:

@@ -61,8 +61,8 @@ class Upkeep:
                 try:
                     nodes = await seat.confirm(0)
                 except Expelled as error:
-                    await seat.member.stop()
                     self._on_expelled(error)
+                    await leaving.step_down(seat)
                     return ROUND_S
                 except ClusterError:
                     return ROUND_S

@@ -159,6 +159,9 @@ async def remove_member(seat: Seat, node: NodeRecord) -> None:
         except Refused as error:
             if "not found" not in str(error) and "removed" not in str(error):
                 raise
+        # A member stores that an entry was committed only with the next one. Killed before that, the
+        # last of two would wait for the vote that has gone.
+        await seat.etcd.transact([], [requests.delete(keys.ROOT)])
 
     await seat.patiently(attempt)
 

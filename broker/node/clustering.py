@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from broker import PRODUCT, VERSION
 from broker.amqp.errors import AmqpError
 from broker.cluster import cookie, files, joining, leaving, recovery, voting
-from broker.cluster.errors import ClusterError, Expelled, NoMajority
+from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady
 from broker.cluster.joining import Describe, Description, Welcome
 from broker.cluster.link_port import LinkPort
 from broker.cluster.membership import Membership, Step
@@ -105,7 +105,8 @@ class Clustering:
 
     async def _describe(self, call: Describe) -> Description:
         self._require_name(call.name)
-        return Description(self.seat.recorded if self.seat.is_member else None, self.is_blank)
+        runs_alone = not (self.is_blank or self.seat.recorded or self._is_joining)
+        return Description(self.seat.recorded if self.seat.is_member else None, runs_alone)
 
     async def _welcome(self, call: Welcome) -> Membership:
         seat = self.seat
@@ -114,7 +115,7 @@ class Clustering:
             raise ClusterError("cluster.etcd.endpoints must be set on both nodes, or on neither")
         if not seat.is_member:
             if self._is_joining:
-                raise ClusterError(f"{call.name} is itself waiting to join a cluster")
+                raise NotReady(f"{call.name} is itself waiting to join a cluster")
             async with self._supervisor.changing, seat.undisturbed():
                 if not seat.recorded:
                     try:
@@ -124,11 +125,11 @@ class Clustering:
                             f"{call.name} did not start again: {failures.exceptions[0]}"
                         ) from None
         if not seat.is_member:
-            raise ClusterError(f"{call.name} is halfway through joining or leaving a cluster")
+            raise NotReady(f"{call.name} is halfway through joining or leaving a cluster")
         try:
             await seat.confirm()
         except ClusterError as error:
-            raise type(error)(f"{call.name} cannot take in a node: {error}") from None
+            raise NotReady(f"{call.name} cannot take in a node: {error}") from None
         return seat.membership
 
     # Becoming a member
@@ -289,6 +290,9 @@ class Clustering:
                 await voting.publish(seat)
                 await voting.move_member(seat)
                 break
+            except Expelled:
+                await leaving.step_down(seat)
+                raise
             except NoMajority as error:
                 if not self._said:
                     log.warning("%s", error)

@@ -86,7 +86,7 @@ async def _choose(seat: Seat, others: list[str], first: str) -> tuple[Target | N
             return
         if description.membership:
             members.append(target)
-        elif text == first and not description.is_blank:
+        elif text == first and description.runs_alone:
             founders.append(target)
 
     async with trio.open_nursery() as nursery:

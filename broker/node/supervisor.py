@@ -43,6 +43,7 @@ log = logging.getLogger("leveret.node")
 
 MEMBERSHIP_FILE: Final = "membership.json"
 LAST_ANSWER_S: Final = 0.05
+START_GRACE_S: Final = 20.0
 
 
 def run_node(environment: Environment, loaded: Loaded, announce: Callable[[str], None]) -> None:
@@ -93,6 +94,7 @@ class Supervisor:
         self._exit_asked = trio.Event()
         self._clustering: Clustering | None = None
         self._waiting: trio.CancelScope | None = None  # Of a start that waits for its cluster.
+        self._starting = trio.CancelScope()
 
     async def run(self, commands: ControlSocket) -> None:
         self.started_at_s = trio.current_time()
@@ -161,6 +163,8 @@ class Supervisor:
     def _stop_waiting(self) -> None:
         if self._waiting:
             self._waiting.cancel()
+        elif self.seat:  # Its application waits too, if the majority goes just as it starts.
+            self._starting.deadline = min(self._starting.deadline, trio.current_time() + START_GRACE_S)
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(*SUPERVISOR_SIGNALS) as signals:
@@ -254,7 +258,10 @@ class Supervisor:
         self._application_ended = trio.Event()
         self.is_starting = True
         try:
-            await self._nursery.start(self._run_application, application)
+            with trio.CancelScope() as self._starting:
+                await self._nursery.start(self._run_application, application)
+            if self._starting.cancelled_caught:
+                return
             self.application = application
             self.services = [make(self, application) for make in SERVICES]
             for service in self.services:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 
@@ -44,6 +45,7 @@ def test_three_nodes_on_one_host_cluster_as_the_manual_says(make_node, etcd_bina
         RABBITMQ_NODE_PORT={nodes[0].port} RABBITMQ_NODENAME={one} leveret-server -detached
         RABBITMQ_NODE_PORT={nodes[1].port} RABBITMQ_NODENAME={two} leveret-server -detached
         RABBITMQ_NODE_PORT={nodes[2].port} RABBITMQ_NODENAME={three} leveret-server -detached
+        leveretctl -n {one} await_startup
         leveretctl -n {two} stop_app; leveretctl -n {two} reset
         leveretctl -n {two} join_cluster {target}; leveretctl -n {two} start_app
         leveretctl -n {three} stop_app; leveretctl -n {three} reset
@@ -256,10 +258,13 @@ def test_a_sixth_disc_node_is_a_spare_until_a_voter_leaves(make_cluster):
     eventually(lambda: cluster.status()["etcd"]["answering"] == names(cluster[0], *cluster[2:]), 60)
 
 
-def listing(nodes, extra=""):
-    lines = [f"cluster_formation.classic_config.nodes.{at} = {one.name}\n" for at, one in enumerate(nodes, 1)]
+def listing(nodes):
+    lines = [
+        f"cluster_formation.classic_config.nodes.{at} = {one.name}:{one.port + 20000}\n"
+        for at, one in enumerate(nodes, 1)
+    ]
     for node in nodes:
-        node.config_file.write_text(node.config_file.read_text() + "".join(lines) + extra)
+        node.config_file.write_text(node.config_file.read_text() + "".join(lines))
 
 
 @long
@@ -270,13 +275,52 @@ def test_listed_nodes_wait_for_the_first_and_form_one_cluster(make_cluster):
     for node in cluster[1:]:
         node.launch()
     for node in cluster[1:]:
-        eventually(lambda node=node: f"waiting for {cluster[0].name} to found" in node.output)
+        eventually(lambda node=node: "to found the cluster" in node.output)
 
     cluster[0].start()
 
     cluster[0].ctl("await_online_nodes", "3")
     assert cluster.status()["ram_nodes"] == [cluster[2].name]
     assert cluster[2].channel().is_open
+
+
+@long
+def test_listed_nodes_join_a_first_node_that_already_has_data(make_cluster):
+    cluster = make_cluster(1)
+    store_message(cluster[0], "early")
+    cluster.append(cluster.new_node())
+    listing(cluster)
+    cluster[0].restart()
+
+    assert has_message(cluster[1].start(), "early")
+
+
+@long
+def test_a_member_with_another_cookie_is_kept_out_and_told_why(make_cluster):
+    disc, ram = make_cluster(2, ram=1)
+    ram.stop()
+    ram.env["RABBITMQ_ERLANG_COOKIE"] = "X" * 20
+    ram.launch()
+    eventually(lambda: "another cookie" in ram.output)
+
+    stranger = ssl.create_default_context(cafile=disc.data_dir / "tls" / "ca.pem")
+    for shift in (21000, 22000):
+        with (
+            socket.create_connection(("127.0.0.1", disc.port + shift)) as plain,
+            pytest.raises(ssl.SSLError, match=r"(?i)certificate"),
+        ):
+            stranger.wrap_socket(plain, server_hostname="localhost").recv(1)
+
+
+@long
+def test_a_full_etcd_drops_its_history_and_takes_definitions_again(make_cluster):
+    disc, _ = make_cluster(2, ram=1, config="cluster.etcd.quota = 2MB")
+    for turn in range(40):
+        disc.run("leveretctl", "set_global_parameter", "bulk", f'"{turn}{"x" * 100_000}"')
+        if "etcd was full" in disc.log:
+            break
+    eventually(lambda: "etcd was full" in disc.log)
+    eventually(lambda: disc.run("leveretctl", "add_vhost", "after").returncode == 0)
 
 
 @long

@@ -24,6 +24,7 @@ log = logging.getLogger("leveret.cluster")
 STOP_S: Final = 3.0  # Then it is killed, which loses nothing.
 RESTART_S: Final = 0.5
 RESTART_MAX_S: Final = 10.0
+_REMOVED: Final = "permanently removed"
 _SOCKET_NAME: Final = "recovery:0"  # etcd wants host:port here, and makes a file of that name.
 # Asks for SIGKILL when the parent dies, which lasts through exec.
 _LAUNCHER: Final = (
@@ -138,8 +139,8 @@ class EtcdMember:
                     began = trio.current_time()
                     status, self.failure = await self._run(command)
                     self.failures = self.failures + 1 if trio.current_time() - began < RESTART_MAX_S else 1
-                    # A removed member exits with 0. Without its data, it must not vote under its old id.
-                    if status == 0 or not self.has_data:
+                    # Without its data, it must not vote under its old id.
+                    if status == 0 or _REMOVED in self.failure or not self.has_data:
                         log.warning("the etcd member has ended: %s", self.failure)
                         return
                     log.error("the etcd member ended, and is started again: %s", self.failure)
@@ -201,6 +202,6 @@ async def _relay(output: trio.lowlevel.FdStream) -> str:
             last = f"{entry.msg}: {entry.error}" if entry.error else entry.msg
             log.debug("etcd: %s", last)
             is_fatal = entry.level in ("fatal", "panic") or last.startswith(("panic:", "flag provided"))
-            if not fatal and (is_fatal or "permanently removed" in last):
+            if not fatal and (is_fatal or _REMOVED in last):
                 fatal = last
     return fatal or last
