@@ -15,7 +15,7 @@ from broker.cluster import wire
 from broker.cluster.context import ReplicaContext
 from broker.cluster.follower import Follower
 from broker.cluster.leader import SILENCE_MAX_S, Leader
-from broker.cluster.state import IDENTITY_BIT, QueueState
+from broker.cluster.state import IDENTITY_BIT, LOST, QueueState
 from broker.ipc.store_protocol import INDEX_RANGE, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
 from broker.queues.storage import EPOCH_SHIFT, LANE_SHIFT
@@ -99,6 +99,7 @@ class Replica:
             self._stop()
             self.id = _new_replica_id()
             self._promise(self.promised)
+            self.review_later()
 
     def remove(self) -> None:
         self._removed = True
@@ -168,6 +169,21 @@ class Replica:
                 self.propose(replace(state, epoch=self.promised + 1))
         elif self._is_in_sync:
             self._consider_standing()
+        elif state.in_sync.get(self.context.node_id, LOST) != LOST:
+            self._disown()
+
+    def _disown(self) -> None:
+        """The set names a replica that this node no longer has, and for which nobody should wait."""
+        state, me = self.state, self.context.node_id
+        others = {node: replica for node, replica in state.in_sync.items() if node != me}
+        if state.leader != me:
+            self.propose(replace(state, in_sync=others))
+        elif others:
+            heir = max(others, key=self.context.is_live)
+            self.propose(replace(state, leader=heir, epoch=state.epoch + 1, in_sync=others))
+        elif not self.proposal:
+            log.error("queue %x has no whole replica, and waits for force_promote_queue", state.queue_id)
+            self.propose(replace(state, in_sync={me: LOST}))
 
     # Coming to lead
 

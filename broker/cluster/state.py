@@ -12,6 +12,8 @@ LINK_MAGIC: Final = b"LVRT\x00\x01"
 SUPERVISOR: Final = 0xFFFF
 # A replica keeps its identity in the persistent store, under its queue's id with this bit set.
 IDENTITY_BIT: Final = 1 << QUEUE_ID_BITS
+# In place of a replica id: the last member of the in-sync set has been wiped or damaged.
+LOST: Final = -1
 
 
 class QueueState(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
