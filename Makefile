@@ -10,7 +10,7 @@ run: build
 	@exec $(BIN)/leveret-server
 
 test: $(VENV)/test.stamp build
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
 
 test-long: $(VENV)/test.stamp build
 	$(BIN)/pytest -m long $(ARGS)

@@ -101,6 +101,13 @@ class Replica:
             self._promise(self.promised)
             self.review_later()
 
+    def doubt(self) -> None:
+        """The store has been started again, so the log is to be compared with the others' anew."""
+        if len(self.state.in_sync) > 1:
+            self._stop()
+            self.is_proven, self.yielded_to = False, set()
+            self.review()
+
     def remove(self) -> None:
         self._removed = True
         self._stop()

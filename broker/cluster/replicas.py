@@ -9,7 +9,7 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from broker.amqp import tables
-from broker.cluster.state import QueueState
+from broker.cluster.state import LOST, QueueState
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.records import DELAY, QUORUM, Queue
 
@@ -163,6 +163,8 @@ def rebalanced(states: Iterable[QueueState], nodes: Nodes) -> list[QueueState]:
 
 def failures_survivable(state: QueueState, live: Collection[str]) -> int:
     """How many more of its nodes can fail before it stops confirming. -1 if it has stopped."""
+    if state.in_sync.get(state.leader) == LOST:
+        return -1
     members = state.in_sync or (state.leader,)
     return max(-1, sum(node in live for node in members) - state.floor)
 
@@ -170,6 +172,8 @@ def failures_survivable(state: QueueState, live: Collection[str]) -> int:
 def why_stalled(state: QueueState, live: Collection[str], name_of: Callable[[str], str]) -> str | None:
     if failures_survivable(state, live) >= 0:
         return None
+    if state.in_sync.get(state.leader) == LOST:
+        return "every replica that was in sync is wiped or damaged; force_promote_queue goes on with one"
     members = state.in_sync or (state.leader,)
     running = sum(node in live for node in members)
     if not running:

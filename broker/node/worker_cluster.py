@@ -35,7 +35,7 @@ class WorkerCluster:
     ) -> None:
         self.node_id, self.scheduler = call.identity.node_id, front.scheduler
         self.store = front.host.context.persistent
-        self.store.on_damaged = self._distrust_replica
+        self.store.on_damaged, self.store.on_restarted = self._distrust_replica, self._doubt_replicas
         self._control, self._host, self._settings_of = control, front.host, settings_of
         self._catalog, self._worker, self._workers = front.switchboard.catalog, front.worker, workers
         self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
@@ -120,6 +120,10 @@ class WorkerCluster:
     def _distrust_replica(self, queue_id: int) -> None:
         if replica := self._replicas.get(queue_id):
             replica.distrust()
+
+    def _doubt_replicas(self) -> None:
+        for replica in list(self._replicas.values()):
+            replica.doubt()
 
     def _report_replicas(self) -> Mapping[int, Mapping[str, int]]:
         leaders = (replica.leader for replica in self._replicas.values() if replica.leader)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.cluster import replicas
 from broker.cluster.replicas import why_stalled
-from broker.cluster.state import QueueState
+from broker.cluster.state import LOST, QueueState
 from broker.definitions import patterns
 from broker.definitions.records import DELAY, Queue
 from broker.node.application import Application
@@ -154,6 +154,7 @@ async def force_promote_queue(app: Application, *, vhost: str, name: str) -> boo
         nonlocal was_in_sync
         state = _state(member, queue)
         complete = view.live.keys() & {state.leader, *state.in_sync}
+        complete -= {node for node, replica in state.in_sync.items() if replica == LOST}
         was_in_sync = here in complete
         if not why_stalled(state, view.live, view.name_of):
             raise PreconditionFailed(f"{queue} is running, and needs no promotion")

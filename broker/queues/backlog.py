@@ -19,6 +19,8 @@ HEAD_SIZE_UNCONSUMED: Final = 8 << 20
 # A quorum queue has two priorities, and serves this many high messages for each normal one.
 QUORUM_HIGH_PRIORITY: Final = 5
 QUORUM_HIGH_SHARE: Final = 2
+# A commit that is quicker than this does not count against a message's TTL.
+UNCOUNTED_COMMIT_MAX_MS: Final = 1000
 
 
 class Backlog:
@@ -167,8 +169,19 @@ class Backlog:
     def _on_committed(self, lane: Lane) -> None:
         """Also if a write failed: the store still holds them then, and their publisher is nacked."""
         if self.uncommitted:
-            self._place(lane, self.uncommitted.pop(0))
+            entries = self.uncommitted.pop(0)
+            if self.may_expire:
+                self._restart_clocks(entries)
+            self._place(lane, entries)
             self._on_loaded()
+
+    def _restart_clocks(self, entries: Batch) -> None:
+        """Or a message with a TTL of 0 could never reach a consumer that is waiting for it."""
+        first, now_ms = entries.entry(), self._context.scheduler.unix_ms
+        if now_ms - first.enqueued_ms < UNCOUNTED_COMMIT_MAX_MS:
+            flags = first.flags
+            entries.stamp(first.log_index, self.storage.epoch, now_ms)
+            entries.mark(flags)
 
     def committed(self) -> Future[None]:
         """Resolves once what was added so far can be delivered."""

@@ -30,6 +30,7 @@ class StoreClient:
         self.flag = flag  # What marks an entry as being in this store.
         self.failing = False
         self.on_damaged: Callable[[int], object] = lambda queue_id: None
+        self.on_restarted: Callable[[], object] = lambda: None
         self.sequence = 0
         self.safe_sequence = 0
         self._sink: RecordSink | None = None
@@ -43,12 +44,14 @@ class StoreClient:
 
     def connect(self, sink: RecordSink) -> None:
         """To a store that has just started, and may have missed anything that it did not call safe."""
-        self._sink = sink
+        earlier, self._sink = self._sink, sink
         self.failing = False
         for change in self._unsafe:
             self._send_change(*change)
         for record, _ in self._questions.values():
             sink.send(*record)
+        if earlier:
+            self.on_restarted()
 
     def change(self, operation: ToStore, subject: int, content: Batch | bytes = b"") -> int:
         """Keeps `content`. Returns the change's sequence number."""

@@ -43,6 +43,7 @@ class Bodies:
                 report_lost(self._directory.path(number, Role.BODIES), log, lost)
                 self._directory.damaged += 1
                 ranges += lost
+                self._window.forget(number)  # Another replica may send the same message again.
         return ranges
 
     def seal(self, file: File) -> None:

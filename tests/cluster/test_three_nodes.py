@@ -5,9 +5,8 @@ import pytest
 from pamqp.commands import Basic
 
 from tests.cluster.audit import Audit, leader_of
-from tests.cluster.conftest import Cluster
 from tests.cluster.queue_rows import await_in_sync, row, set_policy
-from tests.support.node import Node
+from tests.cluster.shared import shared_cluster, whole
 from tests.support.traffic import Consumer, Publisher, declare, depth, drain, fill, numbers_of
 from tests.support.waiting import eventually
 
@@ -17,14 +16,7 @@ pytestmark = [pytest.mark.xdist_group("three nodes"), pytest.mark.timeout(240)]
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory, etcd_binary):
     """Only the first has an etcd member, which is quicker, and no test stops it."""
-    made = []
-
-    def make_node(**options):
-        made.append(Node(tmp_path_factory.mktemp("node"), **options))
-        return made[-1]
-
-    cluster = Cluster(make_node)
-    try:
+    with shared_cluster(tmp_path_factory) as cluster:
         founder, *others = [cluster.new_node(workers=workers) for workers in (2, 1, 2)]
         cluster.start(founder, *others)
         fill(founder, declare(founder, "earlier"), range(100))
@@ -33,19 +25,11 @@ def nodes(tmp_path_factory, etcd_binary):
         for node in others:
             cluster.join(node, "--ram")
         yield cluster
-    finally:
-        for node in made:
-            node.close()
-    for node in made:
-        assert "Traceback" not in node.log, node.log
 
 
 @pytest.fixture
 def cluster(nodes):
-    """Whole again, should a test have failed with a node down."""
-    if down := [node for node in nodes if node.process.poll() is not None]:
-        nodes.start(*down)
-    return nodes
+    return whole(nodes)
 
 
 def next_delivery(channel, queue):
@@ -84,6 +68,15 @@ def test_a_reply_finds_its_way_back_from_another_node(cluster, reply_to):
     client.basic_publish("", requests, b"question", pika.BasicProperties(reply_to=reply_to))
     server.basic_publish("", next_delivery(server, requests)[1].reply_to, b"answer", mandatory=True)
     assert eventually(lambda: client.connection.process_data_events() or replies) == [b"answer"]
+
+
+def test_a_ttl_of_zero_does_not_run_out_while_a_message_is_committed(cluster):
+    a, b, c = cluster
+    queue = declare(a, queue_type="quorum", message_ttl=0)
+    fill(b, queue, [0])
+    consumer = Consumer(c, queue)
+    fill(b, queue, [1])
+    assert consumer.take(1) == [(1, False, 1)]
 
 
 def test_dead_letters_cross_nodes(cluster):
