@@ -46,7 +46,9 @@ class View:
         self.awaited_tokens: dict[bytes, int] = {}  # The revision at which each appeared in the head, or 0.
         self.revision = 0  # Everything up to it has been acted on.
         self.has_majority = True
-        self.answered_at_s = trio.current_time()
+        self.silent_s = (
+            0.0  # How long etcd has been asked in vain. Time that this process was busy is left out.
+        )
         self.changed = Signal()
         self._loads = Nodes({}, ())
 
@@ -139,22 +141,22 @@ class View:
 
     async def _keep_probing(self) -> None:
         while True:
+            began_s, cause = trio.current_time(), ""
             try:
                 with trio.fail_after(PROBE_TIMEOUT_S):
                     await self.etcd.get(keys.CLUSTER)
+                self.silent_s = 0
             except (EtcdError, trio.TooSlowError) as error:
-                if self.has_majority and trio.current_time() - self.answered_at_s > SILENCE_MAX_S:
-                    log.warning("Definitions cannot change for now: %s", str(error) or "etcd does not answer")
-                    self.has_majority = False
+                cause = str(error) or "etcd does not answer"
+                self.silent_s += min(trio.current_time() - began_s, PROBE_TIMEOUT_S) + PROBE_RETRY_S
+            if self.has_majority != (self.silent_s <= SILENCE_MAX_S):
+                self.has_majority = not self.has_majority
+                if self.has_majority:
+                    log.warning("A majority of etcd answers again")
+                else:
+                    log.warning("Definitions cannot change for now: %s", cause)
                 self.changed.send()
-                await trio.sleep(PROBE_RETRY_S)
-                continue
-            self.answered_at_s = trio.current_time()
-            if not self.has_majority:
-                log.warning("A majority of etcd answers again")
-                self.has_majority = True
-                self.changed.send()
-            await trio.sleep(PROBE_INTERVAL_S)
+            await trio.sleep(PROBE_RETRY_S if cause else PROBE_INTERVAL_S)
 
 
 def _safe_order(change: Change) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import trio
 
@@ -13,7 +13,7 @@ from broker.cluster import health, keys, partitions, replicas
 from broker.cluster.controller import Controller, dies_with_its_nodes, holders
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.layout import Live
-from broker.cluster.liveness import BOOT_BITS, Liveness, claim_boot
+from broker.cluster.liveness import BOOT_BITS, Liveness, Probe, claim_boot
 from broker.cluster.registry import ClusterRegistry
 from broker.cluster.state import IDENTITY_BIT, Peer, QueueState
 from broker.cluster.state_writer import StateWriter
@@ -22,6 +22,7 @@ from broker.cluster.view import PROBE_TIMEOUT_S, Update, View
 from broker.definitions import requests, topology
 from broker.definitions.edit import Edit
 from broker.front.context import LOCAL_ID_BITS
+from broker.ipc.control import Request
 from broker.ipc.trio_control import TrioControl
 from broker.node import cluster_protocol, protocol
 from broker.node.children import Child
@@ -164,10 +165,18 @@ class Member:
         outcome.then(lambda: self._app.nursery.start_soon(repeat) if outcome.error else None)
         return outcome
 
-    async def _ask_children(self) -> None:
+    def _ask_children(self) -> list[Probe]:
         app = self._app
-        await app.ask_workers(protocol.ReportQueues([]))
-        await app.ask(app.stores, protocol.ReportStore())
+        questions: list[tuple[list[Child], Request[Any]]] = [
+            (app.workers, protocol.ReportQueues([])),
+            (app.stores, protocol.ReportStore()),
+        ]
+        return [
+            Probe(child.process.pid, child.control.channel.call(question))
+            for children, question in questions
+            for child in children
+            if child.process and child.control
+        ]
 
     # Following the cluster
 
@@ -248,10 +257,7 @@ class Member:
             with trio.move_on_after(RETRY_S):
                 await view.changed.wait()
             app.spread_alarms()
-            is_cut_off = (
-                not view.has_majority
-                and trio.current_time() - view.answered_at_s > partitions.CUT_OFF_AFTER_S
-            )
+            is_cut_off = not view.has_majority and view.silent_s > partitions.CUT_OFF_AFTER_S
             answering = map(view.name_of, [self.node_id, *self.links.callers()])
             if is_cut_off and partitions.should_pause(app.settings, view.members.values(), set(answering)):
                 await app.suspend(PAUSED)
