@@ -10,7 +10,7 @@ from typing import Final
 import trio
 from msgspec.structs import replace
 
-from broker.cluster import files, joining, keys, leaving, membership, voting
+from broker.cluster import files, joining, keys, leaving, membership
 from broker.cluster.errors import ClusterError, NoMajority
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
@@ -106,6 +106,8 @@ async def _begin_generation(seat: Seat, alone: Etcd) -> None:
         await alone.transact([], [requests.put(keys.NODES + node.node_id, keys.encode(node))])
     cluster = replace(cluster, generation=seat.membership.generation)
     await alone.transact([], [requests.put(keys.CLUSTER, keys.encode(cluster))])
+    if not seat.member.has_snapshot:
+        raise Unavailable("etcd has not written a snapshot")
 
 
 async def update_nodes(seat: Seat, target: joining.Target) -> bool:
@@ -130,8 +132,7 @@ async def update_nodes(seat: Seat, target: joining.Target) -> bool:
         )
     )
     await finish_rejoining(seat)
-    await seat.connect()
-    await voting.settle(seat)
+    # Its vote is left to upkeep: if the node's process is down, one taken now would be missed at once.
     return True
 
 

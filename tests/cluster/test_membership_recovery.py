@@ -1,7 +1,12 @@
 """What two nodes can and cannot do, and the ways on when a majority is gone for good."""
 
-import pytest
+import ssl
 
+import pytest
+import trio
+
+from broker.cluster.etcd import requests
+from broker.cluster.etcd.client import Etcd
 from tests.cluster.operating import (
     has_message,
     membership,
@@ -19,6 +24,12 @@ MIRROR_ALL = ("set_policy", "ha", "^mirrored", '{"ha-mode":"all"}')
 
 def can_change_definitions(node, name):
     return node.run("leveretctl", "-t", "12", "add_vhost", name).returncode == 0
+
+
+def own_etcd(node):
+    context = ssl.create_default_context(cafile=node.data_dir / "tls" / "ca.pem")
+    context.load_cert_chain(node.data_dir / "tls" / "node.pem")
+    return Etcd([f"https://localhost:{node.port + 22000}"], context)
 
 
 def store_mirrored(node):
@@ -115,8 +126,28 @@ def test_nodes_that_missed_a_forced_boot_come_back_by_update_cluster_nodes(make_
         assert "update_cluster_nodes" in refused_start(node)
         assert "missed a forced recovery" in node.ctl("update_cluster_nodes", first.name)
         assert "later" in vhosts(node.start())
-    assert cluster.status()["etcd"]["answering"] == names(first, second)
+    eventually(lambda: cluster.status()["etcd"]["answering"] == names(first, second))
     assert has_message(second, "mirrored")
+
+
+def test_a_member_added_after_a_forced_boot_agrees_on_a_write_that_was_cut_from_the_log(make_cluster):
+    survivor, other = cluster = make_cluster(2, config="cluster.force_boot_wait = 0")
+    for node in cluster:
+        node.ctl("stop_app")
+    # The last write before the kill is applied, and not yet stored as committed.
+    trio.run(lambda: own_etcd(survivor).transact([], [requests.put("/last", b"1")]))
+    eventually(lambda: b"/last" in (survivor.data_dir / "etcd/member/snap/db").read_bytes())
+    for node in cluster:
+        node.kill()
+    survivor.ctl("force_boot")
+    survivor.start()
+
+    other.ctl("update_cluster_nodes", survivor.name)
+    other.start()
+    eventually(lambda: cluster.status()["etcd"]["answering"] == names(*cluster))
+
+    here, there = (trio.run(own_etcd(node).get, "/last") for node in cluster)
+    assert here == there
 
 
 def test_a_node_whose_voters_have_all_changed_learns_the_new_ones(make_cluster):

@@ -57,7 +57,8 @@ def change_cluster_node_type(session: Session, node_type: str) -> None:
     """Make this node a disc node, which votes, or a ram node. It needs stop_app first."""
     node_type = node_type.replace("disk", "disc")
     session.banner(f"Turning {session.node} into a {node_type} node")
-    _change(session, "change_cluster_node_type", node_type=node_type)
+    # A vote that is taken for a node that is down would be missed at once.
+    _change(session, "change_cluster_node_type", also_when_down=node_type == "ram", node_type=node_type)
 
 
 @command(exits=EXITS)

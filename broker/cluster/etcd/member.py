@@ -79,6 +79,10 @@ class EtcdMember:
         return any(self.directory.glob("member/wal/*.wal"))
 
     @property
+    def has_snapshot(self) -> bool:
+        return any(self.directory.glob("member/snap/*.snap"))
+
+    @property
     def is_running(self) -> bool:
         return not self._ended.is_set()
 
@@ -95,9 +99,10 @@ class EtcdMember:
         """Drops every other member, and serves only the socket file that is returned."""
         (self.directory / _SOCKET_NAME).unlink(missing_ok=True)
         serving = [f"--{use}-client-urls=unix://{_SOCKET_NAME}" for use in ("listen", "advertise")]
-        self._launch(
-            settings, node, [*serving, *_tls_flags("--peer-", ca_file, pair_file), "--force-new-cluster"]
-        )
+        # Forcing cuts from the log entries that the database may have applied, so a member that replayed
+        # the log would differ from this one. Once there is a snapshot, newcomers get the database instead.
+        forcing = ["--force-new-cluster", "--snapshot-count=1"]
+        self._launch(settings, node, [*serving, *_tls_flags("--peer-", ca_file, pair_file), *forcing])
         return self.directory / _SOCKET_NAME
 
     async def stop(self) -> None:
