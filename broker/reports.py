@@ -64,6 +64,10 @@ class QueueReport(_Report):
     active_consumer: int | None  # With a single active consumer.
     oldest_enqueued_ms: int | None  # Of the ready messages. None if there are none, or it is not known.
     counters: QueueCounters
+    persistent: int = 0  # Ready or not, as are the next two.
+    persistent_body_size: int = 0
+    body_size_in_memory: int = 0
+    head_timestamp: int | None = None  # The first ready message's property, if that is in memory.
 
 
 class ConsumerReport(_Report):

@@ -413,11 +413,11 @@ uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs) {
     return count;
 }
 
-uint64_t batch_resident_size(const batch *b) {
-    uint64_t size = 0;
+batch_totals batch_measure_resident(const batch *b) {
+    batch found = {0};
     for (uint64_t i = 0; i < used(b); i++)
-        if (batch_slot(b, i)->message) size += batch_slot(b, i)->size;
-    return size;
+        if (batch_slot(b, i)->message) count_in(&found, batch_slot(b, i));
+    return (batch_totals){found.count, found.size, found.body_size};
 }
 
 void batch_strip(batch *b) {

@@ -92,7 +92,7 @@ batch_totals batch_measure(batch *b, unsigned flag);
  * `pairs` has room for one pair an entry. */
 uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs);
 
-uint64_t batch_resident_size(const batch *b); /* Of the entries that have their bodies. */
+batch_totals batch_measure_resident(const batch *b); /* The entries that have their bodies. */
 void batch_strip(batch *b); /* Lets go of the bodies that a store has. */
 /* Gives bodies back from `loaded`, which holds all that the store with `store_flag` has in
  * [first, end). Entries that it should have covered and does not are dropped; returns how many. */

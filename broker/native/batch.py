@@ -218,9 +218,9 @@ class Batch:
         pairs = ffi.new("uint64_t[]", 2 * self._c.count)
         return bytes(ffi.buffer(pairs, 16 * lib.batch_ranges(self._c, flag, pairs)))
 
-    def resident_size(self) -> int:
-        size: int = lib.batch_resident_size(self._c)
-        return size
+    def measure_resident(self) -> Totals:
+        totals = lib.batch_measure_resident(self._c)
+        return Totals(totals.count, totals.size, totals.body_size)
 
     def strip(self) -> None:
         lib.batch_strip(self._c)

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from broker import reports
+from broker.amqp.properties import Properties
 from broker.front.channel import Channel
 from broker.front.connection import Connection, Phase
 from broker.front.context import FrontContext
 from broker.front.subscription import Subscription
-from broker.native.batch import message_memory
+from broker.native.batch import ALL, IN_PERSISTENT, message_memory
 from broker.node.worker_links import WorkerLinks
 from broker.queues.host import QueueHost
 from broker.queues.queue import MessageQueue
@@ -23,6 +24,11 @@ def report_queues(host: QueueHost, ids: Iterable[int] | None) -> list[reports.Qu
 def _report_queue(queue: MessageQueue) -> reports.QueueReport:
     backlog, consumers, holders = queue.backlog, queue.consumers, queue.holders.values()
     fronts = [front for lane in backlog.lanes if (front := lane.returned or lane.fresh)]
+    batches = queue.batches()
+    resident = [batch.measure_resident() for batch in batches]
+    stored = [batch.measure(IN_PERSISTENT) for batch in batches]
+    stored += [lane.spilled_in(IN_PERSISTENT) for lane in backlog.lanes if lane.spills]
+    head = Properties(fronts[0].envelope().properties) if fronts and fronts[0].count_within(1, ALL) else None
     return reports.QueueReport(
         id=queue.record.id,
         ready=backlog.count,
@@ -30,12 +36,16 @@ def _report_queue(queue: MessageQueue) -> reports.QueueReport:
         ready_body_size=backlog.body_size,
         unacknowledged_body_size=sum(holder.held.body_size for holder in holders),
         ready_in_memory=sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes),
-        memory=queue.memory(),
+        memory=sum(totals.size for totals in resident),
         consumers=len(consumers.members),
         consumers_with_room=sum(consumer.in_rotation for consumer in consumers.members),
         active_consumer=consumers.active.id if consumers.active else None,
         oldest_enqueued_ms=min((front.entry().enqueued_ms for front in fronts), default=None),
         counters=queue.counters,
+        persistent=sum(totals.messages for totals in stored),
+        persistent_body_size=sum(totals.body_size for totals in stored),
+        body_size_in_memory=sum(totals.body_size for totals in resident),
+        head_timestamp=head.values.get("timestamp") if head else None,
     )
 
 

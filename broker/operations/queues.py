@@ -22,7 +22,7 @@ log = logging.getLogger("leveret.queue")
 
 _NO_REPORT = QueueReport(
     **dict.fromkeys(QueueReport.__struct_fields__, 0)
-    | {"counters": QueueCounters(), "oldest_enqueued_ms": None}  # type: ignore[arg-type]
+    | {"counters": QueueCounters(), "oldest_enqueued_ms": None, "head_timestamp": None}  # type: ignore[arg-type]
 )
 
 
@@ -80,6 +80,10 @@ def queue_row(
         "message_bytes": report.ready_body_size + report.unacknowledged_body_size,
         "message_bytes_ready": report.ready_body_size,
         "message_bytes_unacknowledged": report.unacknowledged_body_size,
+        "message_bytes_ram": report.body_size_in_memory,
+        "messages_persistent": report.persistent,
+        "message_bytes_persistent": report.persistent_body_size,
+        "head_message_timestamp": report.head_timestamp,
         "memory": report.memory,
         "consumers": report.consumers,
         "consumer_capacity": capacity,

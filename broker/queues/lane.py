@@ -8,7 +8,7 @@ Once a lane has spilled, new messages go behind the spill until it has been read
 
 from collections.abc import Callable
 
-from broker.native.batch import ALL, NEVER, REDELIVERED, Batch
+from broker.native.batch import ALL, NEVER, REDELIVERED, Batch, Totals
 from broker.queues.storage import LANE_SHIFT, QueueStorage
 from broker.queues.store_client import LogSummary, StoreClient
 from broker.scheduling import spawn
@@ -62,6 +62,11 @@ class Lane:
     def body_size(self) -> int:
         on_disk = sum(spill.body_size + spill.loaded.body_size for spill in self.spills.values())
         return self.returned.body_size + self.fresh.body_size + on_disk
+
+    def spilled_in(self, store_flag: int) -> Totals:
+        spills = [spill for store, spill in self.spills.items() if store.flag == store_flag]
+        count = sum(spill.count + len(spill.loaded) for spill in spills)
+        return Totals(count, 0, sum(spill.body_size + spill.loaded.body_size for spill in spills))
 
     @property
     def delivered_below(self) -> int:

@@ -380,12 +380,14 @@ class MessageQueue:
         self._timer, self._timer_ms = None, NEVER
         self.wake()
 
+    def batches(self) -> list[Batch]:
+        """All its ready and unacknowledged entries that are not only on disk."""
+        ready = [batch for lane in self.backlog.lanes for batch in (lane.fresh, lane.returned)]
+        return list(filter(None, ready + [holder.held for holder in self.holders.values()]))
+
     def memory(self) -> int:
         """The size of its messages that are in memory, though other queues may share their bodies."""
-        batches = [batch for lane in self.backlog.lanes for batch in (lane.fresh, lane.returned)]
-        return sum(
-            batch.resident_size() for batch in batches + [holder.held for holder in self.holders.values()]
-        )
+        return sum(batch.measure_resident().size for batch in self.batches())
 
     def page_out(self) -> None:
         if self._context.transient.failing:

@@ -61,7 +61,10 @@ class Replay:
                     break
                 for destination, (parcel, tags) in self._address(self._taken.messages, first).items():
                     await self._send(destination, parcel, tags)
-                if holder.held.resident_size() > BACKLOG_SIZE_MAX and not self._context.transient.failing:
+                if (
+                    holder.held.measure_resident().size > BACKLOG_SIZE_MAX
+                    and not self._context.transient.failing
+                ):
                     queue.storage.page_out(holder.held)
                 await self._context.scheduler.sleep(NEXT_TURN_S)
         finally:

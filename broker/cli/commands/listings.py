@@ -19,9 +19,9 @@ QUEUE_COLUMNS: Final = (
     "consumer_utilisation consumer_capacity memory state type node worker "
     "exclusive_consumer_pid exclusive_consumer_tag leader members online "
     "slave_pids synchronised_slave_pids in_sync minimum_in_sync failures_survivable "
+    "head_message_timestamp message_bytes_persistent message_bytes_ram messages_persistent "
     # Accepted so that scripts run, and left blank.
-    "disk_reads disk_writes head_message_timestamp message_bytes_persistent message_bytes_ram "
-    "messages_persistent",
+    "disk_reads disk_writes",
 )
 EXCHANGE_COLUMNS: Final = ("name type", "durable auto_delete internal arguments policy")
 BINDING_COLUMNS: Final = (
