@@ -14,7 +14,7 @@ import msgspec
 from click.core import ParameterSource
 from pamqp.common import FieldTable, FieldValue
 
-from perf import compare, generate, scale, soak, workloads
+from perf import compare, failover, generate, scale, soak, workloads
 from perf.address import Address
 from perf.errors import PerfError
 from perf.nodes import BROKERS, Setup
@@ -149,18 +149,37 @@ def _write_json(file: IO[bytes] | None, results: object) -> None:
 @click.argument("names", nargs=-1, type=click.Choice(list(workloads.BY_NAME)), metavar="[NAMES]...")
 @click.option("--seconds", type=SECONDS, default=3, help="The length of each run.")
 @click.option("--repeats", type=click.IntRange(1, 1000), default=3, help="Runs to take the median of.")
+@click.option(
+    "--nodes", type=click.IntRange(1, 5), default=1, help="Run each broker as a cluster this large."
+)
 @_json_option
 @_starts_brokers
 def compare_command(
-    setup: Setup, names: tuple[str, ...], seconds: float, repeats: int, json_file: IO[bytes] | None
+    setup: Setup,
+    names: tuple[str, ...],
+    seconds: float,
+    repeats: int,
+    nodes: int,
+    json_file: IO[bytes] | None,
 ) -> None:
     """Run workloads (by default the main group) on Leveret and RabbitMQ in turn."""
     chosen = workloads.select(names or ("main",))
-    comparison = compare.compare(setup, chosen, seconds, repeats, _progress)
+    comparison = compare.compare(setup, chosen, seconds, repeats, nodes, _progress)
     click.echo(compare.render(comparison, chosen))
     _write_json(json_file, comparison)
     if failed := sum(len(results.failures) for results in comparison.brokers.values()):
         raise PerfError(f"{failed} of the workloads failed")
+
+
+@leveret_perf.command("failover")
+@click.option("--repeats", type=click.IntRange(1, 1000), default=3, help="Runs of each fault.")
+@_json_option
+@_starts_brokers
+def failover_command(setup: Setup, repeats: int, json_file: IO[bytes] | None) -> None:
+    """Kill and freeze the leader's node of a quorum queue, and time how long confirms pause."""
+    pauses = failover.measure(setup, repeats, _progress)
+    click.echo(failover.render(pauses))
+    _write_json(json_file, pauses)
 
 
 @leveret_perf.command("scale", epilog=f"ROWS: all, {', '.join(scale.ROWS)}.")

@@ -8,9 +8,10 @@ from dataclasses import astuple, dataclass, field, replace
 
 from perf import report
 from perf.client import Client
+from perf.clusters import running_cluster
 from perf.errors import PerfError
 from perf.load import OWN_ID, Load, count_queued, declare, delete_queues
-from perf.nodes import BROKERS, Node, Setup, temporary_node
+from perf.nodes import BROKERS, Node, Setup
 from perf.report import figure
 from perf.traffic import Traffic, in_background
 from perf.workloads import GROUPS, Workload
@@ -46,21 +47,29 @@ class Comparison:
     seconds: float
     repeats: int
     brokers: dict[str, BrokerResults] = field(default_factory=dict)
+    nodes: int = 1
 
 
 def compare(
-    setup: Setup, workloads: list[Workload], seconds: float, repeats: int, say: Callable[[str], None]
+    setup: Setup,
+    workloads: list[Workload],
+    seconds: float,
+    repeats: int,
+    size: int,
+    say: Callable[[str], None],
 ) -> Comparison:
-    comparison = Comparison(report.machine(), seconds, repeats)
+    """In a cluster of `size` nodes, the clients are all on the first."""
+    comparison = Comparison(report.machine(), seconds, repeats, nodes=size)
     for broker in setup.brokers:
         results = comparison.brokers[broker] = BrokerResults()
-        with temporary_node(setup, broker, tls=any(workload.tls for workload in workloads)) as node:
+        with running_cluster(setup, broker, size, tls=any(workload.tls for workload in workloads)) as nodes:
+            node = nodes[0]
             for workload in workloads:
                 if not node.running:
                     node.start()
                 results.product = node.product
                 try:
-                    runs = results.runs[workload.name] = _measure(node, workload, seconds, repeats)
+                    runs = results.runs[workload.name] = _measure(nodes, workload, seconds, repeats)
                 except PerfError as error:
                     results.failures[workload.name] = str(error)
                     say(f"{broker} {workload.name}: failed: {error}")
@@ -72,20 +81,21 @@ def compare(
     return comparison
 
 
-def _measure(node: Node, workload: Workload, seconds: float, repeats: int) -> list[Result]:
-    _run_once(node, workload, seconds * WARM_UP_SHARE)
-    return [_run_once(node, workload, seconds) for _ in range(repeats)]
+def _measure(nodes: list[Node], workload: Workload, seconds: float, repeats: int) -> list[Result]:
+    _run_once(nodes, workload, seconds * WARM_UP_SHARE)
+    return [_run_once(nodes, workload, seconds) for _ in range(repeats)]
 
 
-def _run_once(node: Node, workload: Workload, seconds: float) -> Result:
+def _run_once(nodes: list[Node], workload: Workload, seconds: float) -> Result:
     """On fresh queues and connections, so that one lucky placement cannot decide the median."""
+    node = nodes[0]
     loads = [workload.load, workload.beside] if workload.beside else [workload.load]
     with Client(node.address) as admin:
         try:
             for load in loads:
                 declare(admin, load)
             with in_background(node.address, workload.beside) if workload.beside else nullcontext() as beside:
-                return _sample(node, admin, workload, seconds, beside)
+                return _sample(nodes, admin, workload, seconds, beside)
         finally:
             if node.running:
                 with Client(node.address) as cleaner:
@@ -93,15 +103,17 @@ def _run_once(node: Node, workload: Workload, seconds: float) -> Result:
                         delete_queues(cleaner, load)
 
 
-def _sample(node: Node, admin: Client, workload: Workload, seconds: float, beside: Traffic | None) -> Result:
-    load = _with_fresh_keys(workload.load)
+def _sample(
+    nodes: list[Node], admin: Client, workload: Workload, seconds: float, beside: Traffic | None
+) -> Result:
+    node, load = nodes[0], _with_fresh_keys(workload.load)
     with Traffic(node.tls_address if workload.tls else node.address, load) as traffic:
         everything = [traffic, beside] if beside else [traffic]
         traffic.run(seconds * RAMP_SHARE)
-        cpu_before, before = node.cpu_seconds(), [part.totals() for part in everything]
+        cpu_before, before = sum(map(Node.cpu_seconds, nodes)), [part.totals() for part in everything]
         traffic.run(seconds)
         spans = [part.totals() - start for part, start in zip(everything, before, strict=True)]
-        cpu_seconds = node.cpu_seconds() - cpu_before
+        cpu_seconds = sum(map(Node.cpu_seconds, nodes)) - cpu_before
         published = traffic.finish().published
     if not load.consumers and (queued := count_queued(admin, load)) != published:
         raise PerfError(f"{published:,} messages were confirmed, but {queued:,} are queued")
@@ -129,9 +141,13 @@ def _with_fresh_keys(load: Load) -> Load:
 def render(comparison: Comparison, workloads: list[Workload]) -> str:
     products = " and ".join(results.product for results in comparison.brokers.values())
     method = f"median of {comparison.repeats} × {comparison.seconds:g} s after a warm-up"
+    if comparison.nodes > 1:
+        products += f", {comparison.nodes} nodes each,"
+        workloads = [replace(one, floor=None, target=one.cluster_target) for one in workloads]
     sections = [f"{products} on {comparison.machine}; {method}."]
     for group in ("main", "untidy"):
-        if chosen := [workload for workload in workloads if workload in GROUPS[group]]:
+        names = {workload.name for workload in GROUPS[group]}
+        if chosen := [workload for workload in workloads if workload.name in names]:
             if len(comparison.brokers) > 1:
                 header = [
                     "Workload",

@@ -26,7 +26,9 @@ START_TIMEOUT_S = 600.0
 STOP_TIMEOUT_S = 30.0
 # A node's other ports lie at these distances from its AMQP port, all below the ephemeral range.
 TLS_OFFSET, EPMD_OFFSET, MANAGEMENT_OFFSET, CLUSTER_OFFSET = -1, -2, 10_000, 20_000
-BASE_PORTS = range(10_004, 12_760, 4)
+ETCD_OFFSETS = (21_000, 22_000)
+BASE_PORTS = range(10_004, 10_760, 4)
+_ports_in_use: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,12 @@ class Node(ABC):
         self._management = management
         self._port = _free_base_port()
         self._server: subprocess.Popen[bytes] | None = None
+        self._founder = self
+        self._cookie: dict[str, str] = {}
+        self.name = f"perf{self._port}@localhost"
         self.product = ""
         self.address = self.tls_address = Address(LOOPBACK, self._port)
-        settings = self._settings()
+        settings = {"distribution.listener.interface": LOOPBACK, **self._settings()}
         if management:
             settings |= {"management.tcp.ip": LOOPBACK, "management.tcp.port": self._port + MANAGEMENT_OFFSET}
         if tls:
@@ -63,6 +68,21 @@ class Node(ABC):
     @abstractmethod
     def _launch(self) -> subprocess.Popen[bytes]: ...
 
+    @abstractmethod
+    def _launch_control(self, arguments: tuple[str, ...]) -> subprocess.Popen[bytes]: ...
+
+    def prepare_to_join(self, founder: "Node", cookie: str) -> None:
+        self._founder, self._cookie = founder, {"RABBITMQ_ERLANG_COOKIE": cookie}
+
+    def control(self, *arguments: str) -> None:
+        """A command of leveretctl or rabbitmqctl."""
+        if self._launch_control(arguments).wait():
+            raise self._failure(f"refused {arguments[0]}")
+
+    def _failure(self, what: str) -> PerfError:
+        last_lines = (self._directory / "output").read_text(errors="replace").splitlines()[-20:]
+        return PerfError("\n".join([f"{type(self).__name__} {what}. Its last output:", *last_lines]))
+
     def start(self) -> float:
         """Returns the seconds until the first handshake."""
         began = time.monotonic()
@@ -72,8 +92,7 @@ class Node(ABC):
                 self.product = client.product
                 return time.monotonic() - began
             time.sleep(0.01)
-        last_lines = (self._directory / "output").read_text(errors="replace").splitlines()[-20:]
-        raise PerfError("\n".join([f"{type(self).__name__} did not start. Its last output:", *last_lines]))
+        raise self._failure("did not start")
 
     def stop(self) -> None:
         processes = self.processes()
@@ -91,6 +110,9 @@ class Node(ABC):
         # Frozen first, so that no process can react to the death of another.
         _signal_all(processes, signal.SIGSTOP)
         self._kill(processes)
+
+    def freeze(self) -> None:
+        _signal_all(self.processes(), signal.SIGSTOP)
 
     @property
     def running(self) -> bool:
@@ -145,7 +167,7 @@ class Node(ABC):
         environment = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         environment |= {
             "HOME": str(self._directory),
-            "RABBITMQ_NODENAME": f"perf{self._port}@localhost",
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_NODE_IP_ADDRESS": LOOPBACK,
             "RABBITMQ_NODE_PORT": str(self._port),
             "RABBITMQ_MNESIA_BASE": str(self._directory / "data"),
@@ -159,7 +181,7 @@ class Node(ABC):
             with (self._directory / "output").open("ab") as output:
                 return subprocess.Popen(
                     command,
-                    env=environment | variables,
+                    env=environment | self._cookie | variables,
                     cwd=self._directory,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
@@ -189,32 +211,46 @@ class Leveret(Node):
     def _launch(self) -> subprocess.Popen[bytes]:
         return self._spawn([str(Path(sys.executable).with_name("leveret-server"))])
 
+    def _launch_control(self, arguments: tuple[str, ...]) -> subprocess.Popen[bytes]:
+        return self._spawn([str(Path(sys.executable).with_name("leveretctl")), *arguments])
+
 
 class RabbitMQ(Node):
     _epmd: subprocess.Popen[bytes] | None = None
 
     def _settings(self) -> dict[str, object]:
-        return {"distribution.listener.interface": LOOPBACK}
+        return {}
 
     def _launch(self) -> subprocess.Popen[bytes]:
+        server = self._find("rabbitmq-server")
+        plugins = "[rabbitmq_management].\n" if self._management else "[].\n"
+        (self._directory / "enabled_plugins").write_text(plugins)
+        # Left to itself, Erlang would start its port mapper as a daemon that outlives the run.
+        if self._founder is self and not self._epmd:
+            self._epmd = self._spawn(["epmd"], **self._variables())
+        return self._spawn([server], **self._variables())
+
+    def _launch_control(self, arguments: tuple[str, ...]) -> subprocess.Popen[bytes]:
+        return self._spawn([self._find("rabbitmqctl"), *arguments], **self._variables())
+
+    def _find(self, script: str) -> str:
         home = self._setup.rabbitmq_home
         assert home is not None
         # The second is where Debian and conda keep the script that their wrappers call.
         folders = [home / "sbin", home / "lib/rabbitmq/sbin", home / "bin"]
-        server = shutil.which("rabbitmq-server", path=os.pathsep.join(map(str, folders)))
-        if server is None:
-            raise PerfError(f"no rabbitmq-server in {', '.join(map(str, folders))}")
-        plugins = "[rabbitmq_management].\n" if self._management else "[].\n"
-        (self._directory / "enabled_plugins").write_text(plugins)
-        variables = {
-            "PATH": os.pathsep.join([str(home / "bin"), os.environ.get("PATH", os.defpath)]),
+        if path := shutil.which(script, path=os.pathsep.join(map(str, folders))):
+            return path
+        raise PerfError(f"no {script} in {', '.join(map(str, folders))}")
+
+    def _variables(self) -> dict[str, str]:
+        return {
+            "PATH": os.pathsep.join([f"{self._setup.rabbitmq_home}/bin", os.environ.get("PATH", os.defpath)]),
             "ERL_EPMD_ADDRESS": LOOPBACK,
-            "ERL_EPMD_PORT": str(self._port + EPMD_OFFSET),
+            "ERL_EPMD_PORT": str(self._founder._port + EPMD_OFFSET),
             "RABBITMQ_DIST_PORT": str(self._port + CLUSTER_OFFSET),
+            # rabbitmqctl is an Erlang node too, and listens.
+            "RABBITMQ_CTL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
         }
-        # Left to itself, Erlang would start its port mapper as a daemon that outlives the run.
-        self._epmd = self._epmd or self._spawn(["epmd"], **variables)
-        return self._spawn([server], **variables)
 
     def stop(self) -> None:
         # Its data is about to be deleted, and a clean stop takes seconds.
@@ -238,6 +274,7 @@ def temporary_node(
             yield node
         finally:
             node.stop()
+            _ports_in_use.discard(node.address.port)
 
 
 def make_certificate(directory: Path) -> tuple[Path, Path]:
@@ -277,10 +314,14 @@ def _holds_resources(process: psutil.Process) -> bool:
 
 
 def _free_base_port() -> int:
-    offsets = (0, TLS_OFFSET, EPMD_OFFSET, MANAGEMENT_OFFSET, CLUSTER_OFFSET)
+    """Not that of a node that has yet to start."""
+    offsets = (0, TLS_OFFSET, EPMD_OFFSET, MANAGEMENT_OFFSET, CLUSTER_OFFSET, *ETCD_OFFSETS)
     for port in random.SystemRandom().sample(BASE_PORTS, len(BASE_PORTS)):
+        if port in _ports_in_use:
+            continue
         with suppress(OSError):
             for offset in offsets:
                 socket.create_server((LOOPBACK, port + offset)).close()
+            _ports_in_use.add(port)
             return port
     raise PerfError(f"no free port between {BASE_PORTS.start} and {BASE_PORTS.stop}")

@@ -19,6 +19,7 @@ class Workload:
     load: Load
     floor: float | None = None  # Both are multiples of RabbitMQ's rate.
     target: float | None = None
+    cluster_target: float | None = None
     p99_target_us: float | None = None
     tls: bool = False
     beside: Load | None = None  # Runs at the same time, unmeasured.
@@ -108,7 +109,7 @@ MAIN = (
     Workload("chatty", acked(pairs("chatty", (Shape(256),), 200), window=1, prefetch=1), 2, 4),
     Workload("pingpong", replace(pairs("pingpong", SMALL), window=1), 1, 3),
     Workload("large", acked(pairs("large", (Shape(MIB),)), window=16), 0.7, 1.3),
-    Workload("quorum", _durable("quorum", {"x-queue-type": "quorum"}), target=6),
+    Workload("quorum", _durable("quorum", {"x-queue-type": "quorum"}), target=6, cluster_target=3),
 )
 UNTIDY = (
     Workload("mixed", _mixed(), target=3),
