@@ -131,7 +131,7 @@ def test_a_refused_file_names_its_fault_and_changes_nothing(node):
         ({"queues": [{"name": "q", "durable": "perhaps"}]}, "'q'.*durable"),
         ({"queues": [{"name": "q", "arguments": {"x-max-length": 10**30}}]}, "'q'"),
         ({"queues": [{"name": "q" * 300}]}, "255"),
-        ({"exchanges": [{"name": "x", "type": "x-consistent-hash"}]}, "unknown exchange type"),
+        ({"exchanges": [{"name": "x", "type": "x-consistent-hash"}]}, "invalid exchange type"),
         (
             {"bindings": [{"source": "amq.direct", "destination": "q", "destination_type": "queue"}]},
             "no queue 'q'",
