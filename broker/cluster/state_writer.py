@@ -1,6 +1,7 @@
 """Writes queue states, each by its own compare-and-swap, many to a transaction."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
@@ -19,6 +20,8 @@ log = logging.getLogger("leveret.cluster")
 
 SWAPS_IN_A_TRANSACTION: Final = 100
 RETRY_S: Final = 0.1
+HURRY_S: Final = 2.5  # Longer than an election in etcd.
+HURRIED_ANSWER_S: Final = 0.5
 
 
 async def swap(etcd: Etcd, states: Sequence[QueueState]) -> list[QueueState]:
@@ -55,11 +58,25 @@ class StateWriter:
         while True:
             await self._arrived.until(lambda: self._proposed)
             proposed, self._proposed = self._proposed, {}
+            states = list(proposed.values())
+            for start in range(0, len(states), SWAPS_IN_A_TRANSACTION):
+                if not await self._write(states[start : start + SWAPS_IN_A_TRANSACTION]):
+                    break
+
+    async def _write(self, states: list[QueueState]) -> bool:
+        """A swap that went to a dead etcd leader is never answered, and repeating one is harmless."""
+        hurry_until = trio.current_time() + HURRY_S
+        while True:
+            is_hurried = trio.current_time() < hurry_until
             try:
-                await swap(self._view.etcd, list(filter(self._is_current, proposed.values())))
+                with trio.move_on_after(HURRIED_ANSWER_S if is_hurried else math.inf):
+                    await swap(self._view.etcd, list(filter(self._is_current, states)))
+                    return True
             except EtcdError as error:
                 log.debug("queue states were not written: %s", error)
                 await trio.sleep(RETRY_S)
+                if not is_hurried:
+                    return False
 
     def _is_current(self, state: QueueState) -> bool:
         known = self._view.states.get(state.queue_id)
