@@ -41,6 +41,7 @@ class Leader:
         self.stalled = False  # It must wait for a member that it cannot reach.
         self._deposed = False
         self._entries = 0
+        self._stored = (0, self.context.scheduler.elapsed_s)  # Our store's last progress, and when.
         self._yielded_to: set[str] = set()
         self._waiters: deque[tuple[int, Callable[[bool], object]]] = deque()
         self._absent_since_s: dict[str, float] = {}
@@ -81,6 +82,8 @@ class Leader:
     # For the queue
 
     def change(self, operation: ToStore, subject: int, content: Batch | bytes = b"") -> int:
+        if self.context.store.safe_sequence >= self.sequence:
+            self._stored = (self.context.store.safe_sequence, self.context.scheduler.elapsed_s)
         self.sequence = self.context.store.change(operation, subject, content)
         for session in self.sessions.values():
             if session.replica_id:
@@ -223,6 +226,13 @@ class Leader:
             return True
         return not session.is_awaited and session.unacknowledged_size > UNACKNOWLEDGED_SIZE_MAX
 
+    def _is_store_hung(self) -> bool:
+        """It is held to the same limit as a follower, since the node may well keep its lease."""
+        stored, now_s = self.context.store.safe_sequence, self.context.scheduler.elapsed_s
+        if stored != self._stored[0] or stored >= self.sequence:
+            self._stored = (stored, now_s)
+        return now_s - self._stored[1] > SILENCE_MAX_S
+
     def _wanted_state(self, state: QueueState, failed: set[str]) -> QueueState:
         me = self.context.node_id
         equal = {node: one.replica_id for node, one in self.sessions.items() if one.safe_sequence is not None}
@@ -236,6 +246,10 @@ class Leader:
         if in_sync != state.in_sync or floor != state.floor:
             return msgspec.structs.replace(state, in_sync=in_sync, floor=floor)
         heirs = [node for node in state.replicas if node in equal and node in in_sync]
+        is_unfit = self._is_store_hung() or self.context.store.failing
+        if heirs and is_unfit and len(in_sync) > floor:
+            del in_sync[me]
+            return msgspec.structs.replace(state, leader=heirs[0], epoch=state.epoch + 1, in_sync=in_sync)
         if heirs and (me not in state.replicas or self.context.store.failing):
             return msgspec.structs.replace(state, leader=heirs[0], epoch=state.epoch + 1)
         if self._entries > ENTRIES_IN_AN_EPOCH:
