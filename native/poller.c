@@ -1,12 +1,15 @@
 #include "poller.h"
 
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "client.h"
 
 #define READY_MAX 256
+#define SHORT_WAIT_NS 80000
 #define TURN_READ_MAX (2u << 20)
 
 poller *poller_new(void) {
@@ -152,13 +155,52 @@ static void serve_ready(poller *p, const struct epoll_event *ready, size_t count
     p->overloaded = read >= TURN_READ_MAX;
 }
 
+static uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static bool a_ring_has_work(poller *p) {
+    peer *other;
+    TAILQ_FOREACH(other, &p->peers, peers)
+        if (ring_look(&other->link.in) || (other->link.backlog.size && ring_look(&other->link.out))) return true;
+    return false;
+}
+
+/* Waking a core costs more than a short wait, so while waits are short we look instead of sleeping. */
+static int await_ready(poller *p, struct epoll_event *ready, int timeout_ms) {
+    if (!timeout_ms || !TAILQ_EMPTY(&p->dirty)) return epoll_wait(p->epoll_fd, ready, READY_MAX, 0);
+    uint64_t began_ns = now_ns();
+    while (p->waits_are_short && now_ns() - began_ns < SHORT_WAIT_NS) {
+        int count = epoll_wait(p->epoll_fd, ready, READY_MAX, 0);
+        if (count || a_ring_has_work(p)) return count;
+        sched_yield();
+    }
+    int count = epoll_wait(p->epoll_fd, ready, READY_MAX, poller_prepare_to_sleep(p) ? timeout_ms : 0);
+    p->waits_are_short = now_ns() - began_ns < SHORT_WAIT_NS;
+    return count;
+}
+
+/* With more than two parties the others keep us busy enough, and their processes need the cores. */
+static void note_sources(poller *p) {
+    if (p->found.count > 1) p->waits_are_short = false;
+    if (p->found.count != 1) return;
+    uint64_t source = p->found.items[0].source;
+    if (source == p->last_sources[0]) return;
+    if (source != p->last_sources[1]) p->waits_are_short = false;
+    p->last_sources[1] = p->last_sources[0];
+    p->last_sources[0] = source;
+}
+
 uint64_t poller_poll(poller *p, int timeout_ms) {
     struct epoll_event ready[READY_MAX];
+    note_sources(p);
     events_clear(&p->found);
     p->polls++;
-    if (timeout_ms && !poller_prepare_to_sleep(p)) timeout_ms = 0;
+    if (!TAILQ_EMPTY(&p->due)) timeout_ms = 0;
     serve_due(p);
-    int count = epoll_wait(p->epoll_fd, ready, READY_MAX, timeout_ms);
+    int count = await_ready(p, ready, timeout_ms);
     peer *other;
     if (p->asked_to_ring) TAILQ_FOREACH(other, &p->peers, peers) {
         ring_wake(&other->link.in);

@@ -60,10 +60,10 @@ struct peer {
 struct poller {
     int epoll_fd;
     events found;
-    uint64_t polls;
+    uint64_t polls, last_sources[2];
     uint8_t *scratch;
     size_t scratch_size;
-    bool asked_to_ring, overloaded;
+    bool asked_to_ring, overloaded, waits_are_short;
     TAILQ_HEAD(client_list, client) due, dirty; /* With something for the next poll, or the next flush. */
     TAILQ_HEAD(, peer) peers;
 };
