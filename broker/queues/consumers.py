@@ -69,9 +69,6 @@ class Consumers:
         self._single_active = single_active
         self._yields = yields_to_priority
 
-    def is_active(self, consumer: Consumer) -> bool:
-        return not self._single_active or consumer is self.active
-
     def add(self, consumer: Consumer) -> None:
         if self._single_active and not self._yields:
             consumer.priority = 0
