@@ -117,7 +117,7 @@ _PROTOCOL = [
         Integer(1, 2**53, "milliseconds", undefined=None, infinity=None, false=None),
         "Close a channel that leaves a delivery unacknowledged for this long.",
     ),
-    row("channel_operation_timeout", _MILLISECONDS, "How long a channel waits for a queue."),
+    row("channel_operation_timeout", _MILLISECONDS, "Accepted, and has no effect."),
     row(
         "default_queue_type",
         Choice(
