@@ -127,16 +127,22 @@ class Inbox:
             queue, lambda _, *parts: self._arrived.append(_message(*parts)), **options
         )
 
+    def count(self):
+        self._application.connection.process_data_events(0)
+        return len(self._arrived)
+
     def take(self, count=1):
-        eventually(lambda: self._application.connection.process_data_events(0) or len(self._arrived) >= count)
+        eventually(lambda: self.count() >= count)
         taken, self._arrived = self._arrived[:count], self._arrived[count:]
         return taken
 
     def rest(self):
-        """All that the queue has sent: its answer to a declare comes behind its deliveries."""
+        """All that the queue has sent: its answer to a declare comes behind its deliveries.
+
+        What it must first read from disk can come later, so wait for that before asking.
+        """
         self._application.depth(self._queue)
-        self._application.connection.process_data_events(0)
-        return self.take(len(self._arrived))
+        return self.take(self.count())
 
     def cancel(self):
         self._application.channel.basic_cancel(self.tag)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from tests.features.application import QUORUM, bodies
+from tests.support.waiting import eventually
 
 KINDS = [{}, {"queue_mode": "lazy"}, {"max_priority": 2}, {"max_length": 3}, {**QUORUM, "delivery_limit": 2}]
 clients, queues, picks = st.integers(0, 2), st.integers(0, len(KINDS) - 1), st.integers(0, 99)
@@ -70,6 +71,7 @@ class Model(RuleBasedStateMachine):
         consumers = [consumer for consumer in self.consumers if consumer.queue is queue]
         count = sum(map(self.room, consumers))
         due, queue.ready = {str(entry.number): entry for entry in queue.ready[:count]}, queue.ready[count:]
+        eventually(lambda: sum(consumer.inbox.count() for consumer in consumers) >= len(due))
         for consumer in consumers:
             messages = consumer.inbox.rest()
             assert bodies(messages) == [body for body in due if body in bodies(messages)]
