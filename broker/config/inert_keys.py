@@ -31,8 +31,8 @@ HARMLESS_TLS_OPTIONS = frozenset(
 
 _BY_PREFIX = {
     "": """anonymous_login_user anonymous_login_pass background_gc_enabled background_gc_target_interval
-        channel_max_per_node classic_queue.default_version cluster_exchange_limit cluster_keepalive_interval
-        cluster_queue_limit cluster_tags.<tag> collect_statistics connection_max
+        channel_max_per_node channel_operation_timeout classic_queue.default_version cluster_exchange_limit
+        cluster_keepalive_interval cluster_queue_limit cluster_tags.<tag> collect_statistics connection_max
         consumer_max_per_channel default_worker_pool_size delegate_count deprecated_features.permit.<name>
         erlang.K exchange_types.local_random.enabled hipe_compile initial_frame_max
         lazy_queue_explicit_gc_run_operation_threshold link_max_per_session memory_monitor_interval

@@ -169,7 +169,6 @@ class Settings(_Section, frozen=True):
 
     handshake_timeout: int = 10_000
     ssl_handshake_timeout: int = 5_000
-    channel_operation_timeout: int = 15_000
     consumer_timeout: int | None = None
     frame_max: int = 131_072  # 0 is no limit, here and in channel_max.
     channel_max: int = 2047

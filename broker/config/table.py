@@ -117,14 +117,12 @@ _PROTOCOL = [
         Integer(1, 2**53, "milliseconds", undefined=None, infinity=None, false=None),
         "Close a channel that leaves a delivery unacknowledged for this long.",
     ),
-    row("channel_operation_timeout", _MILLISECONDS, "Accepted, and has no effect."),
     row(
         "default_queue_type",
         Choice(
             "classic",
             "quorum",
-            "stream",
-            aliases={f"rabbit_{name}_queue": name for name in ("classic", "quorum", "stream")},
+            aliases={f"rabbit_{name}_queue": name for name in ("classic", "quorum")},
         ),
         "For a queue declared without ``x-queue-type``.",
     ),

@@ -1,10 +1,13 @@
+import re
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import broker
 from broker.config import keys
+from broker.config import settings as sections
 from broker.config.errors import ConfigError
 from broker.config.limits import parse_bytes
 from broker.config.plugins import read_enabled_plugins, write_enabled_plugins
@@ -331,3 +334,24 @@ def test_any_value_gives_usable_settings_or_a_located_refusal(site, row, value, 
         assert ".conf:1: " in str(error) or ".config:1: " in str(error)
     else:
         assert shown.encode().startswith(b"[{rabbit,")
+
+
+def test_a_timeout_that_nothing_waits_for_gets_a_notice_in_both_formats(site):
+    loaded = site.load("channel_operation_timeout = 1", "[{rabbit, [{channel_operation_timeout, 1}]}].")
+    assert [notice.split(": ")[1] for notice in loaded.notices] == [
+        "channel_operation_timeout has no effect in Leveret"
+    ] * 2
+
+
+def test_a_default_type_that_would_fail_every_declare_is_refused(site):
+    assert "default_queue_type: 'stream'" in site.refusal("default_queue_type = stream")
+
+
+def test_every_setting_is_read_by_the_broker():
+    """One that is only parsed belongs among the inert keys, so that the log says so."""
+    package = Path(broker.__file__).parent
+    readers = {*package.rglob("*.py")} - {*package.glob("config/*.py")} | {package / "config/tls.py"}
+    read = {name for path in readers for name in re.findall(r"\.(\w+)", path.read_text())}
+    fields = {name for one in sections._Section.__subclasses__() for name in one.__struct_fields__}
+    assert len(fields) > 100
+    assert fields - read == set()
