@@ -115,3 +115,10 @@ def test_a_declare_that_cannot_be_stored_is_refused_and_others_go_on(node, disk)
         assert numbers_of(Consumer(node, queue).take(1)) == [1]
     fill(node, declare(node, "durable"), [2])
     assert numbers_of(drain(node.restart(cleanly=False), "durable")) == [2]
+
+
+def test_a_node_serves_though_the_disk_has_no_room_for_its_pid_file(make_node, tmp_path):
+    (pid_file := tmp_path / "node.pid").symlink_to("/dev/full")
+    node = make_node(workers=1, env={"RABBITMQ_PID_FILE": str(pid_file)}).start()
+    assert f"cannot write the pid file {pid_file}: No space left on device" in node.log
+    assert node.channel().queue_declare("q").method.queue == "q"
