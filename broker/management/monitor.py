@@ -69,7 +69,8 @@ class Monitor:
     async def _find_origin(self, name: Name) -> Origin | None:
         message = await self.first_message(name)
         match message and plain.table(Properties(message.properties).values.get("headers", b"")):
-            case {"x-death": [{"queue": str(queue), "reason": str(reason)}, *_]}:
+            case {"x-death": [{"queue": str(queue), "reason": str(reason)}, *_]} if queue != name[1]:
+                # One that last died in this very queue has been replayed.
                 return Origin(queue[:255], reason[:40])
         return None
 

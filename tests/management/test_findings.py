@@ -1,10 +1,17 @@
 """Each finding is staged, appears, and clears once its remedy is applied."""
 
 import json
+from types import SimpleNamespace
 
 import pika
 import pytest
 
+from broker.management.figures import ChurnFigures
+from broker.management.findings import nodes
+from broker.management.monitor import CHURN
+from broker.management.series import History
+from tests.cluster.conftest import etcd_binary, make_cluster  # noqa: F401
+from tests.management.conftest import PLUGINS, QUICK_SAMPLES
 from tests.support import wire
 from tests.support.waiting import eventually
 
@@ -103,6 +110,49 @@ def test_a_dead_letter_queue_that_fills(api, vhost, channel):
     clears(api, "dead_letters", vhost)
 
 
+def test_dead_letters_are_reported_for_as_long_as_they_stay(own_api):
+    api = own_api()
+    channel = api.node.channel()
+    channel.queue_declare("dead", durable=True)
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    channel.queue_declare("q", durable=True, arguments=arguments)
+    for _ in range(3):
+        channel.basic_publish("", "q", b"m", pika.BasicProperties(delivery_mode=2))
+        channel.basic_reject(channel.basic_get("q")[0].delivery_tag, requeue=False)
+    eventually(lambda: api.read("queues/%2F/dead")["messages"] == 3)
+    # The new process has seen no growth, just as the old one would have forgotten it.
+    api.node.restart()
+    assert "holds 3 messages" in appears(api, "dead_letters")["summary"]
+    api.ask("queues/%2F/dead/replay", count=1)
+    eventually(lambda: "holds 2 messages" in appears(api, "dead_letters")["summary"])
+    api.ask("queues/%2F/dead/replay")
+    clears(api, "dead_letters")
+    assert appears(api, "no_consumer")["object"]["name"] == "q"
+
+
+def test_a_disk_that_fails(make_node, client_of, disk):
+    api = client_of(make_node(workers=1, plugins=PLUGINS, config=QUICK_SAMPLES, env=disk.env).start())
+    channel = api.node.channel()
+    channel.queue_declare("q", durable=True)
+    with disk.fault("EIO"):
+        with pytest.raises(pika.exceptions.NackError):
+            channel.basic_publish("", "q", b"m", pika.BasicProperties(delivery_mode=2))
+        finding = appears(api, "disk_failing")
+        assert (finding["severity"], finding["object"]["name"]) == ("critical", api.node.name)
+        assert "Input/output error" in finding["summary"]
+    clears(api, "disk_failing")
+
+
+def test_a_node_without_its_clusters_majority(make_cluster, client_of):  # noqa: F811
+    voter, other = make_cluster(2, ram=1, workers=1, plugins=PLUGINS, config=QUICK_SAMPLES)
+    api = client_of(other)
+    voter.stop()
+    finding = appears(api, "no_majority")
+    assert (finding["severity"], finding["object"]["name"]) == ("critical", other.name)
+    voter.start()
+    clears(api, "no_majority")
+
+
 def test_publishes_that_a_full_queue_refuses(api, vhost, channel):
     channel.queue_declare("q", arguments={"x-max-length": 0, "x-overflow": "reject-publish"})
 
@@ -154,6 +204,17 @@ def test_connection_churn(own_api):
     )
     assert "user 'guest' from 127.0.0.1" in finding["summary"]
     clears(api, "connection_churn")
+
+
+@pytest.mark.parametrize(("per_second", "kinds"), [(3, []), (9, []), (10, ["connection_churn"])])
+def test_a_few_short_connections_are_no_churn(per_second, kinds):
+    history, node = History(), SimpleNamespace(name="n", alarms=(), stores={}, members=[], stalled=[])
+    departures = [SimpleNamespace(departed=[("probe", "127.0.0.1")])]
+    mirror = SimpleNamespace(nodes={"n": node}, own=node, samples=lambda _: departures)
+    for second in range(0, 60, 5):
+        history.advance(1000 * second)
+        history.record(CHURN, ChurnFigures(per_second * second, per_second * second))
+    assert [one.kind for one in nodes.examine(mirror, history)] == kinds
 
 
 def test_a_healthy_busy_broker_shows_none(own_api):

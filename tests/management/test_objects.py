@@ -206,7 +206,20 @@ def test_rates_and_samples_follow_the_traffic(api, vhost, channel):
 
         found = eventually(samples)
         assert found[-1]["sample"] == 0
-        assert max(one["rate"] for one in found) > 0
+        assert found[-1]["rate"] is None
+        assert max(one["rate"] for one in found[:-1]) > 0
+
+
+def test_the_oldest_sample_of_a_range_has_its_rate(api, vhost, channel):
+    channel.queue_declare("q", arguments={"x-max-length": 1})
+
+    def samples(age_s):
+        channel.basic_publish("", "q", b"m")
+        stats = api.read(f"queues/{vhost}/q", msg_rates_age=age_s, msg_rates_incr=1)["message_stats"]
+        return stats["publish_details"]["samples"]
+
+    eventually(lambda: len(samples(60)) > 3)
+    assert samples(1)[-1]["rate"] > 0
 
 
 def test_the_overview_and_nodes_have_what_exporters_read(api, vhost, channel):

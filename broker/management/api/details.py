@@ -24,6 +24,11 @@ class _Ranges(msgspec.Struct):
     node_stats_incr: Seconds = 0
 
 
+class _Point(NamedTuple):
+    time_ms: int
+    figures: Sequence[int]
+
+
 class Group(NamedTuple):
     """Some of the figures of one series."""
 
@@ -72,26 +77,27 @@ class Details:
                 row[name] = figures[position]
             details = _STILL if not rates else {"rate": _possible(rates[position], group)}
             if points is not None:
-                details = details | _samples(points, position, group)
+                details = details | _samples(*points, position, group)
             row[name + "_details"] = details
         return row
 
-    def _points(self, key: Hashable, group: Group) -> list[tuple[int, Sequence[int]]] | None:
-        """Newest first."""
+    def _points(self, key: Hashable, group: Group) -> tuple[list[_Point], _Point | None] | None:
+        """Newest first, and the one before the oldest if that is known."""
         if not (age_s := getattr(self._ranges, group.range + "_age")):
             return None
         history, step_ms = self._history, 1000 * getattr(self._ranges, group.range + "_incr")
-        points: list[tuple[int, Sequence[int]]] = []
-        last_step = -1
+        points: list[_Point] = []
+        last_step, earlier = -1, None
         for ago in range(history.depth(key)):
             elapsed_ms = history.time_ms(0) - history.time_ms(ago)
             step = int(elapsed_ms / step_ms + EARLY_SHARE) if step_ms else ago
+            earlier = ago
             if step > last_step:
-                points.append((history.time_ms(ago), history.at(key, ago)))
-                last_step = step
-                if elapsed_ms >= 1000 * age_s:
+                if points and points[0].time_ms - points[-1].time_ms >= 1000 * age_s:
                     break
-        return points
+                points.append(_Point(history.time_ms(ago), history.at(key, ago)))
+                last_step, earlier = step, None
+        return points, None if earlier is None else _Point(history.time_ms(earlier), history.at(key, earlier))
 
 
 def _possible(rate: float, group: Group) -> float:
@@ -99,17 +105,20 @@ def _possible(rate: float, group: Group) -> float:
     return rate if group.are_levels else max(rate, 0.0)
 
 
-def _samples(points: list[tuple[int, Sequence[int]]], position: int, group: Group) -> Row:
-    def rate(new: tuple[int, Sequence[int]], old: tuple[int, Sequence[int]]) -> float:
-        return _possible(
-            round(1000 * (new[1][position] - old[1][position]) / max(new[0] - old[0], 1), 1), group
-        )
+def _samples(points: list[_Point], earlier: _Point | None, position: int, group: Group) -> Row:
+    def rate(new: _Point, old: _Point) -> float:
+        growth = new.figures[position] - old.figures[position]
+        return _possible(round(1000 * growth / max(new.time_ms - old.time_ms, 1), 1), group)
 
-    samples = [
-        {"timestamp": point[0], "sample": point[1][position], "rate": rate(point, before)}
-        for point, before in zip(points, points[1:] + points[-1:], strict=True)
-    ]
     if not points:
-        return {"samples": samples}
-    average = sum(values[position] for _, values in points) / len(points)
+        return {"samples": []}
+    samples = [
+        {
+            "timestamp": point.time_ms,
+            "sample": point.figures[position],
+            "rate": before and rate(point, before),
+        }
+        for point, before in zip(points, [*points[1:], earlier], strict=True)
+    ]
+    average = sum(point.figures[position] for point in points) / len(points)
     return {"samples": samples, "avg": average, "avg_rate": rate(points[0], points[-1])}

@@ -23,7 +23,7 @@ from broker.management.mirror import Mirror
 from broker.management.series import History
 from broker.node.samples import NodeSample
 
-CHURN_RATE_MIN: Final = 2.0  # Connections a second.
+CHURN_RATE_MIN: Final = 10.0  # Connections a second. Probes and cron jobs stay below it.
 CHURN_COUNT_MIN: Final = 5  # In each half of the window, so that one deployment is not churn.
 
 

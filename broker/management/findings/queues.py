@@ -1,5 +1,6 @@
 """Queues that fill, and queues whose messages go round."""
 
+import heapq
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -21,7 +22,8 @@ from broker.management.mirror import Mirror, Name, SeenQueue
 from broker.management.series import History
 
 OF_A_KIND_MAX: Final = 20  # In one vhost.
-STILL_FILLING: Final = 120  # For this many samples after its last growth: dead letters may only trickle.
+STILL_FILLING: Final = 120  # For this many samples after its last growth: messages may only trickle.
+LOOKS_IN_A_SAMPLE: Final = 10  # At resting queues. Each may cost a read from disk.
 BEHIND_COUNT_MIN: Final = 20
 BEHIND_SHARE_MIN: Final = 0.05  # Of what comes in.
 REDELIVERED_COUNT_MIN: Final = 6
@@ -55,6 +57,8 @@ class QueueWatch:
         self._unserved: dict[Name, _Growth] = {}
         self._redelivering: dict[Name, int] = {}  # The tick of the last redelivery.
         self._origins: dict[Name, Origin | None] = {}
+        self._resting: dict[Name, int] = {}  # Unserved and not yet looked into: the tick of its last change.
+        self._dead: dict[Name, Origin] = {}  # Unserved, with a dead letter in front.
 
     def _past(self, name: Name, ago: int) -> QueueFigures:
         return QueueFigures(*self._history.at(("queue", *name), ago))
@@ -65,6 +69,8 @@ class QueueWatch:
     async def examine(self, changed: set[Name]) -> list[Finding]:
         tick, queues = self._history.tick, self._mirror.queues
         behind = [name for name in changed if self._knows(name, 1) and self._note_change(name)]
+        self._note_resting(changed)
+        await self._look_into_resting()
         self._unserved = {
             name: growth
             for name, growth in self._unserved.items()
@@ -79,13 +85,47 @@ class QueueWatch:
         unserved = [
             name for name, growth in self._unserved.items() if tick - growth.first_tick >= SHORT_WINDOW
         ]
-        filling = {name: queues[name] for name in (*self._largest(unserved), *self._largest(behind))}
-        self._origins = {name: origin for name, origin in self._origins.items() if name in filling}
+        kinds = (unserved, behind, list(self._dead))
+        filling = {name: queues[name] for names in kinds for name in self._largest(names)}
+        self._origins = {
+            name: origin for name, origin in (self._origins | self._dead).items() if name in filling
+        }
         for name, queue in filling.items():
             if name not in self._origins:
                 self._origins[name] = await self._find_origin(name)
             found.append(self._filling(name, queue))
         return found
+
+    def _note_resting(self, changed: set[Name]) -> None:
+        queues = self._mirror.queues
+        for name in changed:
+            sample = queues[name].sample
+            is_unserved = sample.report.ready and not (sample.report.consumers or sample.waiting_room)
+            if not is_unserved or not self._knows(name, 1) or self._drained(name):
+                self._dead.pop(name, None)
+            if is_unserved and name not in self._dead:
+                self._resting[name] = self._history.tick
+            else:
+                self._resting.pop(name, None)
+        for known in (self._resting, self._dead):
+            for name in known.keys() - queues.keys():
+                del known[name]
+
+    async def _look_into_resting(self) -> None:
+        """Dead letters are news for as long as they stay, also those from before a restart."""
+        if any(node.silent for node in self._mirror.nodes.values()):
+            return  # Each look might wait, and hold up the findings that say why.
+        tick, queues = self._history.tick, self._mirror.queues
+        rested = (name for name, last in self._resting.items() if tick - last >= SHORT_WINDOW)
+        for name in heapq.nlargest(LOOKS_IN_A_SAMPLE, rested, key=lambda name: queues[name].figures.messages):
+            del self._resting[name]
+            if origin := await self._find_origin(name):
+                self._dead[name] = origin
+
+    def _drained(self, name: Name) -> bool:
+        now, before = self._mirror.queues[name].figures, self._past(name, 1)
+        # A queue at its limit drops old messages, and is no better served for that.
+        return now.messages < before.messages or _left(now) - now.discard > _left(before) - before.discard
 
     def _largest(self, names: list[Name]) -> list[Name]:
         kept, counts = [], Counter[str]()
@@ -101,9 +141,8 @@ class QueueWatch:
         now = queue.figures
         if now.redeliver > before.redeliver:
             self._redelivering[name] = tick
-        # A queue at its limit drops old messages, and is no better served for that.
-        drained = now.messages < before.messages or _left(now) - now.discard > _left(before) - before.discard
-        if queue.sample.report.consumers or drained or (queue.sample.waiting_room and not now.deliver_get):
+        only_waits = queue.sample.waiting_room and not now.deliver_get
+        if queue.sample.report.consumers or self._drained(name) or only_waits:
             self._unserved.pop(name, None)
             return now.messages > before.messages and now.deliver_get > 0 and self._falls_behind(name)
         if now.messages > before.messages:
@@ -127,7 +166,7 @@ class QueueWatch:
         if origin := self._origins[name]:
             kind = "dead_letters"
             summary = (
-                f"{title} is filling with dead letters: it holds {holds}{growing}. "
+                f"{title} collects dead letters: it holds {holds}{growing}. "
                 f"The first came from queue '{origin.queue}' ({origin.reason})."
             )
             remedy = "Browse them to see why they died, mend the cause, then replay or purge them."

@@ -57,8 +57,7 @@ export function samplesQuery(kinds, { long = false } = {}) {
 function linesOf(object, wanted, measure) {
   const lines = wanted.map(([counter, label, always], colour) => {
     const details = object?.[`${counter}_details`];
-    // The oldest sample has none before it, and so no true rate.
-    const samples = (details?.samples ?? []).toReversed().slice(measure === "rate" ? 1 : 0);
+    const samples = (details?.samples ?? []).filter((one) => one[measure] !== null).toReversed();
     const now = measure === "rate" ? details?.rate : object?.[counter];
     const [times, values] = [samples.map((one) => one.timestamp / 1000), samples.map((one) => one[measure])];
     // Acks run on top of deliveries when all is well, and would hide them.
