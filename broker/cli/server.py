@@ -14,7 +14,6 @@ from broker.config.environment import read_environment
 from broker.config.errors import ConfigError
 from broker.config.load import load_settings
 from broker.node.errors import CrashLoop, StartError
-from broker.node.supervisor import run_node
 
 # Long enough to report a port in use, and short enough for a script that must start the node's peers next.
 DETACHED_WATCH_S: Final = 2.0
@@ -51,6 +50,9 @@ def _detach() -> Callable[[str], None]:
 @click.version_option(VERSION, message=f"{PRODUCT} %(version)s")
 def main(detached: bool) -> None:
     """Run a Leveret node. RABBITMQ_* variables and rabbitmq.conf configure it."""
+    # It is slow to import, and in here a Ctrl-C meanwhile gives no traceback.
+    from broker.node.supervisor import run_node
+
     report = None
     try:
         environment = read_environment(os.environ)

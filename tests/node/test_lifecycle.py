@@ -87,7 +87,8 @@ def test_a_signal_stops_it_cleanly_and_tells_clients(make_node, send, number):
 
 def test_ctrl_c_during_the_start_stops_it_cleanly(make_node):
     node = make_node().launch()
-    eventually(psutil.Process(node.process.pid).children)
+    # Importing trio runs ldconfig, so a child alone does not show that the start has begun.
+    eventually(lambda: node.data_dir.exists() and psutil.Process(node.process.pid).children())
     os.killpg(node.process.pid, signal.SIGINT)
     assert node.process.wait(PATIENCE_S) == 0
     assert "Traceback" not in node.output
