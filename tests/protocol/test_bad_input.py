@@ -210,9 +210,14 @@ def test_frames_may_come_a_byte_at_a_time(node):
         for byte in session("bytewise"):
             client.send(bytes([byte]))
             pacer.call(Basic.Qos())  # Its worker has had a turn.
-        assert (
-            client.until("Basic.ConsumeOk")[-2].body == client.expect("Basic.Deliver").body == b"0123456789"
-        )
+        answers = {}  # The confirm has no fixed place among them.
+        while not answers.keys() >= {"Basic.Ack", "Basic.GetOk", "Basic.ConsumeOk", "Basic.Deliver"}:
+            answer = client.next()
+            assert not answer.name.endswith(".Close"), answer
+            answers[answer.name] = answer
+        del answers["Basic.Ack"]
+        assert list(answers)[-4:] == ["Basic.GetOk", "Basic.QosOk", "Basic.ConsumeOk", "Basic.Deliver"]
+        assert answers["Basic.GetOk"].body == answers["Basic.Deliver"].body == b"0123456789"
 
 
 def test_no_damage_to_a_session_harms_the_worker_or_leaves_a_socket_behind(node):
