@@ -3,6 +3,7 @@
 import importlib
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NoReturn
@@ -54,7 +55,12 @@ _COMMON: Final = (
     click.Option(["-q", "--quiet"], is_flag=True, help="Leave out the banner."),
     click.Option(["-s", "--silent"], is_flag=True, help="Leave out the banner and the table's header."),
     click.Option(["--table-headers/--no-table-headers"], default=True, help="Print a table's header."),
-    click.Option(["--formatter"], type=click.Choice(FORMATTERS, case_sensitive=False), default="table"),
+    click.Option(
+        ["--formatter"],
+        type=click.Choice(FORMATTERS, case_sensitive=False),
+        default="table",
+        help="How to print the result. Default: table, which is tab-separated.",
+    ),
     click.Option(["--erlang-cookie"], metavar="COOKIE", help="For a node on another host."),
 )
 _TAKE_A_VALUE: Final = {name for option in _COMMON if not option.is_flag for name in option.opts}
@@ -82,9 +88,16 @@ def command(
                 _fail(session, failure)
 
         parameters = [*reversed(getattr(function, "__click_params__", [])), *_COMMON]
+        # Click would cut the first sentence off where the line ends.
+        summary = re.split(r"(?<=\.)\s+(?=[A-Z])", " ".join((function.__doc__ or "").split()))[0]
         for each in (name or function.__name__, *also):
             made = click.Command(
-                each, callback=run, params=parameters, help=function.__doc__, hidden=each in also
+                each,
+                callback=run,
+                params=parameters,
+                help=function.__doc__,
+                short_help=summary,
+                hidden=each in also,
             )
             for tool in tools or (CTL,):
                 _commands.setdefault(tool, {})[each] = made

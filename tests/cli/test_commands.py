@@ -39,7 +39,8 @@ def test_every_command_has_help(tool):
 
 def test_help_and_misspellings_lead_to_the_command(shared_node):
     assert "--apply-to" in shared_node.ctl("help", "set_policy")
-    assert "list_queues" in shared_node.ctl("--help")
+    listed = " ".join(shared_node.ctl("--help").split())
+    assert "purge_queue Remove a queue's messages, except those that await an acknowledgement. " in listed
     assert "did you mean 'list_queues'" in shared_node.run("leveretctl", "list_queus").stderr
     assert "did you mean 'messages'" in shared_node.run("leveretctl", "list_queues", "mesages").stderr
 

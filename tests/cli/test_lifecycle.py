@@ -148,3 +148,8 @@ def test_limits_change_at_once_and_show_in_the_settings(node):
     assert status["vm_memory_high_watermark_limit"] == 10**9
     assert [alarm["resource"] for alarm in status["alarms"]] == ["disk"]
     assert "{vm_memory_high_watermark,{absolute,1000000000}}" in node.ctl("environment")
+
+
+def test_waiting_in_vain_names_the_pid_file(make_node, tmp_path):
+    done = make_node().run("leveretctl", "wait", "-t", "0.1", tmp_path / "none.pid")
+    assert (done.returncode, f"no node has written {tmp_path}/none.pid" in done.stderr) == (75, True)

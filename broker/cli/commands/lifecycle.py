@@ -122,9 +122,9 @@ def wait(session: Session, pidfile: Path | None, pid: int | None) -> None:
     try:
         # The file may be that of a node that was killed, and about to be replaced.
         wait_until(session, "wait", lambda: bool(pid) or _is_alive(named_process()), WAIT_S)
-    except Failure:
+    except Failure as failure:
         if not named_process():
-            raise
+            raise Failure(failure.code, f"{failure}: no node has written {pidfile}") from None
     process, session.timeout_s = named_process(), patience_s
     wait_until(session, "wait", is_serving, AWAIT_STARTUP_S)
 
