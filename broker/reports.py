@@ -139,6 +139,4 @@ class WorkerReport(_Report):
     past_queues: dict[str, QueueCounters]  # Of the queues that were deleted, by type.
     dead_lettered: dict[str, int]  # By reason.
     exchanges: list[tuple[str, str, int, int]]  # vhost, name, messages in, messages out
-    message_memory: int
-    busy_s: float
     ring_fill: dict[str, float]  # By the other process's name: how much of what we sent is unread.

@@ -53,7 +53,6 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True):
     config_files: str = ""  # A directory of *.conf files, or a glob pattern.
     advanced_config_file: str = ""
     enabled_plugins_file: str = ""
-    conf_env_file: str | None = None  # The rabbitmq-env.conf that was run.
     # Every variable, after rabbitmq-env.conf: rabbitmq.conf may name any of them as $(NAME).
     variables: dict[str, str] = {}
 
@@ -107,7 +106,6 @@ def read_environment(process_variables: Mapping[str, str]) -> Environment:
         config_files=path("CONFIG_FILES", f"{config_dir}/conf.d"),
         advanced_config_file=path("ADVANCED_CONFIG_FILE", f"{config_dir}/advanced.config"),
         enabled_plugins_file=path("ENABLED_PLUGINS_FILE", f"{config_dir}/enabled_plugins"),
-        conf_env_file=None if script is None else env_file,
         variables=variables,
     )
 

@@ -4,26 +4,7 @@ from typing import Any
 
 import msgspec
 
-from broker.config.limits import Limit, parse_bytes, parse_disk_free_limit, parse_memory_watermark
-
-__all__ = [
-    "Cluster",
-    "DefaultUser",
-    "HttpListener",
-    "Limit",
-    "Listener",
-    "LogSettings",
-    "Management",
-    "Permissions",
-    "Plugins",
-    "Prometheus",
-    "Settings",
-    "SslOptions",
-    "TcpOptions",
-    "parse_bytes",
-    "parse_disk_free_limit",
-    "parse_memory_watermark",
-]
+from broker.config.limits import Limit
 
 MIB = 1024 * 1024
 MESSAGE_SIZE_MAX = 512 * MIB

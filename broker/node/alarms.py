@@ -13,7 +13,8 @@ from typing import Final
 import psutil
 import trio
 
-from broker.config.settings import Limit, Settings
+from broker.config.limits import Limit
+from broker.config.settings import Settings
 from broker.node import machine
 
 log = logging.getLogger("leveret.node")

@@ -11,7 +11,7 @@ from typing import Final
 import msgspec
 import psutil
 
-from broker.cluster import membership
+from broker.cluster import files, membership
 from broker.node.errors import StartError
 
 LOCK_WAIT_S: Final = 10.0
@@ -48,7 +48,7 @@ class DataDirectory:
         missing = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         for made in missing:
-            _sync(made.parent)
+            files.sync(made.parent)
 
     def _lock(self) -> None:
         deadline = time.monotonic() + LOCK_WAIT_S
@@ -85,18 +85,15 @@ class DataDirectory:
         self.empty_transient_store()
         if self.persistent_store.exists():
             self.persistent_store.rename(self.transient_store)
-            _sync(self.path)
+            files.sync(self.path)
         for path in (*self.path.glob(self.definitions.name + "-*"), self.definitions, self._marks):
             path.unlink(missing_ok=True)
         self.empty_transient_store()
-        _sync(self.path)
+        files.sync(self.path)
 
     def save_delivered_marks(self, marks: dict[int, int]) -> None:
         data = msgspec.msgpack.encode(marks)
-        unfinished = self._marks.with_suffix(".new")
-        unfinished.write_bytes(_marks_head(data) + data)
-        _sync(unfinished)
-        unfinished.rename(self._marks)
+        files.replace(self._marks, _marks_head(data) + data)
 
     def read_delivered_marks(self) -> dict[int, int]:
         """Without them every recovered message counts as redelivered, which is always safe."""
@@ -112,21 +109,13 @@ class DataDirectory:
         try:
             if self._marks.exists():
                 self._marks.unlink()
-                _sync(self.path)
+                files.sync(self.path)
         except OSError as error:
             raise StartError(f"cannot remove {self._marks}: {error.strerror}") from error
 
 
 def _marks_head(data: bytes) -> bytes:
     return _MARKS_VERSION.to_bytes(4) + zlib.crc32(data).to_bytes(4)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _is_running(pid: str) -> bool:

@@ -1,6 +1,5 @@
 """Reads a worker's state into reports. It runs only when someone asks."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -10,7 +9,7 @@ from broker.front.channel import Channel
 from broker.front.connection import Connection, Phase
 from broker.front.context import FrontContext
 from broker.front.subscription import Subscription
-from broker.native.batch import ALL, IN_PERSISTENT, message_memory
+from broker.native.batch import ALL, IN_PERSISTENT
 from broker.node.worker_links import WorkerLinks
 from broker.queues.host import QueueHost
 from broker.queues.queue import MessageQueue
@@ -126,8 +125,6 @@ def report_worker(front: FrontContext, links: WorkerLinks) -> reports.WorkerRepo
         past_queues=front.host.past_counters,
         dead_lettered=dict(front.host.context.dead_lettered),
         exchanges=[(*name, *tally.read()) for name, tally in front.switchboard.tallies.items()],
-        message_memory=message_memory(),
-        busy_s=time.process_time(),
         ring_fill={name: ring.unread / ring.capacity for name, ring in links.rings.items()},
     )
 

@@ -9,11 +9,11 @@ import broker
 from broker.config import keys
 from broker.config import settings as sections
 from broker.config.errors import ConfigError
-from broker.config.limits import parse_bytes
+from broker.config.limits import Limit, parse_bytes
 from broker.config.plugins import read_enabled_plugins, write_enabled_plugins
 from broker.config.reference import with_reference
 from broker.config.render import evaluate, get_env, render_environment
-from broker.config.settings import DefaultUser, HttpListener, Limit, Listener, Permissions, Settings
+from broker.config.settings import DefaultUser, HttpListener, Listener, Permissions, Settings
 from broker.config.table import TABLE
 
 BOTH_PLUGINS = {"RABBITMQ_ENABLED_PLUGINS": "rabbitmq_management,rabbitmq_prometheus"}

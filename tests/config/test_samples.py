@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from broker.config.settings import HttpListener, Limit, Listener, Permissions, Settings, TcpOptions
+from broker.config.limits import Limit
+from broker.config.settings import HttpListener, Listener, Permissions, Settings, TcpOptions
 from broker.config.tls import server_context
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from broker.config.settings import Limit, Settings
+from broker.config.limits import Limit
+from broker.config.settings import Settings
 from broker.node import alarms, worker
 
 MB = 10**6

@@ -38,7 +38,7 @@ export const allClear = html` <section class="card all-clear" aria-label="Findin
   >
 </section>`;
 
-export const findingsAbout = (findings, type, { vhost, name }) =>
+const findingsAbout = (findings, type, { vhost, name }) =>
   findings.filter(
     ({ object }) => object.type === type && object.name === name && (!object.vhost || object.vhost === vhost),
   );

@@ -39,7 +39,7 @@ export async function loadPage(where, query, fields) {
   }
 }
 
-export const unlessTyping = directive(
+const unlessTyping = directive(
   class extends Directive {
     update({ element }, [value]) {
       if (element !== document.activeElement) element.value = value;

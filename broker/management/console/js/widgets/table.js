@@ -3,7 +3,7 @@
 import { count, rate } from "../format.js";
 import { html, nothing, repeat } from "../lit.js";
 import { manyVhosts } from "../session.js";
-import { actions, note, state } from "./parts.js";
+import { actions, note } from "./parts.js";
 
 export const column = (label, cell, kind = "", sort = undefined) => ({ label, cell, kind, sort });
 
@@ -19,8 +19,6 @@ export const rateColumn = (label, counter, kind = "") =>
     `number ${kind}`,
     `message_stats.${counter}_details.rate`,
   );
-
-export const stateColumn = (kind = "") => column("State", (row) => state(row.state), kind, "state");
 
 /** Beside a name, so that it is seen at every width. */
 export const vhostLine = (row) =>
