@@ -117,9 +117,17 @@ class Controller:
             should_leave = state.leader not in state.replicas or state.leader not in nodes.available
             if should_leave and (heirs := replicas.successors(state, nodes.available)):
                 return replicas.handed_over(state, min(heirs, key=nodes.leading.__getitem__))
-        elif queue.type != QUORUM and self._gone >= {state.leader, *state.in_sync}:
-            occasion = "shutdown" if state.leader in view.stopped else "failure"
+        awaited = {state.leader, *state.in_sync}
+        if state.is_leader_damaged:
+            awaited -= view.live.keys()
+        if queue.type != QUORUM and awaited and self._gone >= awaited:
+            occasion = (
+                "shutdown"
+                if (state.leader if state.leader in awaited else min(awaited)) in view.stopped
+                else "failure"
+            )
             heirs = [node for node in state.replicas if node in view.live]
+            heirs = [node for node in heirs if node in state.in_sync] or heirs
             if heirs and policy.get(f"ha-promote-on-{occasion}") == "always":
                 return replicas.promoted_by_force(state, min(heirs, key=nodes.leading.__getitem__))
         return state

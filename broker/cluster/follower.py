@@ -2,8 +2,10 @@
 
 from broker.cluster import wire
 from broker.cluster.context import ReplicaContext
-from broker.ipc.store_protocol import LANE_BITS, RecordSink, ToStore, log_id
-from broker.native.batch import Batch
+from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, RecordSink, ToStore, log_id
+from broker.native.batch import ALL, Batch
+from broker.queues.storage import READ_SIZE
+from broker.scheduling import spawn
 
 _REPLICATED = frozenset({ToStore.SETTLE, ToStore.RETURNS, ToStore.BARRIER})
 
@@ -19,16 +21,26 @@ class Follower:
         self.senders: dict[int, int] = {}
         self._received = self._safe = self._acknowledged = 0
 
-    async def introduce(self, replica_id: int) -> None:
+    async def introduce(self, replica_id: int, is_damaged: bool) -> None:
         inventory = await self._context.store.inventory(self._queue_id)
         if not self.closed:
-            self.sink.send(wire.INVENTORY, self._queue_id, self.session, replica_id, 0, inventory)
+            operation = wire.DAMAGED_INVENTORY if is_damaged else wire.INVENTORY
+            self.sink.send(operation, self._queue_id, self.session, replica_id, 0, inventory)
+
+    async def _send_back(self, log: int, first: int, end: int) -> None:
+        entries, next_index = await self._context.store.read(log, first, end, ALL, READ_SIZE)
+        if not self.closed:
+            self.sink.send_entries(wire.FOUND, self._queue_id, self.session, entries)
+            self.sink.send(wire.FOUND_UNTIL, self._queue_id, self.session, next_index)
 
     def on_record(self, operation: int, b: int, c: int, payload: bytes, entries: Batch | None) -> None:
         if operation == wire.SENDER:
             self.senders[b] = c
             return
         store, log = self._context.store, log_id(self._queue_id, b % (1 << LANE_BITS))
+        if operation == wire.FETCH:
+            spawn(self._send_back(log, *INDEX_RANGE.unpack(payload)))
+            return
         if entries is not None:
             sequence = store.change(ToStore.APPEND, log, entries)
         elif c in _REPLICATED:

@@ -39,40 +39,46 @@ class Leader:
         self.sequence = 0  # Of the last change. These are the store's own numbers.
         self.safe_sequence = 0
         self.stalled = False  # It must wait for a member that it cannot reach.
+        self.whole = Future[None]()  # Once its store has every confirmed entry that a member has.
         self._deposed = False
         self._entries = 0
         self._stored = (0, self.context.scheduler.elapsed_s)  # Our store's last progress, and when.
-        self._yielded_to: set[str] = set()
+        self._fetched_from: set[tuple[str, int]] = set()
         self._waiters: deque[tuple[int, Callable[[bool], object]]] = deque()
         self._absent_since_s: dict[str, float] = {}
         self._hello_at_s: dict[str, float] = {}
 
     def start(self) -> None:
+        if self._replica.is_proven:
+            self._become_whole()
+
+    def is_member(self, session: Session) -> bool:
+        return (session.node, session.replica_id) in self._members()
+
+    def note_fetched(self, session: Session, *, is_damaged: bool) -> None:
+        """One undamaged member has all that was confirmed. Damaged ones have it only between them."""
+        self._fetched_from.add((session.node, session.replica_id))
+        if not is_damaged:
+            self._become_whole()
+        self.review()
+
+    def _become_whole(self) -> None:
+        self._absent_since_s = {
+            node: since_s for node, since_s in self._absent_since_s.items() if node not in self.sessions
+        }
         # Committing this commits whatever earlier leaders left.
         self.when_safe(self.change(ToStore.BARRIER, 0), lambda safe: self._serve() if safe else None)
+        self.whole.resolve(None)
 
     def _serve(self) -> None:
-        self._replica.is_proven = True
+        self._replica.prove()
         self.context.serve(self)
 
-    def yields_to(self, session: Session) -> bool:
-        """For a follower whose log reaches further, which may be a confirmed entry that our disk lost.
-
-        It yields to each only once, since each of two replicas may be further in one priority.
-        """
-        replica, node = self._replica, session.node
-        is_member = replica.state.in_sync.get(node) == session.replica_id
-        if replica.is_proven or not is_member or node in replica.yielded_to:
-            return False
-        self._yielded_to.add(node)
-        self._absent_since_s.pop(node, None)
-        self._close(node)
-        replica.propose(msgspec.structs.replace(replica.state, leader=node, epoch=self.epoch + 1))
-        return True
+    def give_up(self) -> None:
+        self._replica.doubt()
 
     def depose(self) -> None:
         self._deposed = True
-        self._replica.yielded_to |= self._yielded_to & {self._replica.state.leader}
         self.context.withdraw(self.queue_id)
         for node in list(self.sessions):
             self._close(node)
@@ -146,18 +152,22 @@ class Leader:
     # Followers
 
     def on_record(
-        self, node: str, sink: RecordSink, operation: int, number: int, value: int, payload: bytes
+        self, node: str, sink: RecordSink, operation: int, number: int, value: int, content: Batch | bytes
     ) -> None:
         session = self.sessions.get(node)
         if not session or session.sink is not sink or session.number != number:
             return None
-        if operation == wire.ACKNOWLEDGE:
+        if isinstance(content, Batch):
+            session.found = content
+        elif operation == wire.FOUND_UNTIL:
+            session.on_found_until(value)
+        elif operation == wire.ACKNOWLEDGE:
             was_equal = session.safe_sequence is not None
             session.on_acknowledge(value)
             if was_equal:
                 return self._commit()
-        elif operation == wire.INVENTORY:
-            spawn(session.make_equal(value, payload))
+        elif operation in (wire.INVENTORY, wire.DAMAGED_INVENTORY):
+            spawn(session.begin(value, content, is_damaged=operation == wire.DAMAGED_INVENTORY))
         else:
             self._close(node)
         self.review()
@@ -172,6 +182,8 @@ class Leader:
         """Brings sessions and the in-sync set in line with what is wanted and who answers."""
         if self._deposed:
             return
+        if not self.whole.done and self._fetched_from.issuperset(self._members()):
+            self._become_whole()
         state = self._replica.state
         failed = self._tend_sessions(state)
         if (wanted := self._wanted_state(state, failed)) != state:
@@ -185,6 +197,7 @@ class Leader:
         if (
             owing
             or self._waiters
+            or not self.whole.done
             or any(self.context.wire_to(node, self.queue_id) for node in self._absent_since_s)
         ):
             self._replica.review_later()
@@ -234,7 +247,9 @@ class Leader:
         return now_s - self._stored[1] > SILENCE_MAX_S
 
     def _wanted_state(self, state: QueueState, failed: set[str]) -> QueueState:
-        me = self.context.node_id
+        me, is_damaged = self.context.node_id, self._replica.is_damaged and not self.whole.done
+        if is_damaged or state.is_leader_damaged:  # Any member may have the last copy of a message.
+            return msgspec.structs.replace(state, is_leader_damaged=is_damaged)
         equal = {node: one.replica_id for node, one in self.sessions.items() if one.safe_sequence is not None}
         in_sync, failed = state.in_sync | equal, failed - equal.keys()
         floor = min(state.floor, state.minimum)

@@ -14,13 +14,6 @@ def by_lane(inventory: bytes) -> defaultdict[int, Ranges]:
     return lanes
 
 
-def reaches_further(lanes: defaultdict[int, Ranges], others: defaultdict[int, Ranges]) -> bool:
-    """Whether some lane has an index above all those that `others` have in it."""
-    return any(
-        held and (not others[lane] or held[-1][1] > others[lane][-1][1]) for lane, held in lanes.items()
-    )
-
-
 def subtract(ranges: Ranges, others: Ranges) -> Ranges:
     left: Ranges = []
     at = 0

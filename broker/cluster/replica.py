@@ -28,7 +28,7 @@ PROPOSAL_REPEAT_S: Final = 2.0
 TURN_S: Final = 0.5  # Candidates stand one after another, this far apart.
 # Two nodes that reach etcd and not each other would otherwise depose each other without a pause.
 TERM_MIN_S: Final = 2.0
-_IDENTITY: Final = struct.Struct("<QQ")  # replica id, promised epoch
+_IDENTITY: Final = struct.Struct("<QI?3x")  # replica id, promised epoch, whether it is damaged
 
 
 def _new_replica_id() -> int:
@@ -43,14 +43,14 @@ class Replica:
         self.leader: Leader | None = None
         self.follower: Follower | None = None
         self.proposal: QueueState | None = None
-        # Damage to a journal's last record looks like a write that a crash cut short. So after a start
-        # the log counts as whole only once it has been compared with another.
+        # A disk can lose the end of a file without a trace. So after a start the log counts as whole
+        # only once it has been compared with another, or no other has answered.
         self.is_proven = False
-        self.yielded_to: set[str] = set()
+        # The store has seen damage, or a torn write that may be damage. Then silence proves nothing.
+        self.is_damaged = False
         self._identity_log = log_id(state.queue_id | IDENTITY_BIT, 0)
         self._identity_index = 0
         self._preparing = False
-        self._distrusted = False
         self._removed = False
         self._timer: Timer | None = None
         self._proposed_at_s = 0.0
@@ -67,17 +67,18 @@ class Replica:
             if summary.messages:
                 entries, _ = await store.read(summary.log, at - 1, at, ALL, ALL)
                 if entries:
-                    replica_id, self.promised = _IDENTITY.unpack(entries.body())
+                    replica_id, self.promised, was_damaged = _IDENTITY.unpack(entries.body())
+                    self.is_damaged |= was_damaged
         self.id = replica_id
-        if self._distrusted:
-            self.distrust()
+        if self.is_damaged and not self._removed:
+            self._promise(self.promised)
         self.review()
 
     def _promise(self, epoch: int) -> Future[bool]:
-        """From now on no lower epoch is followed. Resolves once that, and our id, would outlast a crash."""
+        """From now on no lower epoch is followed. Resolves once our whole identity would outlast a crash."""
         self.promised = max(self.promised, epoch)
         store, record, saved = self.context.store, Batch(), Future[bool]()
-        record.add(b"", b"", b"\0\0", _IDENTITY.pack(self.id, self.promised))
+        record.add(b"", b"", b"\0\0", _IDENTITY.pack(self.id, self.promised, self.is_damaged))
         record.stamp(self._identity_index, 0, 0)
         sequence = store.change(ToStore.APPEND, self._identity_log, record)
         older = INDEX_RANGE.pack(0, self._identity_index)
@@ -91,22 +92,34 @@ class Replica:
         store.when_safe(sequence, on_stored)
         return saved
 
+    @property
+    def _has_no_peer(self) -> bool:
+        return self.state.in_sync.keys() <= {self.context.node_id}
+
     def distrust(self) -> None:
-        """What was on disk may be incomplete, so this is another replica now, and not in sync."""
-        self._distrusted = not self.id
-        if self.id and not self._removed and self.state.in_sync.keys() - {self.context.node_id}:
-            log.error("the replica of queue %x met damage on disk, and is rebuilt", self.state.queue_id)
-            self._stop()
-            self.id = _new_replica_id()
+        """The store may have lost entries. Until they are back, this replica vouches for nothing."""
+        if not self.id:
+            self.is_damaged = True
+        elif not (self._removed or self._has_no_peer):
+            self.is_damaged = True
             self._promise(self.promised)
-            self.review_later()
+            self.doubt()
 
     def doubt(self) -> None:
-        """The store has been started again, so the log is to be compared with the others' anew."""
-        if len(self.state.in_sync) > 1:
+        """The log is to be compared with the others' anew."""
+        if not self._has_no_peer:
             self._stop()
-            self.is_proven, self.yielded_to = False, set()
+            # What it knew of senders' batches may no longer be true of the log.
+            self.is_proven, self.follower = False, None
             self.review()
+
+    def prove(self) -> None:
+        """The store safely has all that was confirmed."""
+        self.is_proven = True
+        if self.is_damaged:
+            log.info("the replica of queue %x has been compared and mended", self.state.queue_id)
+            self.is_damaged = False
+            self._promise(self.promised)
 
     def remove(self) -> None:
         self._removed = True
@@ -189,7 +202,7 @@ class Replica:
             heir = max(others, key=self.context.is_live)
             self.propose(replace(state, leader=heir, epoch=state.epoch + 1, in_sync=others))
         elif not self.proposal:
-            log.error("queue %x has no whole replica, and waits for force_promote_queue", state.queue_id)
+            log.error("queue %x has no replica in sync, and waits for force_promote_queue", state.queue_id)
             self.propose(replace(state, in_sync={me: LOST}))
 
     # Coming to lead
@@ -250,7 +263,7 @@ class Replica:
         if now_s < max(self._stand_at_s, self._epoch_at_s + TERM_MIN_S) + turn * TURN_S:
             return self.review_later()
         in_sync = {node: replica for node, replica in state.in_sync.items() if node != state.leader}
-        if len(in_sync) < min(state.floor, state.minimum):
+        if len(in_sync) < min(state.floor, state.minimum) or not self.is_proven:
             in_sync = state.in_sync
         self.propose(replace(state, leader=me, epoch=max(state.epoch, self.promised) + 1, in_sync=in_sync))
 
@@ -265,7 +278,11 @@ class Replica:
         self._stop()
         follower = self.follower = Follower(self.context, self.state.queue_id, sink, session, epoch)
         promised = self._promise(epoch)
-        promised.then(lambda: spawn(follower.introduce(self.id)) if promised.result() else follower.close())
+        promised.then(
+            lambda: (
+                spawn(follower.introduce(self.id, self.is_damaged)) if promised.result() else follower.close()
+            )
+        )
         self.review()
 
     def on_record(
@@ -278,7 +295,13 @@ class Replica:
             follower.closed = True
             self.review()
         elif operation == wire.EQUAL:
-            self.is_proven = True
+            store = self.context.store
+            if self.is_damaged:
+                store.when_safe(
+                    store.sequence, lambda safe: self.prove() if safe and not follower.closed else None
+                )
+            else:
+                self.prove()
         else:
             follower.on_record(operation, b, c, payload, entries)
 

@@ -115,13 +115,14 @@ def handed_over(state: QueueState, leader: str) -> QueueState:
 
 
 def promoted_by_force(state: QueueState, leader: str) -> QueueState:
-    return replace(state, leader=leader, epoch=state.epoch + 1, in_sync={}, floor=1)
+    return replace(state, leader=leader, epoch=state.epoch + 1, in_sync={}, floor=1, is_leader_damaged=False)
 
 
 def out_of_sync(state: QueueState, node: str) -> QueueState:
     """Without that follower in the in-sync set, if the minimum allows."""
     others = {other: replica for other, replica in state.in_sync.items() if other != node}
-    return replace(state, in_sync=others) if node != state.leader and len(others) >= state.floor else state
+    is_needed = node == state.leader or len(others) < state.floor or state.is_leader_damaged
+    return state if is_needed else replace(state, in_sync=others)
 
 
 def without(state: QueueState, node: str) -> QueueState | None:
@@ -166,14 +167,15 @@ def failures_survivable(state: QueueState, live: Collection[str]) -> int:
     if state.in_sync.get(state.leader) == LOST:
         return -1
     members = state.in_sync or (state.leader,)
-    return max(-1, sum(node in live for node in members) - state.floor)
+    needed = len(members) if state.is_leader_damaged else state.floor
+    return max(-1, sum(node in live for node in members) - needed)
 
 
 def why_stalled(state: QueueState, live: Collection[str], name_of: Callable[[str], str]) -> str | None:
     if failures_survivable(state, live) >= 0:
         return None
     if state.in_sync.get(state.leader) == LOST:
-        return "every replica that was in sync is wiped or damaged; force_promote_queue goes on with one"
+        return "every replica that was in sync is wiped; force_promote_queue goes on with one"
     members = state.in_sync or (state.leader,)
     running = sum(node in live for node in members)
     if not running:
@@ -183,4 +185,7 @@ def why_stalled(state: QueueState, live: Collection[str], name_of: Callable[[str
             if state.is_replicated
             else f"{names} is down"
         )
+    if state.is_leader_damaged:
+        names = ", ".join(sorted(name_of(node) for node in members if node not in live))
+        return f"its replica on {name_of(state.leader)} is damaged, and waits to be mended from {names}"
     return f"it needs {state.floor} replicas in sync, and has {running} running"

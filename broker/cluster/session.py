@@ -2,17 +2,19 @@
 
 An entry's index holds the epoch that made it, so no two leaders ever use the same one. A replica is
 therefore just a set of indexes, and two are made equal by sending one what it lacks and settling what
-the leader does not have. That is only ever something acked, or something never confirmed.
+the leader does not have. That is only ever something acked, or something never confirmed: a
+leader that may have lost entries first fetches what the members have and it lacks.
 """
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from typing import TYPE_CHECKING, Final
 
 from broker.cluster import ranges, wire
 from broker.ipc.store_protocol import INDEX_RANGE, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
 from broker.queues.storage import READ_SIZE
+from broker.queues.store_client import Loaded
 from broker.scheduling import Future
 
 if TYPE_CHECKING:
@@ -39,17 +41,20 @@ class Session:
         self._sent = 0
         self._unacknowledged: deque[tuple[int, int, int | None]] = deque()  # count, size, sequence
         self._paced: tuple[int, Future[None]] | None = None
+        self.found = Batch()
+        self._fetching: Future[int] | None = None
         self._settled_while_reading: list[tuple[int, bytes]] | None = None
         sink.send(wire.HELLO, self._queue_id, self.number, leader.epoch)
 
     @property
     def owes_since_s(self) -> float | None:
-        return self._heard_at_s if self._unacknowledged or not self.replica_id else None
+        return self._heard_at_s if self._unacknowledged or self._fetching or not self.replica_id else None
 
     def close(self) -> None:
         self.closed = True
         if self._paced:
             self._paced[1].resolve(None)
+        self.on_found_until(0)
 
     def send(
         self, operation: ToStore, lane: int, content: Batch | bytes, sequence: int | None = None
@@ -79,13 +84,45 @@ class Session:
             (_, acknowledged), self._paced = self._paced, None
             acknowledged.resolve(None)
 
-    async def make_equal(self, replica_id: int, inventory: bytes) -> None:
-        """New changes flow meanwhile, so this never holds the queue up."""
-        self.replica_id = replica_id
+    def on_found_until(self, next_index: int) -> None:
+        if fetching := self._fetching:
+            self._fetching = None
+            fetching.resolve(next_index)
+
+    async def begin(self, replica_id: int, inventory: bytes, *, is_damaged: bool) -> None:
+        self.replica_id, leader = replica_id, self._leader
         theirs = ranges.by_lane(inventory)
+        if self._may_fetch and leader.is_member(self):
+            ours = ranges.by_lane(await leader.context.store.inventory(self._queue_id))
+            for lane, held in theirs.items():
+                await self._fetch_ranges(lane, deque(ranges.subtract(held, ours[lane])))
+            if self._may_fetch:
+                leader.note_fetched(self, is_damaged=is_damaged)
+        await leader.whole
+        if not self.closed:
+            await self._make_equal(theirs)
+
+    @property
+    def _may_fetch(self) -> bool:
+        """Once the leader is whole a queue is made from its store, and nothing may be slipped in."""
+        return not (self.closed or self._leader.whole.done)
+
+    async def _fetch_ranges(self, lane: int, lacked: deque[tuple[int, int]]) -> None:
+        store = self._leader.context.store
+        while lacked and self._may_fetch:
+            self._heard_at_s, self._fetching = self._leader.context.scheduler.elapsed_s, Future()
+            wanted = INDEX_RANGE.pack(lacked[0][0], lacked[-1][1])
+            self.sink.send(wire.FETCH, self._queue_id, lane, 0, 0, wanted)
+            next_index = await self._fetching
+            entries = _take_lacked(Loaded(self.found.take(), next_index), lacked)
+            if entries and self._may_fetch:
+                store.change(ToStore.APPEND, log_id(self._queue_id, lane), entries)
+                if not await store.sync() and not self.closed:
+                    self._leader.give_up()
+
+    async def _make_equal(self, theirs: defaultdict[int, ranges.Ranges]) -> None:
+        """New changes flow meanwhile, so this never holds the queue up."""
         ours = ranges.by_lane(await self._leader.context.store.inventory(self._queue_id))
-        if not self.closed and ranges.reaches_further(theirs, ours) and self._leader.yields_to(self):
-            return
         missing = {lane: ranges.subtract(held, theirs[lane]) for lane, held in ours.items()}
         self.lacks = sum(end - first for lacked in missing.values() for first, end in lacked)
         for lane, held in theirs.items():
@@ -94,7 +131,7 @@ class Session:
         for lane, lacked in missing.items():
             await self._send_ranges(lane, deque(lacked))
         if not self.closed:
-            self.is_awaited = True
+            self.is_awaited, self.lacks = True, 0
             for sender, count in self._leader.senders.items():
                 self.sink.send(wire.SENDER, self._queue_id, sender, count)
             self.sink.send(wire.EQUAL, self._queue_id)
@@ -106,15 +143,10 @@ class Session:
         store, log = self._leader.context.store, log_id(self._queue_id, lane)
         while lacked and not self.closed:
             self._settled_while_reading = []
-            loaded, next_index = await store.read(log, lacked[0][0], lacked[-1][1], ALL, READ_SIZE)
+            loaded = await store.read(log, lacked[0][0], lacked[-1][1], ALL, READ_SIZE)
             settled, self._settled_while_reading = self._settled_while_reading, None
-            entries = Batch()
-            while lacked and lacked[0][0] < next_index:
-                first, end = lacked.popleft()
-                loaded.take_indexes(entries, first, end)
-                self.lacks -= min(end, next_index) - first
-                if end > next_index:
-                    lacked.appendleft((next_index, end))
+            entries = _take_lacked(loaded, lacked)
+            self.lacks -= len(entries)
             if self.closed or not entries:
                 continue
             self.send(ToStore.APPEND, lane, entries)
@@ -123,3 +155,14 @@ class Session:
                 self.send(ToStore.SETTLE, settled_lane, payload)
             self._paced = (self._sent, Future())
             await self._paced[1]
+
+
+def _take_lacked(loaded: Loaded, lacked: deque[tuple[int, int]]) -> Batch:
+    """Also removes from `lacked` all that the read has covered."""
+    entries = Batch()
+    while lacked and lacked[0][0] < loaded.next_index:
+        first, end = lacked.popleft()
+        loaded.entries.take_indexes(entries, first, end)
+        if end > loaded.next_index:
+            lacked.appendleft((loaded.next_index, end))
+    return entries

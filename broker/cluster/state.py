@@ -12,7 +12,7 @@ LINK_MAGIC: Final = b"LVRT\x00\x01"
 SUPERVISOR: Final = 0xFFFF
 # A replica keeps its identity in the persistent store, under its queue's id with this bit set.
 IDENTITY_BIT: Final = 1 << QUEUE_ID_BITS
-# In place of a replica id: the last member of the in-sync set has been wiped or damaged.
+# In place of a replica id: the last member of the in-sync set has been wiped.
 LOST: Final = -1
 
 
@@ -34,6 +34,7 @@ class QueueState(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # Replica ids by node. Empty until the leader first replicates; what it has then is the queue.
     in_sync: dict[str, int] = {}
     sync_paused: bool = False
+    is_leader_damaged: bool = False  # It serves nothing until the other members have mended it.
     revision: int = 0  # etcd's mod_revision. It is not part of the stored value.
 
     @property

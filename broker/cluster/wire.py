@@ -13,8 +13,12 @@ CHANGE: Final = 66  # lane, store operation; its payload
 SENDER: Final = 67  # sender id, how many of its batches the log has
 GOODBYE: Final = 68
 EQUAL: Final = 69  # It has been sent all that the leader has.
+FETCH: Final = 70  # lane; the one range of indexes to read from
 
 # To a leader
 INVENTORY: Final = 80  # session, replica id; the store's ranges of live entries
 ACKNOWLEDGE: Final = 81  # session, changes
 REFUSE: Final = 82  # session
+DAMAGED_INVENTORY: Final = 83  # In place of INVENTORY, from a replica that may lack confirmed entries.
+FOUND: Final = 84  # session; entries. With the next, it answers a FETCH.
+FOUND_UNTIL: Final = 85  # session, the index up to which those were all

@@ -57,7 +57,7 @@ class FromStore(enum.IntEnum):
     # It is the end index when nothing more is there.
     LOADED = 52
     INVENTORIED = 53  # request; payload of LOG_RANGE, sorted: exactly the live entries of the queue's logs
-    DAMAGED = 54  # log: the LOADED that follows lacks entries that should be there.
+    DAMAGED = 54  # log: it has lost entries. This comes ahead of any answer that lacks them.
 
 
 class RecordSink(Protocol):

@@ -129,8 +129,9 @@ class Member:
     async def check_store(self, control: TrioControl) -> None:
         """The persistent store has just opened, and no worker is linked to it yet."""
         if damaged := (await control.ask(protocol.ReportStore())).damaged:
-            log.error(
-                "The store found damage in %d places, so its replicas no longer count as in sync", damaged
+            log.warning(
+                "The store is damaged or torn in %d places, so its replicas are checked against the others",
+                damaged,
             )
             self._distrusting = {worker.number for worker in self._app.workers}
             for worker in self._app.workers:

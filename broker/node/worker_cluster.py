@@ -1,5 +1,6 @@
 """A worker's part in a cluster: which queues it serves or copies, as the states in etcd say."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 
@@ -19,6 +20,8 @@ from broker.native.poller import Poller
 from broker.node import cluster_protocol
 from broker.queues.queue import MessageQueue
 from broker.scheduling import Future, spawn
+
+log = logging.getLogger("leveret.mirroring")
 
 
 class WorkerCluster:
@@ -118,7 +121,9 @@ class WorkerCluster:
             replica.distrust()
 
     def _distrust_replica(self, queue_id: int) -> None:
+        self._is_distrusted |= not self._is_started
         if replica := self._replicas.get(queue_id):
+            log.warning("the replica of queue %x met damage on disk, and is mended from the others", queue_id)
             replica.distrust()
 
     def _doubt_replicas(self) -> None:
@@ -151,7 +156,7 @@ class WorkerCluster:
     def on_replication(
         self, link: NodeLink, operation: int, a: int, b: int, c: int, count: int, payload: bytes
     ) -> None:
-        entries = link.received.take(count) if operation == wire.APPEND else None
+        entries = link.received.take(count) if operation in (wire.APPEND, wire.FOUND) else None
         if not (replica := self._replicas.get(a)):
             if operation == wire.HELLO:
                 link.send(wire.REFUSE, a, b)
@@ -160,7 +165,9 @@ class WorkerCluster:
         elif operation < wire.INVENTORY:
             replica.on_record(link, operation, b, c, payload, entries)
         elif replica.leader:
-            replica.leader.on_record(link.node_id, link, operation, b, c, payload)
+            replica.leader.on_record(
+                link.node_id, link, operation, b, c, payload if entries is None else entries
+            )
 
     # What replicas ask
 

@@ -155,10 +155,10 @@ async def force_promote_queue(app: Application, *, vhost: str, name: str) -> boo
         state = _state(member, queue)
         complete = view.live.keys() & {state.leader, *state.in_sync}
         complete -= {node for node, replica in state.in_sync.items() if replica == LOST}
-        was_in_sync = here in complete
+        was_in_sync = here in complete and not state.is_leader_damaged
         if not why_stalled(state, view.live, view.name_of):
             raise PreconditionFailed(f"{queue} is running, and needs no promotion")
-        if complete and not was_in_sync:
+        if complete and here not in complete:
             raise PreconditionFailed(f"{queue} is in sync on {view.name_of(min(complete))}; promote it there")
         if not state.is_held_by(here):
             holders = ", ".join(sorted(map(view.name_of, state.replicas)))

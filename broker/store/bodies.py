@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from broker.native.batch import Batch
 from broker.native.stored_body import BODY_USE, BodyWindow, has_large, uses_by_file
 from broker.native.stored_entry import ranges_of
-from broker.store.damage import report_lost
 from broker.store.directory import Directory, File, Role
 from broker.store.reserve import Reserve
 from broker.store.writer import Writer
@@ -40,8 +39,7 @@ class Bodies:
         for number, _ in BODY_USE.iter_unpack(uses_by_file(entries)):
             fd = self._directory.descriptor(number)
             if lost := ranges_of(self._window.load(self._directory.disk, fd, number, entries)):
-                report_lost(self._directory.path(number, Role.BODIES), log, lost)
-                self._directory.damaged += 1
+                self._directory.note_loss(number, Role.BODIES, log, lost)
                 ranges += lost
                 self._window.forget(number)  # Another replica may send the same message again.
         return ranges

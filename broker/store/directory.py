@@ -15,7 +15,7 @@ from broker.native.disk import Disk
 from broker.native.record_file import FILE_HEAD_SIZE, Kind, Reader
 from broker.native.stored_entry import Run, read_runs
 from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES
-from broker.store.damage import report_skipped
+from broker.store.damage import report_lost, report_skipped
 
 READ_DESCRIPTORS_MAX: Final = 32
 
@@ -59,7 +59,8 @@ class Directory:
         self.syncs = 0
         self.sync_seconds = 0.0
         self.bytes_written = 0
-        self.damaged = 0  # How often something that had been whole was found not to be.
+        self.damaged = 0  # How often something was found that may once have been whole.
+        self.damaged_logs: set[int] = set()  # Those that lost entries, until the workers have been told.
         self._descriptors: dict[File, int] = {}  # The least recently used comes first.
 
     def scan(self) -> None:
@@ -139,15 +140,18 @@ class Directory:
     def runs(self, file: File) -> Iterator[Run]:
         """All that is whole in the file. The rest is logged."""
         reader = self.reader(file.number)
-        skipped = False
         for run in read_runs(reader, SEGMENT_ENTRIES, CHUNK_SIZE):
-            # With nothing whole behind it, it is a write that a crash cut short.
-            self.damaged += skipped and run.kind is not Kind.DAMAGE
-            skipped = run.kind is Kind.DAMAGE
-            if skipped:
+            if run.kind is Kind.DAMAGE:
+                # A torn tail counts, since a damaged last record looks the same. Checkpoints hold no entry.
+                self.damaged += file.role is not Role.CHECKPOINT
                 report_skipped(self.path(file.number, file.role), reader, run)
             else:
                 yield run
+
+    def note_loss(self, number: int, role: Role, log: int, ranges: bytes) -> None:
+        report_lost(self.path(number, role), log, ranges)
+        self.damaged += 1
+        self.damaged_logs.add(log)
 
     def sync(self, call: Callable[[], None]) -> None:
         """Every sync passes here, to be timed, or to be left out by the transient store."""

@@ -16,7 +16,6 @@ from broker.native.index_set import end_of_ranges, mask_without, next_in_ranges,
 from broker.native.stored_body import BODY_USE
 from broker.native.stored_entry import Selection, append_entries, ranges_of, read_chunk
 from broker.store.chunk import SEGMENT_ENTRIES, SMALL_CHUNK_SIZE, Chunk, segment_start
-from broker.store.damage import report_lost
 from broker.store.directory import Directory, Role
 from broker.store.reserve import Reserve
 from broker.store.writer import Writer
@@ -143,8 +142,7 @@ class Segments:
     def lose(self, chunk: Chunk, spared: bytes) -> None:
         mask, _ = mask_without(chunk.mask, chunk.first, chunk.end, spared)
         lost = _ranges_of_mask(mask, chunk.first)
-        report_lost(self._directory.path(chunk.file, Role.INDEX), chunk.log, lost)
-        self._directory.damaged += 1
+        self._directory.note_loss(chunk.file, Role.INDEX, chunk.log, lost)
         self.clear(chunk, lost)
 
     def refresh(self, chunk: Chunk) -> None:

@@ -33,7 +33,7 @@ class StoreStatistics(msgspec.Struct, frozen=True):
     live_bytes: int  # In .idx and .rdq files, as is the garbage. Both trail settles by about a second.
     garbage_bytes: int
     failing: str | None
-    damaged: int  # How often, since it opened, something was found damaged or missing.
+    damaged: int  # How often, since it opened, something was found damaged, torn or missing.
 
 
 class StoreService:
@@ -68,6 +68,7 @@ class StoreService:
         self._has_barrier = False
         self._failure: str | None = None
         self._sinks: set[RecordSink] = set()
+        self._damaged_logs: set[int] = set()  # For workers that connect later.
         self._repair: Job | None = None
         self._retry_at: float | None = None
         self._unanswered: list[tuple[RecordSink, Callable[[], None]]] = []
@@ -93,6 +94,8 @@ class StoreService:
             self._sinks.add(sink)
             if self._failure:
                 sink.send(FromStore.FAILING)
+            for log in self._damaged_logs:
+                sink.send(FromStore.DAMAGED, log)
         engine = self._engine
         if operation == ToStore.APPEND:
             if entries:
@@ -144,6 +147,11 @@ class StoreService:
                 self._save_changes()
 
     def work(self, now: float) -> float | None:
+        wait = self._work(now)
+        self._tell_of_damage()
+        return wait
+
+    def _work(self, now: float) -> float | None:
         if self._failure or self._unanswered:
             if self._retry_at is None:
                 self._retry_at = now + RETRY_SECONDS
@@ -267,16 +275,24 @@ class StoreService:
                 self._unanswered.append((sink, reply))
 
     def _read(self, sink: RecordSink, request: int, log: int, wanted: Selection) -> None:
-        damaged = self._engine.directory.damaged
         entries, end = self._engine.read(log, wanted) if wanted.first < wanted.end else (Batch(), wanted.end)
         hand_out(entries, self._flag)
-        if self._engine.directory.damaged > damaged:
-            sink.send(FromStore.DAMAGED, log)
+        self._tell_of_damage()
         sink.send_entries(FromStore.LOADED, request, end, entries)
 
     def _open(self, sink: RecordSink, request: int, queue: int) -> None:
         index = self._engine.index
-        sink.send(FromStore.OPENED, request, payload=b"".join(map(index.summary, index.logs_of(queue))))
+        summaries = b"".join(map(index.summary, index.logs_of(queue)))
+        self._tell_of_damage()
+        sink.send(FromStore.OPENED, request, payload=summaries)
+
+    def _tell_of_damage(self) -> None:
+        """Upkeep finds it too, and a replica must hear of it before it next says what it has."""
+        found = self._engine.directory.damaged_logs
+        while found:
+            self._damaged_logs.add(log := found.pop())
+            for sink in self._sinks:
+                sink.send(FromStore.DAMAGED, log)
 
 
 def _whole_items(payload: bytes, item_size: int) -> bytes:

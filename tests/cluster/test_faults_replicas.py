@@ -83,7 +83,7 @@ def test_a_queue_waits_rather_than_be_led_by_a_damaged_replica(make_cluster, har
     assert numbers_of(drain(a, queue)) == [*range(200), 999_999]
 
 
-def test_only_an_operator_revives_a_queue_whose_replicas_are_all_damaged(make_cluster):
+def test_only_an_operator_revives_a_queue_whose_replicas_are_all_wiped(make_cluster):
     a, first, second = cluster = make_cluster(3, ram=2, workers=1)
     queue = mirrored_on(a, first, second)
     fill(a, queue, range(200))
@@ -107,6 +107,52 @@ def test_a_flipped_bit_in_the_leaders_last_record_loses_nothing(make_cluster):
     cluster.start(leader, follower)
     assert numbers_of(drain(a, queue)) == list(range(200))
     assert "damaged or torn" in leader.log
+
+
+def test_a_leader_whose_last_record_flipped_waits_for_the_follower(make_cluster):
+    a, damaged, whole = make_cluster(3, ram=2, workers=1)
+    queue = mirrored_on(a, damaged, whole)
+    fill(a, queue, range(200))
+    kill_together(damaged, whole)
+    flip_a_bit(damaged, 199)
+    damaged.start()
+    publisher = assert_waits(damaged, queue)
+    assert f"waits to be mended from {whole.name}" in row(a, queue)["stalled"]
+    whole.start()
+    assert publisher.wait().acked
+    assert numbers_of(drain(a, queue)) == [*range(200), 999_999]
+
+
+@pytest.mark.parametrize("by", ["command", "policy"])
+def test_a_damaged_leader_can_be_made_to_go_on_alone(make_cluster, by):
+    a, damaged, whole = make_cluster(3, ram=2, workers=1)
+    queue = mirrored_on(a, damaged, whole)
+    fill(a, queue, range(200))
+    kill_together(damaged, whole)
+    flip_a_bit(damaged, 199)
+    damaged.start()
+    eventually(lambda: "waits to be mended" in (row(a, queue)["stalled"] or ""))
+    if by == "command":
+        damaged.ctl("force_promote_queue", queue)
+    else:
+        names = [damaged.name, whole.name]
+        set_policy(a, "^q", {"ha-mode": "nodes", "ha-params": names, "ha-promote-on-failure": "always"})
+    eventually(lambda: row(a, queue)["state"] == "running")
+    assert numbers_of(drain(a, queue)) == list(range(199))
+
+
+def test_replicas_with_different_holes_mend_each_other(make_cluster):
+    a, first, second = cluster = make_cluster(3, ram=2, workers=1)
+    queue = mirrored_on(a, first, second)
+    fill(a, queue, range(200))
+    kill_together(first, second)
+    for node, holes in ((first, (3, 77, 199)), (second, (4, 150))):
+        for number in holes:
+            flip_a_bit(node, number)
+    cluster.start(first, second)
+    eventually(lambda: row(a, queue)["state"] == "running")
+    assert len(await_identical([first, second], queue)) == 200
+    assert numbers_of(drain(a, queue)) == list(range(200))
 
 
 def test_a_bit_that_flipped_in_the_last_record_is_mended_when_only_the_store_restarts(make_cluster):
@@ -133,7 +179,7 @@ def test_a_leader_that_reads_a_flipped_bit_is_replaced_and_mended(make_cluster):
     consumer = Consumer(a, queue, prefetch=100)
     assert 77 in numbers_of(consumer.take(100))
     consumer.client.goodbye()
-    assert "is rebuilt" in c.log
+    assert "is mended from the others" in c.log
     eventually(lambda: len(stored(c, queue)) == 3000)
     assert len(await_identical(cluster, queue)) == 3000
     assert numbers_of(drain(a, queue)) == list(range(3000))

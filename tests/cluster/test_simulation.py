@@ -14,7 +14,7 @@ from broker.cluster.session import Session
 from broker.ipc.store_protocol import ToStore
 from broker.node import worker_cluster
 from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import NODES, World
+from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
 
 STEPS = 500
 SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 25))
@@ -53,9 +53,9 @@ def _confirm_alone(leader):
         leader._waiters.popleft()[1](True)
 
 
-async def _wipe_on_rejoining(follower, replica_id, introduce=Follower.introduce):
+async def _wipe_on_rejoining(follower, *identity, introduce=Follower.introduce):
     follower._context.store.change(ToStore.DELETE, follower._queue_id)
-    await introduce(follower, replica_id)
+    await introduce(follower, *identity)
 
 
 def _members_of(which):
@@ -97,31 +97,45 @@ def test_the_simulation_notices_a_broken_rule(simulate, monkeypatch, rule):
             simulate(seed)
 
 
-def _lose_a_last_entry(seed):
-    """On any replica, while any of the others crash too."""
-    chance = random.Random(seed)
-    world = World(chance)
+def _filled(seed):
+    """Each replica has the same three confirmed messages, of three priorities."""
+    world = World(random.Random(seed), max_priority=2)
     world.is_calm = True  # So that etcd answers at once.
-    for worker in world.workers.values():
+    for priority, worker in enumerate(world.workers.values()):
         worker.consumer = "none"
-        worker.publish()
+        worker.publish(priority)
     while world.confirmed != world.published or len(world.state.in_sync) < len(NODES):
         world.step()
-    world.rot(chance.choice((world.state.leader, *NODES)))
-    for name, worker in list(world.workers.items()):
-        worker.consumer = None
-        if chance.random() < 0.7:
-            del world.workers[name]
-    world.run(0)
+    assert len([log for log in world.disks["a"].synced if log >> 8 == QUEUE.id]) == 3
+    return world
 
 
-def test_an_entry_that_one_disk_loses_unnoticed_is_not_taken_from_the_others(simulate, monkeypatch):
-    for seed in range(40):
-        _lose_a_last_entry(seed)
-    monkeypatch.setattr(Leader, "yields_to", lambda *_: False)
-    with pytest.raises(AssertionError, match="lacks a message"):
-        for seed in range(40):
-            _lose_a_last_entry(seed)
+@pytest.mark.usefixtures("simulate")
+@pytest.mark.parametrize("noticed", [True, False])
+def test_replicas_that_each_lost_another_message_mend_each_other(noticed):
+    for seed in range(20):
+        world = _filled(seed)
+        for name, body in zip(NODES, world.random.sample(sorted(world.confirmed), 3), strict=True):
+            world.rot(name, body, noticed)
+        world.run(0)
+
+
+@pytest.mark.usefixtures("simulate")
+@pytest.mark.parametrize("damaged", [1, 2])
+def test_damaged_replicas_wait_through_restarts_for_one_that_is_whole(damaged):
+    for seed in range(8):
+        world = _filled(seed)
+        early, body = world.random.sample(NODES, damaged), min(world.confirmed)
+        world.workers.clear()
+        for name in early:
+            world.rot(name, body)
+        for _ in range(2):
+            world.workers = {name: Worker(world, name) for name in early}
+            for _ in range(round(20 / STEP_S)):
+                world.step()
+            assert (len(world.state.in_sync), world.deliveries) == (len(NODES), [])
+        world.run(0)
+        assert not world.state.is_leader_damaged
 
 
 def test_subtracting_ranges_is_subtracting_sets():

@@ -29,6 +29,26 @@ def test_the_inventory_is_exactly_the_live_indexes_in_whatever_order_they_came(s
     assert client.store.statistics().damaged == 0
 
 
+def test_a_flipped_bit_in_the_last_record_counts_as_damage(start):
+    client = start()
+    bodies = client.publish(LOG, range(3))
+    [path] = client.files(".journal")
+    path.write_bytes(path.read_bytes().replace(bodies[2][:8], bytes(8)))
+    client.restart()
+    assert client.store.statistics().damaged == 1
+
+
+def test_damage_that_upkeep_meets_is_told_unasked(start):
+    client = start(max_journal_entries=1)
+    bodies = client.publish(LOG, range(3))
+    client.rest()
+    [path] = client.files(".idx")
+    path.write_bytes(path.read_bytes().replace(bodies[1][:8], bytes(8)))
+    client.settle(LOG, (0, 1))
+    client.rest()
+    assert client.damaged_logs == {LOG}
+
+
 def test_a_read_that_meets_damage_says_so(start):
     client = start()
     bodies = client.publish(LOG, range(3), size=5000)

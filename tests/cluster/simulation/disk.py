@@ -1,11 +1,12 @@
 """A message store in a dict. What is not synced is lost in a crash."""
 
-from collections import deque
+from collections import deque, namedtuple
 
 from broker.ipc.store_protocol import INDEX_RANGE, LOG_RANGE, LOG_SUMMARY, FromStore, ToStore
 from broker.native.batch import Batch
 
 READ_COUNT = 3  # Small, so that catching up takes many steps.
+Stored = namedtuple("Stored", "batch body")
 
 
 def _apply(logs, operation, subject, content):
@@ -24,6 +25,7 @@ class Disk:
     def __init__(self):
         self.synced = {}  # Entries by index, by log.
         self._unsynced = []
+        self.shows_damage = False  # To the next start.
 
     def restart(self, random):
         """Returns the store process that opens it, after some of what was unsynced has survived."""
@@ -39,12 +41,14 @@ class Disk:
             _apply(self.synced, *change)
         del self._unsynced[:count]
 
-    def lose_last_entry(self, queue_id):
-        entries = self.synced[queue_id << 8]
-        return entries.pop(max(entries)).body()
+    def lose(self, queue_id, body):
+        for log, entries in self.synced.items():
+            if log >> 8 == queue_id:
+                self.synced[log] = {index: one for index, one in entries.items() if one.body != body}
 
     def bodies(self, queue_id):
-        return {entry.body() for entry in self.synced.get(queue_id << 8, {}).values()}
+        logs = (entries for log, entries in self.synced.items() if log >> 8 == queue_id)
+        return {entry.body for entries in logs for entry in entries.values()}
 
 
 class Store:
@@ -59,7 +63,9 @@ class Store:
 
     def send_entries(self, operation, sequence, log, entries):
         singles = [entries.take(1) for _ in range(len(entries))]
-        self._change(operation, sequence, log, {one.entry().log_index: one for one in singles})
+        self._change(
+            operation, sequence, log, {one.entry().log_index: Stored(one, one.body()) for one in singles}
+        )
 
     def send(self, operation, a=0, b=0, c=0, d=0, payload=b""):
         logs = sorted((log, entries) for log, entries in self._logs.items() if log >> 8 == b and entries)
@@ -73,7 +79,7 @@ class Store:
             indexes = sorted(index for index in self._logs.get(b, {}) if c <= index < d)
             loaded = Batch()
             for index in indexes[:READ_COUNT]:
-                self._logs[b][index].copy_to(loaded)
+                self._logs[b][index].batch.copy_to(loaded)
             self._answers.append((FromStore.LOADED, a, [*indexes[READ_COUNT:], d][0], b"", loaded))
         else:
             self._change(operation, a, b, payload)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from broker.cluster.replica import _IDENTITY
 from broker.cluster.state import IDENTITY_BIT, Identity, Peer, QueueState
 from broker.definitions.catalog import Catalog
 from broker.definitions.queue_settings import QueueSettings
@@ -24,7 +25,7 @@ from tests.cluster.simulation.disk import Disk
 NODES = ("a", "b", "c")
 QUEUE = Queue("/", "q", 7)
 STEP_S = 0.1
-HARMS = ("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over", "exile")
+HARMS = ("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over", "exile", "rot")
 _ids = itertools.count(1)
 
 
@@ -47,7 +48,9 @@ class Worker:
         entering = cluster_protocol.EnterCluster(
             Identity("", "", name, "", "", ""), world.peers(), [world.state]
         )
-        self.cluster = WorkerCluster(entering, self, None, front, 1, lambda _: QueueSettings())
+        self.cluster = WorkerCluster(entering, self, None, front, 1, lambda _: world.settings)
+        if world.disks[name].shows_damage:
+            self.handlers[cluster_protocol.DistrustReplicas](None)
         self.cluster.start()
         self.mesh, self.link = self.cluster._mesh, self.switchboard.link_to(QUEUE)
         self.frozen_until_s = self.disk_hangs_until_s = self.deaf_until_s = 0
@@ -62,10 +65,10 @@ class Worker:
             (self.world.now_s + self.world.etcd_delay_s(), one) for one in request.states
         ]
 
-    def publish(self):
+    def publish(self, priority=0):
         body, message = b"%d %d" % (self.serial, self.published), Batch()
         self.published += 1
-        message.add(b"", b"q", b"\0\0", body)
+        message.add(b"", b"q", b"\x08\0%c" % priority, body)
         self.world.published.add(body)
         receipt = SimpleNamespace(part_done=lambda safe, refused=(): safe and self.world.confirmed.add(body))
         self.link.enqueue(QUEUE.id, message, receipt)
@@ -109,6 +112,8 @@ class Worker:
                 end.close()
         if world.now_s >= self.disk_hangs_until_s and random.random() < 0.8:
             self.store.step(self.host.context.persistent)
+            if world.identity_on(self.name).is_damaged:
+                world.disks[self.name].shows_damage = False
         while self.news and world.now_s >= self.deaf_until_s and random.random() < 0.7:
             call = self.news.popleft()
             self.handlers[type(call)](call)
@@ -116,8 +121,8 @@ class Worker:
 
 
 class World:
-    def __init__(self, random):
-        self.random, self.now_s = random, 0.0
+    def __init__(self, random, **settings):
+        self.random, self.now_s, self.settings = random, 0.0, QueueSettings(**settings)
         minimum = random.choice((1, 2, 2))
         self.state = QueueState(QUEUE.id, "a", NODES, minimum, minimum, revision=1)
         self.proposals, self.cuts, self.live = [], {}, set(NODES)
@@ -125,7 +130,7 @@ class World:
         # A run with few kinds of harm goes deeper into each.
         self.harms = random.sample(HARMS, random.choice((2, 3, len(HARMS))))
         self.is_calm = self.has_wiped = False
-        self.rotten = {name: set() for name in NODES}  # What each disk has lost, unknown to its node.
+        self.rotten = {name: set() for name in NODES}  # What each disk has lost to damage.
         self.disks = {name: Disk() for name in NODES}
         self.workers = {}
         for name in NODES:
@@ -193,6 +198,8 @@ class World:
         elif harm == "wipe" and not self.has_wiped and self.state.floor > 1 and len(self.state.in_sync) > 1:
             self.has_wiped, self.disks[name] = True, Disk()
             self.workers[name] = Worker(self, name)
+        elif harm == "rot" and (spared := self.held_by_every_member()):
+            self.rot(name, random.choice(sorted(spared)))
         elif harm == "freeze":
             worker.frozen_until_s = until_s
         elif harm == "hang":
@@ -218,32 +225,43 @@ class World:
     def isolate(self, name, until_s):
         self.cuts.update({pair: until_s for other in NODES for pair in ((name, other), (other, name))})
 
-    def rot(self, name):
-        """It crashes, and its last entry then looks like a torn write."""
-        del self.workers[name]
+    def held_by_every_member(self):
+        """Only while losing one copy leaves another, whatever is being proposed."""
+        if self.state.floor < 2 or len(self.state.in_sync) < 2 or "wipe" in self.harms:
+            return set()
+        held = set.intersection(*(disk.bodies(QUEUE.id) for disk in self.disks.values()))
+        return held.difference(*self.rotten.values())
+
+    def rot(self, name, body, noticed=True):
+        """It crashes, and loses one message."""
+        self.workers.pop(name, None)
         self.disks[name].sync()
-        self.rotten[name].add(self.disks[name].lose_last_entry(QUEUE.id))
+        self.disks[name].lose(QUEUE.id, body)
+        self.disks[name].shows_damage |= noticed
+        self.rotten[name].add(body)
 
     def heal(self):
         self.is_calm = True
         for name in NODES:
             self.workers[name] = self.workers.get(name) or Worker(self, name)
 
-    def replica_id_on(self, name):
-        identities = self.disks[name].synced.get((QUEUE.id | IDENTITY_BIT) << 8)
-        return identities and int.from_bytes(identities[max(identities)].body()[:8], "little")
+    def identity_on(self, name):
+        found = self.disks[name].synced.get((QUEUE.id | IDENTITY_BIT) << 8)
+        replica_id, _, is_damaged = _IDENTITY.unpack(found[max(found)].body) if found else (0, 0, False)
+        return SimpleNamespace(id=replica_id, is_damaged=is_damaged)
 
     def check_copies(self):
         """Whoever may lead next has every confirmed message that nobody has acked."""
         state, owed = self.state, self.confirmed - self.acked
         assert not state.in_sync or state.leader in state.in_sync, "a replica that is not in sync leads"
+        held = {name: disk.bodies(QUEUE.id) for name, disk in self.disks.items()}
         for name, replica_id in state.in_sync.items():
-            if self.replica_id_on(name) == replica_id:
-                held = self.disks[name].bodies(QUEUE.id) | self.rotten[name]
-                assert owed <= held, f"{name} is in sync and lacks a message"
+            if self.identity_on(name).id == replica_id:
+                assert owed <= held[name] | self.rotten[name], f"{name} is in sync and lacks a message"
+        assert owed <= set().union(*held.values()), "every disk lacks a message"
 
     def is_at_rest(self):
-        whole = all(self.state.in_sync.get(name) == self.replica_id_on(name) for name in NODES)
+        whole = all(self.state.in_sync.get(name) == self.identity_on(name).id for name in NODES)
         for disk in self.disks.values():
             disk.sync()
         empty = not any(disk.bodies(QUEUE.id) for disk in self.disks.values())
