@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#define PAGE 4096u /* The page cache reads no less. */
+
 void disk_prefer_direct(int fd) { (void)fcntl(fd, F_SETFL, O_DIRECT); }
 
 /* Some file systems accept O_DIRECT and then refuse our alignment. */
@@ -35,7 +37,25 @@ static int write_all(int fd, const void *data, size_t size, uint64_t offset) {
 
 static int sync_data(int fd) { return fdatasync(fd) == 0 ? 0 : -errno; }
 
+bool disk_is_media_error(int error) {
+    return error == EIO || error == EBADMSG || error == EUCLEAN || error == ENODATA;
+}
+
+int64_t disk_read(const disk_calls *disk, int fd, void *into, size_t size, uint64_t offset) {
+    int64_t got = disk->read(fd, into, size, offset);
+    if (got >= 0 || !disk->skips_unreadable) return got;
+    size_t done = 0;
+    for (size_t part; done < size; done += part) {
+        part = least(size - done, PAGE - (offset + done) % PAGE);
+        got = disk->read(fd, (char *)into + done, part, offset + done);
+        if (got >= 0 && (size_t)got < part) return (int64_t)done + got;
+        if (got < 0 && !disk_is_media_error((int)-got)) return got;
+        if (got < 0) memset((char *)into + done, 0, part);
+    }
+    return (int64_t)done;
+}
+
 const disk_calls *disk_system_calls(void) {
-    static const disk_calls calls = {read_all, write_all, sync_data};
+    static const disk_calls calls = {read_all, write_all, sync_data, false};
     return &calls;
 }

@@ -30,7 +30,7 @@ static file_head file_head_for(uint32_t version) {
 
 int64_t file_version(const disk_calls *disk, int fd) {
     file_head found = {0};
-    int64_t got = disk->read(fd, &found, sizeof found, 0);
+    int64_t got = disk_read(disk, fd, &found, sizeof found, 0);
     if (got < 0) return got;
     file_head expected = file_head_for(found.version);
     return memcmp(&found, &expected, sizeof found) ? 0 : found.version;
@@ -133,7 +133,7 @@ const uint8_t *file_reader_view(file_reader *r, uint64_t offset, uint64_t size) 
             free(r->window);
             r->window = or_die(malloc(r->capacity = wanted));
         }
-        int64_t got = r->disk->read(r->fd, r->window, wanted, offset);
+        int64_t got = disk_read(r->disk, r->fd, r->window, wanted, offset);
         if (got < 0) r->error = (int)-got;
         r->window_offset = offset;
         r->window_size = got < 0 ? 0 : (uint64_t)got;

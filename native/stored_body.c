@@ -94,7 +94,7 @@ static int load_body(body_window *w, const disk_calls *disk, int fd, const body_
     message *m = or_die(message_new(&reference->head));
     size_t size = message_size(&m->head);
     /* The reference has its own copy of the head and the CRC, so only the bytes are needed. */
-    int64_t got = disk->read(fd, m->bytes, size, reference->offset + STORED_HEAD_SIZE + sizeof m->head);
+    int64_t got = disk_read(disk, fd, m->bytes, size, reference->offset + STORED_HEAD_SIZE + sizeof m->head);
     if (got == (int64_t)size && crc32c(0, &m->head, sizeof m->head + size) == reference->crc) *loaded = m;
     else message_release(m);
     return got < 0 ? (int)-got : 0;

@@ -1,26 +1,36 @@
 """The store's only way to a disk: one flat directory. The crash simulation puts its own in its place."""
 
+import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
-from broker.native._c import lib
+from broker.native._c import ffi, lib
 
 FILE_MODE: Final = 0o600
+PROBE_NAME: Final = "probe"
+PROBE_SIZE: Final = 4096
 
 
 class ReadError(OSError):
     """It says nothing about whether the disk can be written."""
 
 
-def check_read(errno: int) -> None:
-    if errno:
-        raise ReadError(errno, os.strerror(errno))
+def check_read(number: int) -> None:
+    if number:
+        raise ReadError(number, os.strerror(number))
 
 
-def check(errno: int) -> None:
-    if errno:
-        raise OSError(errno, os.strerror(errno))
+def check(number: int) -> None:
+    if number:
+        raise OSError(number, os.strerror(number))
+
+
+def is_media_error(error: OSError) -> bool:
+    found: bool = lib.disk_is_media_error(error.errno or 0)
+    return found
 
 
 class Disk:
@@ -28,7 +38,31 @@ class Disk:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.calls = lib.disk_system_calls()
+        self.calls = ffi.new("disk_calls *", lib.disk_system_calls()[0])
+
+    @contextmanager
+    def skipping_unreadable(self) -> Iterator[None]:
+        """Bad sectors read as zeros meanwhile. A disk that is gone altogether may come back with
+        everything, so it must first take a write."""
+        try:
+            self._write_probe()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        self.calls.skips_unreadable = True
+        try:
+            yield
+        finally:
+            self.calls.skips_unreadable = False
+
+    def _write_probe(self) -> None:
+        fd = self.open_to_write(PROBE_NAME, direct=False)
+        try:
+            check(-self.calls.write(fd, ffi.new("char[]", PROBE_SIZE), PROBE_SIZE, 0))
+            self.sync(fd)
+        finally:
+            self.close(fd)
+            self.unlink(PROBE_NAME)
 
     def make_directory(self) -> None:
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,17 +1,20 @@
 """The msg_store_persistent and msg_store_transient processes."""
 
 import socket
+import time
 from pathlib import Path
 
 from broker.amqp.errors import ResourceError
 from broker.native.batch import Batch, tune_allocator
+from broker.native.disk import ReadError, is_media_error
 from broker.native.link import LinkBroken, RingLink
 from broker.native.poller import LINK_BROKEN
 from broker.node import child, protocol
 from broker.node.turns import TurnLoop
 from broker.scheduling import Timer
+from broker.store.damage import logger
 from broker.store.errors import StoreRefused
-from broker.store.service import StoreService
+from broker.store.service import GIVING_UP, READ_PATIENCE_SECONDS, RETRY_SECONDS, StoreService
 
 
 async def run(boot: protocol.Boot, connected: socket.socket) -> None:
@@ -46,18 +49,25 @@ class _StoreProcess:
         return self._service
 
     def _open(self, call: protocol.OpenStore) -> None:
-        settings = self._boot.settings
-        try:
-            self._service = StoreService(
-                Path(call.directory),
-                durable=self._boot.role == protocol.PERSISTENT_STORE,
-                embed_below=settings.queue_index_embed_msgs_below,
-                file_size_limit=settings.msg_store_file_size_limit,
-                max_journal_entries=settings.queue_index_max_journal_entries,
-                live_queues=call.live_queues,
-            )
-        except (StoreRefused, OSError) as error:
-            raise ResourceError(str(error)) from error
+        settings, give_up_at_s = self._boot.settings, time.monotonic() + READ_PATIENCE_SECONDS
+        gives_up = False
+        while not self._service:
+            try:
+                self._service = StoreService(
+                    Path(call.directory),
+                    durable=self._boot.role == protocol.PERSISTENT_STORE,
+                    embed_below=settings.queue_index_embed_msgs_below,
+                    file_size_limit=settings.msg_store_file_size_limit,
+                    max_journal_entries=settings.queue_index_max_journal_entries,
+                    live_queues=call.live_queues,
+                    skip_unreadable=gives_up,
+                )
+            except (StoreRefused, OSError) as error:
+                if gives_up or not (isinstance(error, ReadError) and is_media_error(error)):
+                    raise ResourceError(str(error)) from error
+                if gives_up := time.monotonic() >= give_up_at_s:
+                    logger.error(GIVING_UP, call.directory, READ_PATIENCE_SECONDS, error)
+                time.sleep(RETRY_SECONDS)
         self._work_in(0)
 
     def _connect(self, call: protocol.Connect) -> None:

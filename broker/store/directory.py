@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
-from broker.native.disk import Disk
+from broker.native.disk import Disk, is_media_error
 from broker.native.record_file import FILE_HEAD_SIZE, Kind, Reader
 from broker.native.stored_entry import Run, read_runs
 from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES
@@ -126,6 +126,10 @@ class Directory:
                 fd = self.disk.open_to_read(file.name)
             except FileNotFoundError:
                 return None
+            except OSError as error:
+                if self.disk.calls.skips_unreadable and is_media_error(error):
+                    return None
+                raise
         self._descriptors[file] = fd
         return fd
 

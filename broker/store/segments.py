@@ -33,6 +33,7 @@ class Segments:
         self.writer = Writer(directory, reserve, Role.INDEX)
         self.logs: dict[int, list[Chunk]] = {}  # Sorted by first index.
         self.stale: dict[Chunk, None] = {}
+        self._unreadable: Chunk | None = None  # The last one that was loaded, if that failed.
         # Where the last read of a chunk stopped: (index, offset).
         self._bookmarks: dict[Chunk, tuple[int, int]] = {}
 
@@ -126,9 +127,11 @@ class Segments:
         index, offset = self._bookmarks.get(chunk, (0, chunk.offset))
         if wanted.first < index:
             offset = chunk.offset
+        self._unreadable = chunk
         reader = self._directory.reader(chunk.file, offset, chunk.offset + chunk.length)
         mask = chunk.mask
         entries, until = read_chunk(reader, chunk.log, chunk.first, chunk.end, mask, chunk.returns, wanted)
+        self._unreadable = None
         if until < chunk.end:
             if len(self._bookmarks) >= BOOKMARKS_MAX:
                 self._bookmarks.clear()
@@ -138,6 +141,13 @@ class Segments:
             elsewhere = INDEX_RANGE.pack(0, wanted.first) + INDEX_RANGE.pack(until, ALL)
             self.lose(chunk, elsewhere + ranges_of(entries))
         return entries, until
+
+    def salvage(self) -> None:
+        """Copies what can be read of the chunk that has just failed, so that no read goes there again."""
+        if (chunk := self._unreadable) and chunk.count:
+            if entries := self.load(chunk)[0]:
+                self.add(*self.write([(chunk.log, entries)]))
+            self.discard(chunk)
 
     def lose(self, chunk: Chunk, spared: bytes) -> None:
         mask, _ = mask_without(chunk.mask, chunk.first, chunk.end, spared)

@@ -1,7 +1,8 @@
 """A message store as workers see it. broker.ipc.store_protocol is the contract."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -10,7 +11,7 @@ import msgspec
 
 from broker.ipc.store_protocol import INDEX_RANGE, READ_LIMITS, RETURN_COUNT, FromStore, RecordSink, ToStore
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
-from broker.native.disk import Disk
+from broker.native.disk import Disk, is_media_error
 from broker.native.stored_entry import Selection, admit, hand_out
 from broker.store.damage import logger
 from broker.store.directory import Role
@@ -20,6 +21,9 @@ from broker.store.trimming import Job
 from broker.store.upkeep import Upkeep
 
 RETRY_SECONDS: Final = 0.5
+READ_PATIENCE_SECONDS: Final = 5.0  # Then a sector that cannot be read counts as damaged.
+REMINDER_SECONDS: Final = 60.0
+GIVING_UP: Final = "%s: reading has failed for %.0f s (%s), so what cannot be read is given up"
 READ_ENTRIES_MAX: Final = 65536
 READ_SIZE_MAX: Final = 4 << 20
 
@@ -36,6 +40,13 @@ class StoreStatistics(msgspec.Struct, frozen=True):
     damaged: int  # How often, since it opened, something was found damaged, torn or missing.
 
 
+@dataclass
+class _Unanswered:
+    sink: RecordSink
+    reply: Callable[[], None]
+    since: float | None = None  # Its first retry.
+
+
 class StoreService:
     def __init__(
         self,
@@ -46,6 +57,7 @@ class StoreService:
         file_size_limit: int,
         max_journal_entries: int,
         live_queues: set[int] | None,
+        skip_unreadable: bool = False,
         disk: Disk | None = None,
     ) -> None:
         """Raises StoreRefused for a newer format, and OSError if the directory cannot be read."""
@@ -58,7 +70,8 @@ class StoreService:
             file_size_limit=max(1, file_size_limit),
         )
         try:
-            replay_from = recover(engine.directory, engine.index)
+            with engine.directory.disk.skipping_unreadable() if skip_unreadable else nullcontext():
+                replay_from = recover(engine.directory, engine.index)
         except BaseException:
             engine.close()
             raise
@@ -71,7 +84,8 @@ class StoreService:
         self._damaged_logs: set[int] = set()  # For workers that connect later.
         self._repair: Job | None = None
         self._retry_at: float | None = None
-        self._unanswered: list[tuple[RecordSink, Callable[[], None]]] = []
+        self._unanswered: list[_Unanswered] = []
+        self._remind_at = 0.0
         # False if the journals that we found could not be synced: only a trim can then replace them.
         self._is_history_safe = False
         if live_queues is not None:
@@ -132,7 +146,7 @@ class StoreService:
         self._sinks.discard(sink)
         self._appending.discard(sink)
         self._owed.pop(sink, None)
-        self._unanswered = [request for request in self._unanswered if request[0] is not sink]
+        self._unanswered = [request for request in self._unanswered if request.sink is not sink]
 
     def commit(self) -> None:
         if not self._owed:
@@ -157,7 +171,7 @@ class StoreService:
                 self._retry_at = now + RETRY_SECONDS
             if self._repair is None and now >= self._retry_at:
                 self._retry_at = None
-                self._answer_again()
+                self._answer_again(now)
                 if self._failure is None:
                     return 0
                 self._repair = self._try_to_resume()
@@ -258,21 +272,38 @@ class StoreService:
                 sink.send(FromStore.RESUMED)
 
     def _answer(self, sink: RecordSink, reply: Callable[[], None]) -> None:
-        """A read error may pass, so it is never taken for damage: the request waits."""
+        """A read error may pass, so it is not taken for damage at once: the request waits."""
         try:
             reply()
         except OSError as error:
             if not self._unanswered:
                 logger.error("%s: reading fails, and will be tried again: %s", self._path, error)
-            self._unanswered.append((sink, reply))
+            self._unanswered.append(_Unanswered(sink, reply))
 
-    def _answer_again(self) -> None:
+    def _answer_again(self, now: float) -> None:
         requests, self._unanswered = self._unanswered, []
-        for sink, reply in requests:
+        for request in requests:
+            request.since = now if request.since is None else request.since
+            is_overdue = now - request.since >= READ_PATIENCE_SECONDS
             try:
+                self._reply(request.reply, give_up=is_overdue)
+            except OSError as error:
+                self._unanswered.append(request)
+                if is_overdue and now >= self._remind_at:
+                    self._remind_at = now + REMINDER_SECONDS
+                    logger.error("%s: reading still fails, and queues wait for it: %s", self._path, error)
+
+    def _reply(self, reply: Callable[[], None], *, give_up: bool) -> None:
+        try:
+            reply()
+        except OSError as error:
+            if not (give_up and is_media_error(error)):
+                raise
+            with self._engine.directory.disk.skipping_unreadable():
+                logger.error(GIVING_UP, self._path, READ_PATIENCE_SECONDS, error)
+                self._engine.segments.salvage()
                 reply()
-            except OSError:
-                self._unanswered.append((sink, reply))
+            self._upkeep.note_salvage()
 
     def _read(self, sink: RecordSink, request: int, log: int, wanted: Selection) -> None:
         entries, end = self._engine.read(log, wanted) if wanted.first < wanted.end else (Batch(), wanted.end)

@@ -28,7 +28,7 @@ static int write_file(int fd, const void *data, size_t size, uint64_t offset) {
     return 0;
 }
 
-static const disk_calls disk = {read_file, write_file, NULL};
+static const disk_calls disk = {read_file, write_file, NULL, false};
 
 /* Arbitrary payloads under any kind, or real entries, embedded or with their bodies in this same file. */
 static void write_records(appender *a, body_window *window, input *in) {

@@ -23,6 +23,10 @@ class Inode:
     synced_sectors: dict = field(default_factory=dict)
     synced_size: int = 0
     unsynced: list = field(default_factory=list)  # (sector number, bytes), in the order written.
+    unreadable: set = field(default_factory=set)  # Sector numbers.
+
+    def content(self):
+        return b"".join(self.sectors.get(number, ZEROS) for number in range(self.size // SECTOR))
 
     def copy(self):
         return replace(
@@ -180,6 +184,8 @@ class SimulatedDisk(Disk):
         inode = self.open_files[fd][1]
         size = max(0, min(size, inode.size - offset))
         numbers = range(offset // SECTOR, (offset + size) // SECTOR + 1)
+        if not inode.unreadable.isdisjoint(range(offset // SECTOR, -(-(offset + size) // SECTOR))):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
         data = b"".join([inode.sectors.get(number, ZEROS) for number in numbers])
         ffi.memmove(into, data[offset % SECTOR :], size)
         return size
@@ -207,6 +213,7 @@ class SimulatedDisk(Disk):
         ]
         writes = [write for write in writes if write[1] != ZEROS or write[0] in inode.sectors]
         inode.sectors.update(writes)
+        inode.unreadable.difference_update(range(offset // SECTOR, (offset + len(data)) // SECTOR))
         inode.unsynced += writes
 
     def _sync(self, fd):

@@ -6,8 +6,9 @@ import pytest
 
 from broker.ipc.store_protocol import READ_LIMITS, ToStore, log_id
 from broker.native.batch import ALL, Batch
+from broker.native.disk import ReadError
 from tests.store.client import Client, bodies_of
-from tests.store.simulated_disk import Faults, SimulatedDisk
+from tests.store.simulated_disk import SECTOR, Faults, SimulatedDisk
 
 LOG = log_id(1, 0)
 MIB = 1 << 20
@@ -40,7 +41,7 @@ def fill_up(client, disk, size):
 
 
 def keep_trying(client):
-    until = client.now + 3
+    until = client.now + 20
     client.work_until(lambda: client.now > until)
 
 
@@ -121,7 +122,7 @@ def test_a_worker_that_arrives_during_a_failure_is_told(disk):
     client.work_until(lambda: not client.failing)
 
 
-def test_a_read_error_delays_the_answer_and_loses_nothing(disk):
+def test_a_disk_that_fails_altogether_delays_the_answer_and_loses_nothing(disk, caplog):
     client = start_on(disk, max_journal_entries=1)
     bodies = client.publish(LOG, range(5), 5000)
     client.rest()
@@ -129,6 +130,7 @@ def test_a_read_error_delays_the_answer_and_loses_nothing(disk):
     client.store.handle(client, ToStore.READ, 77, LOG, 0, ALL, READ_LIMITS.pack(ALL, ALL), Batch())
     keep_trying(client)
     assert not client.replies
+    assert "queues wait for it" in caplog.text
     disk.faults.failure_chance = 0
     client.rest()
     assert bodies_of(client.replies[77][0]) == bodies
@@ -151,3 +153,41 @@ def test_a_sync_that_failed_in_recovery_is_not_retried_and_trusted(disk, monkeyp
     client.change(ToStore.BARRIER)
     client.work_until(lambda: client.safe)
     assert after_power_loss(disk).contents(LOG) == {}
+
+
+def _spoil(disk, body):
+    """Makes the sector in the middle of that body unreadable, in every file that has it."""
+    for inode in disk.names.values():
+        if (at := inode.content().find(body)) >= 0:
+            inode.unreadable.add((at + len(body) // 2) // SECTOR)
+
+
+@pytest.mark.parametrize(("size", "most_lost"), [(1000, 5), (5000, 2)], ids=["idx", "rdq"])
+def test_an_unreadable_sector_costs_only_its_block(disk, caplog, size, most_lost):
+    client = start_on(disk, max_journal_entries=1)
+    bodies = client.publish(LOG, range(100), size)
+    client.rest()
+    _spoil(disk, bodies[40])
+    found = client.contents(LOG, count=7)
+    assert found.items() <= bodies.items()
+    assert 40 not in found
+    assert len(bodies) - len(found) <= most_lost
+    assert client.damaged_logs == {LOG}
+    assert "what cannot be read is given up" in caplog.text
+    client.rest()
+    caplog.clear()
+    client.restart()
+    assert client.contents(LOG) == found
+    assert not caplog.text
+
+
+def test_a_start_gives_up_an_unreadable_sector_only_when_told_to(disk):
+    bodies = start_on(disk).publish(LOG, range(100), 1000)
+    _spoil(disk, bodies[40])
+    with pytest.raises(ReadError):
+        start_on(disk)
+    client = start_on(disk, skip_unreadable=True)
+    found = client.contents(LOG)
+    assert found.items() <= bodies.items()
+    assert 1 <= len(bodies) - len(found) <= 5
+    assert client.store.statistics().damaged
