@@ -37,9 +37,9 @@ def _step(change: Change, holder: str) -> layout.Step:
     return layout.step_for(change, state)
 
 
-async def _write(etcd: Etcd, head: int, steps: Iterable[layout.Step]) -> bool:
+async def _write(etcd: Etcd, head: int, transactions: Iterable[layout.Transaction]) -> bool:
     """False if another node changed a definition meanwhile."""
-    for transaction in layout.transactions(steps):
+    for transaction in transactions:
         outcome = await etcd.transact([requests.unchanged(layout.HEAD, head)], transaction.operations())
         if not outcome.succeeded:
             return False
@@ -56,7 +56,7 @@ async def import_definitions(etcd: Etcd, sqlite_path: Path, node_id: str) -> Non
     steps = [_step(Change(record), node_id) for record in records]
     while True:
         head = await etcd.get(layout.HEAD)
-        if await _write(etcd, head.revision if head else 0, steps):
+        if await _write(etcd, head.revision if head else 0, layout.transactions(steps)):
             return
 
 
@@ -68,6 +68,10 @@ async def forget_node(etcd: Etcd, node_id: str) -> list[str]:
     lost: dict[int, str] = {}
     while True:
         entries = (await etcd.range(keys.ROOT)).entries
+        head = next((entry.revision for entry in entries if entry.key == layout.HEAD), 0)
+        if staged := {entry.key: entry.value for entry in entries if entry.key.startswith(layout.STAGED)}:
+            await _write(etcd, head, layout.finishing(staged))  # It may put queues on that node.
+            continue
         states = [layout.decode_state(entry) for entry in entries if entry.key.startswith(keys.STATES)]
         if not (held := [state for state in states if state.is_held_by(node_id)]):
             await etcd.transact([], [requests.delete(layout.STOPPED + node_id)])
@@ -86,8 +90,7 @@ async def forget_node(etcd: Etcd, node_id: str) -> list[str]:
         members = [keys.decode_node(entry.value) for entry in entries if entry.key.startswith(keys.NODES)]
         heir = min((one.node_id for one in members if not one.witness and one.node_id != node_id), default="")
         doomed = [queue_id for queue_id, state in remaining.items() if not state]
-        head = next((entry.revision for entry in entries if entry.key == layout.HEAD), 0)
-        await _write(etcd, head, _delete_queues(catalog, doomed, heir, lost))
+        await _write(etcd, head, layout.transactions(_delete_queues(catalog, doomed, heir, lost)))
 
 
 def _catalog(records: Iterable[Record]) -> Catalog:

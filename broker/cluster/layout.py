@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
 import msgspec
@@ -20,6 +20,9 @@ from broker.definitions.records import Binding, Change, Queue, Record, User, Vho
 HEAD: Final = keys.ROOT + "head"
 BOOTS: Final = keys.ROOT + "boots"  # The last boot number given out.
 STOPPED: Final = keys.ROOT + "stopped/"  # And the id of a node whose application stopped cleanly.
+# A change too large for one transaction waits here in numbered parts. No other is made meanwhile.
+STAGED: Final = keys.ROOT + "staged/"
+COMMITTED: Final = STAGED + "committed"  # All parts are there, and whoever finds them must apply them.
 
 # etcd counts a nested transaction's operations against what its parent leaves of the limit.
 _NESTED_OPERATIONS: Final = requests.OPERATIONS_MAX // 2
@@ -101,8 +104,8 @@ def step_for(change: Change, state: QueueState | None = None) -> Step:
 class Transaction:
     """Steps that etcd takes at once: few and small enough, with no key twice."""
 
-    def __init__(self) -> None:
-        self.writes: dict[str, bytes | None] = {}
+    def __init__(self, writes: Mapping[str, bytes | None] = {}) -> None:
+        self.writes = dict(writes)
         self.token = secrets.token_hex(8).encode()  # Shows in the watch that this one was applied.
         self._size = 0
 
@@ -142,8 +145,24 @@ def transactions(steps: Iterable[Step]) -> Iterator[Transaction]:
         yield transaction
 
 
+def in_stages(parts: Sequence[Transaction]) -> tuple[list[Transaction], list[Transaction]]:
+    """Those up to the one that commits the change, and those that then apply it."""
+    staged = {f"{STAGED}{number:09}": msgspec.msgpack.encode(one.writes) for number, one in enumerate(parts)}
+    staged[COMMITTED] = b""
+    return [Transaction({key: value}) for key, value in staged.items()], finishing(staged)
+
+
+def finishing(staged: Mapping[str, bytes]) -> list[Transaction]:
+    """Applies what is left of a staged change if it was committed, and drops it if not."""
+    if COMMITTED not in staged:
+        return list(transactions(Step({key: None}) for key in staged))
+    parts = sorted(staged.keys() - {COMMITTED})
+    applying = [Transaction(msgspec.msgpack.decode(staged[key]) | {key: None}) for key in parts]
+    return [*applying, Transaction({COMMITTED: None})]
+
+
 def unbinding_first(changes: list[Change]) -> list[Change]:
-    """So that a change which is cut short between transactions leaves no binding without an end."""
+    """So that no binding is without an end between the transactions of one change."""
     made = {change.record for change in changes if isinstance(change.record, Binding) and not change.removed}
     return sorted(
         changes,

@@ -28,6 +28,7 @@ from broker.definitions.registry import BaseRegistry, Proposal
 log = logging.getLogger("leveret.cluster")
 
 RETRY_S: Final = 0.1
+ABANDONED_AFTER_S: Final = 5.0  # A staged change that stands still for this long is taken over.
 NO_MAJORITY: Final = "definitions cannot change while this node reaches no majority of the cluster"
 
 
@@ -107,12 +108,34 @@ class ClusterRegistry(BaseRegistry):
     # Committing
 
     async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watch_for_staged)
+            await self._keep_committing()
+
+    async def _watch_for_staged(self) -> None:
+        """Any proposal sees a staged change through first, but there may be none."""
+        while True:
+            await self._view.changed.until(lambda: self._view.staged)
+            await self.change(lambda edit: None)
+            await trio.sleep(ABANDONED_AFTER_S / 5)
+
+    async def _keep_committing(self) -> None:
         waiting: list[Proposal] = []
         while True:
-            waiting = [*(waiting or [await self._proposals.receive()]), *self._waiting()]
+            waiting = waiting or [await self._proposals.receive()]
+            obstacle = None
+            try:
+                await self._see_staged_through()
+            except ResourceError as error:
+                obstacle = error
+            waiting += self._waiting()
             async with self.settled:
+                if self._view.staged and not obstacle:
+                    continue
                 batch = self._try_batch(waiting)
             try:
+                if obstacle and batch.transactions:
+                    raise obstacle
                 if not await self._store(batch):
                     continue
                 finished = batch.proposals
@@ -166,7 +189,7 @@ class ClusterRegistry(BaseRegistry):
 
         def store(change: Change) -> None:
             key = layout.record_key(change.record)
-            # An import that is run again must get past what it has written already.
+            # An import that is run again, as at each start, need not write what is there.
             is_fresh = key in written or key in transaction.writes
             if change.removed or is_fresh or self._view.records.get(key) != change.record:
                 written.add(key)
@@ -203,18 +226,40 @@ class ClusterRegistry(BaseRegistry):
         return layout.step_for(change, state)
 
     async def _store(self, batch: _Batch) -> bool:
-        """Returns, once the catalog is up to date, whether all was written. Raises ResourceError."""
-        head = batch.head
-        for transaction in batch.transactions:
-            if not self._view.has_majority:
-                raise ResourceError(
-                    NO_MAJORITY + ("" if head == batch.head else "; part of this change was made")
-                )
-            if not (head := await self._write(transaction, head)):
-                return False
+        """Returns, once the catalog is up to date, whether it was written. Raises ResourceError."""
+        committing, applying = batch.transactions, list[Transaction]()
+        if len(committing) > 1:
+            committing, applying = layout.in_stages(committing)
+        head = await self._write_all(committing, batch.head)
+        if committing and not head:
+            return False
+        try:
+            if applying and not (head := await self._write_all(applying, head)):
+                await self._see_staged_through()  # Another node took this one for dead.
+                head = self._view.head
+        except ResourceError as error:
+            raise ResourceError(f"{error.reason}; this change is committed, and will be in force") from None
         if not await self._view.reach(head):
             raise ResourceError(f"{NO_MAJORITY}; this change will be in force when it does")
         return True
+
+    async def _see_staged_through(self) -> None:
+        """Returns once no change is staged. Raises ResourceError."""
+        view = self._view
+        while view.staged:
+            head = view.head
+            with trio.move_on_after(ABANDONED_AFTER_S):
+                await view.changed.until(lambda: view.head != head or not view.has_majority)  # noqa: B023
+            if view.head == head:
+                await view.reach(await self._write_all(layout.finishing(view.staged), head))
+
+    async def _write_all(self, transactions: list[Transaction], head: int) -> int:
+        for transaction in transactions:
+            if not self._view.has_majority:
+                raise ResourceError(NO_MAJORITY)
+            if not (head := await self._write(transaction, head)):
+                break
+        return head
 
     async def _write(self, transaction: Transaction, head: int) -> int:
         """Returns its revision, or 0 if another node's change came first."""

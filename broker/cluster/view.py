@@ -1,7 +1,7 @@
 """This node's copy of what etcd holds, kept up to date by one watch."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -42,6 +42,7 @@ class View:
         self.stopped: set[str] = set()
         self.records: dict[str, Record] = {}  # By key.
         self.states: dict[int, QueueState] = {}
+        self.staged: dict[str, bytes] = {}  # By key.
         self.head = 0  # The revision of the last change of definitions.
         self.awaited_tokens: dict[bytes, int] = {}  # The revision at which each appeared in the head, or 0.
         self.revision = 0  # Everything up to it has been acted on.
@@ -51,6 +52,7 @@ class View:
         )
         self.changed = Signal()
         self._loads = Nodes({}, ())
+        self._held: list[Event] = []  # The parts of a staged change come into force together.
 
     def nodes(self) -> Nodes:
         return Nodes(
@@ -74,7 +76,7 @@ class View:
         async def take(events: Iterable[Event], revision: int, *, in_order: bool) -> None:
             async with lock:
                 update = Update()
-                for event in events:
+                for event in self._released(events) if in_order else events:
                     self._note(event.entry, event.deleted, update)
                 if not in_order:
                     update.changes.sort(key=_safe_order)
@@ -90,8 +92,19 @@ class View:
                 lambda events: take(events, events[-1].entry.revision, in_order=True),
             )
 
+    def _released(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            if layout.COMMITTED in self.staged and event.entry.key.startswith(keys.DEFINITIONS):
+                self._held.append(event)
+                continue
+            yield event
+            if event.entry.key == layout.COMMITTED:
+                yield from self._held
+                self._held = []
+
     def _differences(self, snapshot: Snapshot) -> list[Event]:
-        known = {*self.records, *map(layout.state_key, self.states)}
+        self._held = []
+        known = {*self.records, *self.staged, *map(layout.state_key, self.states)}
         for prefix, nodes in (
             (keys.NODES, self.members),
             (keys.LIVE, self.live),
@@ -118,6 +131,11 @@ class View:
             self.head = entry.revision
             if entry.value in self.awaited_tokens:
                 self.awaited_tokens[entry.value] = entry.revision
+        elif key.startswith(layout.STAGED):
+            if deleted:
+                self.staged.pop(key, None)
+            else:
+                self.staged[key] = entry.value
         elif key.startswith(layout.STOPPED):
             (self.stopped.discard if deleted else self.stopped.add)(name)
         elif key.startswith((keys.NODES, keys.LIVE)):

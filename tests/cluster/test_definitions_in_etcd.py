@@ -1,6 +1,7 @@
 """Several registries on one real etcd, with no nodes around them."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from broker.amqp.errors import NotFound, PreconditionFailed, ResourceError
 from broker.cluster import keys, layout
+from broker.cluster import registry as registry_module
 from broker.cluster import view as view_module
 from broker.cluster.definitions import forget_node, import_definitions
 from broker.cluster.etcd import answers, requests
@@ -179,6 +181,62 @@ async def test_a_change_beyond_etcds_limits_is_made_while_another_node_keeps_wri
     await b.change(lambda edit: accounts.delete_vhost(edit, "/"))
     await a.catch_up()
     assert (a.catalog.vhosts, a.view.states) == ({}, {})
+
+
+@pytest.fixture
+def interrupted(pair, monkeypatch):
+    """Has the first node stop after some writes of a change of three parts. Setting `resumed` revives it."""
+    monkeypatch.setattr(layout, "WRITES_MAX", 4)
+    a, transact = pair[0], pair[0].etcd.transact
+
+    async def interrupt(writes):
+        stopped, resumed, counter = trio.Event(), trio.Event(), itertools.count()
+
+        async def stopping(*arguments):
+            if next(counter) == writes:
+                monkeypatch.setattr(registry_module, "ABANDONED_AFTER_S", 0.2)
+                stopped.set()
+                await resumed.wait()
+            return await transact(*arguments)
+
+        monkeypatch.setattr(registry_module, "ABANDONED_AFTER_S", 60)
+        monkeypatch.setattr(a.etcd, "transact", stopping)
+        outcome = a.registry.propose(lambda edit: declare_many(edit, 3))
+        await stopped.wait()
+        return outcome, resumed
+
+    return interrupt
+
+
+@pytest.mark.parametrize("writes", range(1, 8))
+async def test_a_large_change_whose_node_dies_is_made_whole_or_not_at_all(pair, interrupted, writes):
+    _, b = pair
+    seen = []
+
+    async def count_queues(_):
+        seen.append(len(b.vhost.queues))
+
+    b.registry.watchers.append(count_queues)
+    await interrupted(writes)
+    await b.catch_up()
+    await b.view.changed.until(lambda: not b.view.staged)
+    await b.catch_up()
+    assert seen == ([3] if writes >= 4 else [])
+    assert len(b.view.states) == len(b.vhost.bindings_from.get("amq.direct", ())) == sum(seen)
+
+
+@pytest.mark.parametrize("writes", [2, 5])
+async def test_a_large_change_whose_node_was_taken_for_dead_is_made_once(pair, interrupted, join, writes):
+    a, b = pair
+    outcome, resumed = await interrupted(writes)
+    newcomer = await join("c")
+    await newcomer.declare("other")
+    resumed.set()
+    await wait_for(outcome)
+    for member in (a, b, newcomer):
+        await member.catch_up()
+        assert sorted(member.vhost.queues) == ["other", "q0", "q1", "q2"]
+        assert member.view.states.keys() == member.catalog.queues_by_id.keys()
 
 
 async def test_large_values_are_split_and_one_too_large_is_refused(pair):
