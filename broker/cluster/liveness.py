@@ -100,19 +100,19 @@ class Probe:
 
     def __init__(self, pid: int, answer: Future[Any]) -> None:
         self._pid, self.answer = pid, answer
-        self._asked_at_s = self._worked_at_s = time.monotonic()
-        self._cpu_s = 0.0
+        self._waited_s = self._idle_s = 0.0
 
-    def is_suspect(self) -> bool:
-        now_s = time.monotonic()
+    def is_suspect(self, watched_s: float) -> bool:
+        """`watched_s` have passed since the last call. Waiting for a core counts as work; waking now
+        and then does not."""
+        if self.answer.done:
+            return False
+        is_working = False
         with contextlib.suppress(psutil.Error):
-            if (
-                not self.answer.done
-                and (cpu_s := sum(psutil.Process(self._pid).cpu_times()[:2])) > self._cpu_s
-            ):
-                self._cpu_s, self._worked_at_s = cpu_s, now_s
-        is_late = now_s - self._worked_at_s > SUSPECT_AFTER_S or now_s - self._asked_at_s > BUSY_MAX_S
-        return is_late and not self.answer.done
+            is_working = psutil.Process(self._pid).status() == psutil.STATUS_RUNNING
+        self._waited_s += watched_s
+        self._idle_s = max(0, self._idle_s + (-watched_s if is_working else watched_s))
+        return self._idle_s > SUSPECT_AFTER_S or self._waited_s > BUSY_MAX_S
 
 
 class Liveness:
@@ -150,17 +150,18 @@ class Liveness:
     async def _keep_checking_health(self) -> None:
         renewer, is_failing = self._renewer, False
         while True:
-            probes, began_s, synced = self._ask_children(), time.monotonic(), threading.Event()
+            probes, watched_s, synced = self._ask_children(), 0.0, threading.Event()
             async with trio.open_nursery() as nursery:
                 failures: list[OSError] = []
                 nursery.start_soon(self._sync, synced, failures)
                 while not (synced.is_set() and all(probe.answer.done for probe in probes)):
                     await trio.sleep(RETRY_S)
-                    renewer.supervised_at_s = now_s = time.monotonic()
-                    is_disk_late = not synced.is_set() and now_s - began_s > SUSPECT_AFTER_S
-                    renewer.is_suspect = (
-                        is_failing or is_disk_late or any(probe.is_suspect() for probe in probes)
-                    )
+                    # However long that took: while this process is busy it neither asks nor hears answers.
+                    watched_s += RETRY_S
+                    renewer.supervised_at_s = time.monotonic()
+                    suspects = [probe for probe in probes if probe.is_suspect(RETRY_S)]
+                    is_disk_late = not synced.is_set() and watched_s > SUSPECT_AFTER_S
+                    renewer.is_suspect = is_failing or is_disk_late or bool(suspects)
             if failures and not is_failing:
                 log.error("This node gives up its lease, since it cannot write to disk: %s", failures[0])
             renewer.is_suspect = is_failing = bool(failures)
