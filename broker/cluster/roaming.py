@@ -274,7 +274,9 @@ class RoamingLink:
     def review(self) -> None:
         """Call this when the queue's state, or a link, has changed."""
         whereabouts = self._locate(self._queue.id)
-        if self._link and whereabouts and whereabouts.link is not self._link:
+        # Nobody tells an idle session that its epoch has ended, and a consumer begun in it would start twice.
+        is_idle = not (self._pending or self._consumers)
+        if self._link and whereabouts and (is_idle or whereabouts.link is not self._link):
             self.disconnect()
         self._wake()
 
