@@ -6,7 +6,7 @@ from typing import Final
 
 from broker.cluster.mesh import Mesh
 from broker.cluster.roaming import RoamingLink, Whereabouts
-from broker.cluster.state import QueueState
+from broker.cluster.state import QueueState, worker_on_node
 from broker.definitions.records import Queue
 from broker.front.switchboard import Switchboard
 from broker.native.batch import Batch
@@ -16,10 +16,6 @@ from broker.scheduling import Future, Scheduler
 
 _WORKER_NUMBERS: Final = 100
 _NODE_NUMBERS: Final = 9_999_999
-
-
-def worker_on_node(queue: Queue, workers: int) -> int:
-    return queue.owner if queue.exclusive_to and queue.owner is not None else queue.id % workers
 
 
 def _reply_owner(node: str, worker: int) -> int:

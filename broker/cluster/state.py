@@ -4,6 +4,7 @@ from typing import Final
 
 import msgspec
 
+from broker.definitions.records import Queue
 from broker.ipc.store_protocol import QUEUE_ID_BITS
 
 # A connection to a node's link port begins, in the clear, with this and a big-endian 16-bit number:
@@ -43,6 +44,10 @@ class QueueState(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     def is_held_by(self, node: str) -> bool:
         return node == self.leader or node in self.replicas or node in self.in_sync
+
+
+def worker_on_node(queue: Queue, workers: int) -> int:
+    return queue.owner if queue.exclusive_to and queue.owner is not None else queue.id % workers
 
 
 class Peer(msgspec.Struct, frozen=True):

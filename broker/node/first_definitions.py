@@ -21,6 +21,8 @@ async def establish(
     registry: BaseRegistry,
     settings: Settings,
     change: Callable[[Callable[[Edit], None]], Awaitable[None]] | None = None,
+    *,
+    is_first: bool = True,
 ) -> None:
     """Raises StartError, and has then changed nothing. A cluster's member brings its own way to `change`."""
     source = settings.load_definitions
@@ -30,7 +32,8 @@ async def establish(
     def rule(edit: Edit) -> None:
         if registry.is_blank and not parsed:
             accounts.add_defaults(edit, settings)
-        for vhost in list(edit.catalog.vhosts.values()):
+        # Tracing is the whole cluster's, so only the first node to start resets it.
+        for vhost in list(edit.catalog.vhosts.values()) if is_first else ():
             if vhost.record.tracing != (vhost.name in settings.trace_vhosts):
                 edit.put(msgspec.structs.replace(vhost.record, tracing=not vhost.record.tracing))
         if settings.cluster_name and (renamed := edit.catalog.global_parameters.get("cluster_name")):

@@ -81,6 +81,10 @@ class Member:
         await app.nursery.start(self.links.run)
         app.nursery.start_soon(self.writer.run)
 
+    @property
+    def is_alone(self) -> bool:
+        return self.view.live.keys() <= {self.node_id}
+
     async def change_persistently(self, rule: Callable[[Edit], object]) -> None:
         await self._persistently(lambda: self.registry.change(rule))
 

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from broker.cluster import wire
-from broker.cluster.directory import ClusterDirectory, worker_on_node
+from broker.cluster.directory import ClusterDirectory
 from broker.cluster.leader import Leader
 from broker.cluster.mesh import Mesh
 from broker.cluster.node_link import NodeLink
 from broker.cluster.replica import Replica
-from broker.cluster.state import Peer, QueueState
+from broker.cluster.state import Peer, QueueState, worker_on_node
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.front.context import FrontContext

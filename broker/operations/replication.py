@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.cluster import replicas
 from broker.cluster.replicas import why_stalled
-from broker.cluster.state import LOST, QueueState
+from broker.cluster.state import LOST, QueueState, worker_on_node
 from broker.definitions import patterns
 from broker.definitions.records import DELAY, Queue
 from broker.node.application import Application
@@ -26,6 +26,14 @@ log = logging.getLogger("leveret.cluster")
 
 def queue_pid(node: str, queue: Queue) -> str:
     return f"<{node}.0.{queue.id}.0>"
+
+
+def worker_of(app: Application, queue: Queue) -> int | None:
+    """On the node that leads it. None while that node is down."""
+    if not (member := app.member) or not (state := member.registry.state_of(queue.id)):
+        return queue.owner
+    live = member.view.live.get(state.leader)
+    return worker_on_node(queue, live.workers) if live else None
 
 
 def placement_row(app: Application, queue: Queue) -> Row:
