@@ -14,6 +14,10 @@ JOURNAL_RUNS_MAX: Final = 32768
 JOURNALED_SIZE_MAX: Final = 4 << 20
 # A reference in the journal pins its whole .rdq file, since merging sees only entries in segments.
 BODY_FILES_MAX: Final = 8
+# A trim costs as much for a log as for many entries. So while one of thousands of logs runs, the next
+# journal may outgrow those bounds, and commits wait for a smaller share of it.
+LOGS_PER_LEEWAY: Final = 4096
+LEEWAY_MAX: Final = 4
 
 REVIEW_SECONDS: Final = 1.0
 IDLE_JOURNAL_SIZE_MAX: Final = 256 << 10
@@ -27,6 +31,7 @@ class Upkeep:
         self._merger = Merger(engine)
         self._trim: Job | None = None
         self._trim_at = 0.0
+        self._leeway = 1.0
         self._merge: Job | None = None
         self._review_at: float | None = None
         self._held = self._measured_at_size = 0
@@ -56,6 +61,7 @@ class Upkeep:
         if self._trim is None and (self._is_trim_wanted or fullness >= 1):
             self._trim = self.trimmer.trim(busy=self._is_busy or fullness >= 1)
             self._trim_at = now
+            self._leeway = min(max(1, len(self._engine.index.journaled) / LOGS_PER_LEEWAY), LEEWAY_MAX)
             self._is_trim_wanted = False
             self._engine.bodies.files_started = 0
             self._held = self._measured_at_size = 0
@@ -65,7 +71,7 @@ class Upkeep:
             if now >= self._trim_at or fullness >= 1:
                 pause = next(self._trim, None)
                 # Keeping pace with the next journal bounds memory, and spreads the work evenly over commits.
-                while pause is not None and self.trimmer.progress < min(fullness, 1):
+                while pause is not None and self.trimmer.progress < min(fullness / self._leeway, 1):
                     pause = next(self._trim, None)
                 self._trim_at = now + (pause or 0)
                 if pause is None:

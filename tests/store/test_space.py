@@ -4,6 +4,7 @@ import pytest
 from broker.ipc.store_protocol import ToStore, log_id
 from broker.native.batch import ALL, message_memory
 from broker.store.directory import READ_DESCRIPTORS_MAX
+from broker.store.trimming import LOGS_PER_STEP
 from broker.store.upkeep import JOURNAL_SIZE_MAX, JOURNALED_SIZE_MAX
 from tests.store.client import batch_of, body_for
 
@@ -206,3 +207,17 @@ def test_recovery_reads_no_backlog(start):
     client.restart()
     assert client.open(1)[LOG].messages == 10_000
     assert psutil.Process().io_counters().read_chars - before < 512 * KIB
+
+
+def test_a_trim_of_thousands_of_queues_is_spread_over_the_commits_that_follow(start):
+    client = start(durable=False, max_journal_entries=16_000)
+    message, steps = batch_of([b"x"]), []
+    for turn in range(64):
+        for queue in range(turn % 16 * 1000, turn % 16 * 1000 + 1000):
+            client.append(log_id(queue, 0), turn, message)
+        client.store.commit()
+        before = len(client.store._engine.index.outgoing)
+        client.step()
+        steps.append(before - len(client.store._engine.index.outgoing))
+    assert 0 < max(steps) <= 3 * LOGS_PER_STEP
+    assert list(client.contents(log_id(0, 0))) == [0, 16, 32, 48]
