@@ -11,7 +11,7 @@ from broker.node import protocol
 from broker.node.application import Application
 from broker.operations.across import ask_all_workers, ask_owner
 from broker.operations.clients import process_id
-from broker.operations.replication import placement_row
+from broker.operations.replication import placement_row, worker_of
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
 from broker.queues import links
@@ -64,7 +64,7 @@ def queue_row(
     return plain.queue(queue, typed=typed) | {
         **placement,
         "id": queue.id,
-        "worker": queue.owner,
+        "worker": worker_of(app, queue),
         "state": state,
         "exclusive": bool(queue.exclusive_to),
         "owner_pid": process_id(node, queue.exclusive_to) if queue.exclusive_to else None,
