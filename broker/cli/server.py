@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import sys
 from collections.abc import Callable
 from typing import Final
@@ -50,6 +51,8 @@ def _detach() -> Callable[[str], None]:
 @click.version_option(VERSION, message=f"{PRODUCT} %(version)s")
 def main(detached: bool) -> None:
     """Run a Leveret node. RABBITMQ_* variables and rabbitmq.conf configure it."""
+    # A script's `&` leaves SIGINT ignored. trio would set that again as it starts, and so drop a pending one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # It is slow to import, and in here a Ctrl-C meanwhile gives no traceback.
     from broker.node.supervisor import run_node
 

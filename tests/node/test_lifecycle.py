@@ -85,8 +85,11 @@ def test_a_signal_stops_it_cleanly_and_tells_clients(make_node, send, number):
     assert [(one.number, one.redelivered) for one in drain(node.start(), "q")] == [(1, False)]
 
 
-def test_ctrl_c_during_the_start_stops_it_cleanly(make_node):
-    node = make_node().launch()
+@pytest.mark.parametrize("shell", [[], ["/bin/sh", "-c", 'trap "" INT; exec "$0"']], ids=["plain", "ignored"])
+def test_ctrl_c_during_the_start_stops_it_cleanly(make_node, shell):
+    node = make_node()
+    node.command[:0] = shell
+    node.launch()
     # Importing trio runs ldconfig, so a child alone does not show that the start has begun.
     eventually(lambda: node.data_dir.exists() and psutil.Process(node.process.pid).children())
     os.killpg(node.process.pid, signal.SIGINT)
