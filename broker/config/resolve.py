@@ -12,6 +12,7 @@ from broker.config.errors import ConfigError, Origin, suggestion
 from broker.config.kinds import Host
 from broker.config.plugins import AVAILABLE
 from broker.config.settings import (
+    FRAME_SIZE_MAX,
     LOOPBACK,
     MANAGEMENT_PORT,
     PROMETHEUS_PORT,
@@ -71,6 +72,7 @@ class _Resolver:
         self._warn_of_open_guest(settings)
         derived = {
             "num_acceptors": max(settings.num_acceptors, self._values.get("~num_acceptors.ssl", 1)),
+            "frame_max": self._frame_max(settings),
             "auth_mechanisms": self._mechanisms(settings),
             "log.file": self._log_file(settings),
             "management.listeners": self._http_listeners("management", settings),
@@ -146,6 +148,12 @@ class _Resolver:
                 "guest may log in from other hosts; set default_pass before the first start, or change it",
                 self._origins["loopback_users"],
             )
+
+    def _frame_max(self, settings: Settings) -> int:
+        """A client that took up a larger offer would be closed at its first full frame."""
+        if settings.frame_max > FRAME_SIZE_MAX:
+            self._notice(f"frame_max: Leveret offers at most {FRAME_SIZE_MAX}", self._origins["frame_max"])
+        return min(settings.frame_max, FRAME_SIZE_MAX)
 
     def _mechanisms(self, settings: Settings) -> tuple[str, ...]:
         offered = tuple(name for name in settings.auth_mechanisms if name != "ANONYMOUS")

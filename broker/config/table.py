@@ -108,7 +108,7 @@ _TLS = [
 
 _PROTOCOL = [
     row("heartbeat", Integer(0, 65535, "seconds"), "Offered to clients; 0 is off."),
-    row("frame_max", FrameSize(), "Offered to clients; at least 4096, or 0 for no limit."),
+    row("frame_max", FrameSize(), "Offered to clients; 4 KiB to 16 MiB. With 0 they choose, up to 16 MiB."),
     row("channel_max", Integer(0, 65535), "Channels on a connection; 0 is no limit."),
     row("max_message_size", Size(1, MESSAGE_SIZE_MAX), "The largest body; at most 512 MiB."),
     row("handshake_timeout", _MILLISECONDS, "Time allowed for the AMQP handshake."),

@@ -15,6 +15,7 @@ from broker.config.reference import with_reference
 from broker.config.render import evaluate, get_env, render_environment
 from broker.config.settings import DefaultUser, HttpListener, Listener, Permissions, Settings
 from broker.config.table import TABLE
+from broker.front import handshake
 
 BOTH_PLUGINS = {"RABBITMQ_ENABLED_PLUGINS": "rabbitmq_management,rabbitmq_prometheus"}
 
@@ -355,3 +356,9 @@ def test_every_setting_is_read_by_the_broker():
     fields = {name for one in sections._Section.__subclasses__() for name in one.__struct_fields__}
     assert len(fields) > 100
     assert fields - read == set()
+
+
+def test_no_larger_frame_is_offered_than_a_connection_takes(site):
+    loaded = site.load("frame_max = 32MB")
+    assert loaded.settings.frame_max == handshake.FRAME_SIZE_MAX
+    assert "frame_max: Leveret offers at most 16777216" in loaded.notices[0]
