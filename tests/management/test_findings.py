@@ -200,7 +200,7 @@ def test_a_publisher_held_back_by_a_stalled_store(own_api):
 def test_connection_churn(own_api):
     api = own_api("collect_statistics_interval = 300")
     finding = appears(
-        api, "connection_churn", while_doing=lambda: [api.node.wire().goodbye() for _ in range(5)]
+        api, "connection_churn", while_doing=lambda: [api.node.wire().goodbye() for _ in range(20)]
     )
     assert "user 'guest' from 127.0.0.1" in finding["summary"]
     clears(api, "connection_churn")

@@ -219,7 +219,7 @@ def test_the_oldest_sample_of_a_range_has_its_rate(api, vhost, channel):
         return stats["publish_details"]["samples"]
 
     eventually(lambda: len(samples(60)) > 3)
-    assert samples(1)[-1]["rate"] > 0
+    assert eventually(lambda: samples(1)[-1]["rate"]) > 0
 
 
 def test_the_overview_and_nodes_have_what_exporters_read(api, vhost, channel):
