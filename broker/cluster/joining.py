@@ -40,7 +40,6 @@ class Welcome(Request[Membership], frozen=True):
     """A single node founds a cluster before it answers."""
 
     name: str
-    joiner: NodeRecord
     outside_etcd: bool
 
 
@@ -134,7 +133,7 @@ async def join(seat: Seat, target: Target, node_type: NodeType) -> None:
         raise ClusterError("a witness cannot be a ram node: it would have nothing to do")
     node, outside = seat.new_node(node_type), bool(seat.settings.etcd_endpoints)
     _require_able_to_vote(seat, node)
-    theirs = await _ask(seat, target, Welcome(target.name, node, outside), FOUNDING_PATIENCE_S)
+    theirs = await _ask(seat, target, Welcome(target.name, outside), FOUNDING_PATIENCE_S)
     voting.require_distinct(node, theirs.nodes)
     await seat.member.erase()
     seat.record(

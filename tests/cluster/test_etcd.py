@@ -9,7 +9,7 @@ import trio
 from broker.cluster.etcd import answers, requests
 from broker.cluster.etcd.client import Etcd, Guard
 from broker.cluster.etcd.errors import Compacted, EtcdError, Foreign, Full, Refused, Unavailable
-from broker.cluster.etcd.requests import absent, delete, delete_prefix, nested, present, put, read, unchanged
+from broker.cluster.etcd.requests import absent, delete, delete_prefix, nested, present, put, unchanged
 from tests.cluster.outside_etcd import OutsideEtcd
 from tests.support.node import claim_port
 from tests.support.waiting import PATIENCE_S
@@ -90,9 +90,9 @@ async def test_each_comparison_can_hold_and_can_fail(etcd, under):
     ]
     for holds, fails in pairs:
         assert (await etcd.transact([holds], [])).succeeded
-        refused = await etcd.transact([holds, fails], [put(key, b"2")], [read(key)])
+        refused = await etcd.transact([holds, fails], [put(key, b"2")])
         assert not refused.succeeded
-        assert refused.responses[0].read.entries[0].value == b"1"
+        assert (await etcd.get(key)).value == b"1"
 
 
 async def test_nested_transactions_succeed_and_fail_on_their_own(etcd, under):

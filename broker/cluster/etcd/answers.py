@@ -54,7 +54,6 @@ class Page(Answer, frozen=True):
 
 
 class Response(msgspec.Struct, frozen=True):
-    read: Page | None = field(default=None, name="response_range")
     nested: "Outcome | None" = field(default=None, name="response_txn")
 
 
@@ -62,7 +61,7 @@ class Outcome(Answer, frozen=True):
     """Only the outermost has a revision."""
 
     succeeded: bool = False
-    responses: list[Response] = []  # One for each operation of the branch that ran.
+    responses: list[Response] = []  # One for each operation, if it succeeded.
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
@@ -100,7 +99,6 @@ class Status(Answer, frozen=True):
     version: str = ""
     leader: int = 0
     size_bytes: int = field(default=0, name="dbSize")
-    used_bytes: int = field(default=0, name="dbSizeInUse")
 
 
 class Alarm(msgspec.Struct, frozen=True):

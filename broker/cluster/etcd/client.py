@@ -79,10 +79,8 @@ class Etcd:
                     entries += page.entries
                 return Snapshot(revision, entries)
 
-    async def transact(
-        self, when: Sequence[Compare], then: Sequence[Operation], otherwise: Sequence[Operation] = ()
-    ) -> Outcome:
-        return await self.call(requests.transaction(when, then, otherwise), Outcome)
+    async def transact(self, when: Sequence[Compare], then: Sequence[Operation]) -> Outcome:
+        return await self.call(requests.transaction(when, then), Outcome)
 
     async def watch(
         self, prefix: str, revision: int, on_events: Callable[[list[Event]], Awaitable[None]]

@@ -64,19 +64,13 @@ def delete_prefix(prefix: str) -> Operation:
     return Operation({"request_delete_range": _span(prefix)})
 
 
-def read(key: str) -> Operation:
-    return Operation({"request_range": {"key": key.encode()}})
-
-
-def nested(
-    when: Sequence[Compare], then: Sequence[Operation], otherwise: Sequence[Operation] = ()
-) -> Operation:
+def nested(when: Sequence[Compare], then: Sequence[Operation]) -> Operation:
     """Its comparisons see the keys as they were before the outermost transaction."""
-    return Operation({"request_txn": transaction(when, then, otherwise).body})
+    return Operation({"request_txn": transaction(when, then).body})
 
 
-def transaction(when: Sequence[Compare], then: Sequence[Operation], otherwise: Sequence[Operation]) -> Call:
-    parts: dict[str, Sequence[Compare | Operation]] = {"compare": when, "success": then, "failure": otherwise}
+def transaction(when: Sequence[Compare], then: Sequence[Operation]) -> Call:
+    parts: dict[str, Sequence[Compare | Operation]] = {"compare": when, "success": then}
     return Call("kv/txn", {name: [one.body for one in part] for name, part in parts.items()}, False)
 
 
