@@ -56,7 +56,7 @@ class Replica:
         self._proposed_at_s = 0.0
         self._epoch_at_s = self._stand_at_s = context.scheduler.elapsed_s
         self._expect_leader_within(SILENCE_MAX_S)
-        spawn(self._open())
+        self.opened = spawn(self._open())
 
     # Identity
 

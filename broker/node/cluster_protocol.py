@@ -1,4 +1,4 @@
-"""The calls between a supervisor and its workers that only a cluster needs.
+"""The calls between a supervisor and its children that only a cluster needs.
 
 In a cluster a worker gets no Host. It hosts a queue once it has both the record and the state. On each
 node a queue belongs to worker `id % workers`, and an exclusive one to the `owner` in its record.
@@ -35,11 +35,20 @@ class TakeLink(Request[None], frozen=True):
 
 
 class DistrustReplicas(Request[None], frozen=True):
-    """The persistent store found damage when it opened, so every replica here takes a new id."""
+    """The persistent store found damage when it opened, so any replica may lack entries.
+
+    Answered once each has that on disk."""
 
 
 class ReportReplicas(Request[dict[int, dict[str, int]]], frozen=True):
     """For each queue that the worker leads: how many messages each connected follower still lacks."""
+
+
+# To the persistent store
+
+
+class ForgetDamage(Request[None], frozen=True):
+    """Every replica knows of the damage that it found when it opened. Until now each start reports it."""
 
 
 # To the supervisor

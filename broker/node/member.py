@@ -63,6 +63,7 @@ class Member:
         self._serials: dict[int, int] = {}  # By worker.
         self._serial_counter = itertools.count()
         self._distrusting: set[int] = set()  # The workers that have yet to hear of damage.
+        self._damaged_store: TrioControl
         self._links_passing = 0
         self._has_majority_to_leave = False
 
@@ -137,14 +138,23 @@ class Member:
                 "The store is damaged or torn in %d places, so its replicas are checked against the others",
                 damaged,
             )
+            self._damaged_store = control
             self._distrusting = {worker.number for worker in self._app.workers}
             for worker in self._app.workers:
                 if worker.control:
                     self._distrust(worker)
 
     def _distrust(self, worker: Child) -> None:
+        store, distrusting = self._damaged_store, self._distrusting
         answer = worker.starting_control.channel.call(cluster_protocol.DistrustReplicas())
-        answer.then(lambda: None if answer.error else self._distrusting.discard(worker.number))
+
+        def on_answer() -> None:
+            if not answer.error:
+                distrusting.discard(worker.number)
+            if not distrusting:
+                store.channel.call(cluster_protocol.ForgetDamage())
+
+        answer.then(on_answer)
 
     def introduce(self, worker: Child) -> None:
         """With the registry settled, just ahead of Load."""

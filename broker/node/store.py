@@ -9,7 +9,7 @@ from broker.native.batch import Batch, tune_allocator
 from broker.native.disk import ReadError, is_media_error
 from broker.native.link import LinkBroken, RingLink
 from broker.native.poller import LINK_BROKEN
-from broker.node import child, protocol
+from broker.node import child, cluster_protocol, protocol
 from broker.node.turns import TurnLoop
 from broker.scheduling import Timer
 from broker.store.damage import logger
@@ -37,6 +37,7 @@ class _StoreProcess:
         self._control.serve(protocol.Connect, self._connect)
         self._control.serve(protocol.CloseStore, lambda _: self._close())
         self._control.serve(protocol.ReportStore, lambda _: self._opened().statistics())
+        self._control.serve(cluster_protocol.ForgetDamage, lambda _: self._forget_damage())
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
     def _on_control(self) -> None:
@@ -68,6 +69,10 @@ class _StoreProcess:
                 if gives_up := time.monotonic() >= give_up_at_s:
                     logger.error(GIVING_UP, call.directory, READ_PATIENCE_SECONDS, error)
                 time.sleep(RETRY_SECONDS)
+        self._work_in(0)
+
+    def _forget_damage(self) -> None:
+        self._opened().forget_damage()
         self._work_in(0)
 
     def _connect(self, call: protocol.Connect) -> None:

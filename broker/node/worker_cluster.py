@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 
+from broker.amqp.errors import ResourceError
 from broker.cluster import wire
 from broker.cluster.directory import ClusterDirectory
 from broker.cluster.leader import Leader
@@ -49,13 +50,16 @@ class WorkerCluster:
         self._replicas: dict[int, Replica] = {}
         self._proposals: list[QueueState] = []
         self._is_review_due = False
-        self._is_started = False
+        self._started = Future[None]()
+        self._started.then(lambda: self.place(self._catalog.queues_by_id.values()))
         self._is_distrusted = False
         self._set_peers(call.peers)
         control.serve(cluster_protocol.SetPeers, lambda call: self._set_peers(call.peers))
         control.serve(cluster_protocol.SetStates, lambda call: self._set_states(call.states))
         control.serve(cluster_protocol.TakeLink, lambda _: self._take_link(*control.fds))
-        control.serve(cluster_protocol.DistrustReplicas, lambda _: self._distrust_replicas())
+        control.serve(
+            cluster_protocol.DistrustReplicas, lambda _: spawn(self._distrust_replicas(), ResourceError)
+        )
         control.serve(cluster_protocol.ReportReplicas, lambda _: self._report_replicas())
 
     # What the supervisor says
@@ -68,11 +72,10 @@ class WorkerCluster:
 
     def start(self) -> None:
         """Once the queues that `is_ours` names are recovered."""
-        self._is_started = True
-        self.place(self._catalog.queues_by_id.values())
+        self._started.resolve(None)
 
     def place(self, queues: Iterable[Queue]) -> None:
-        for queue in queues if self._is_started else ():
+        for queue in queues if self._started.done else ():
             state = self._directory.states.get(queue.id)
             if not state or worker_on_node(queue, self._workers) != self._worker:
                 continue
@@ -87,7 +90,7 @@ class WorkerCluster:
                     replica.distrust()
             elif queue.id not in self._host.queues and queue.id not in self._host.delays:
                 self._host.add(queue, self._settings_of(queue))
-        self._is_distrusted &= not self._is_started
+        self._is_distrusted &= not self._started.done
 
     def forget_copy(self, queue_id: int) -> None:
         self._host.remove(queue_id)
@@ -110,18 +113,23 @@ class WorkerCluster:
         self.on_links_changed()
 
     def _take_link(self, fd: int) -> None:
-        if self._is_started:
+        if self._started.done:
             self._mesh.take(fd)
         else:
             os.close(fd)  # It dials again.
 
-    def _distrust_replicas(self) -> None:
-        self._is_distrusted = not self._is_started
+    async def _distrust_replicas(self) -> None:
+        self._is_distrusted = not self._started.done
         for replica in self._replicas.values():
             replica.distrust()
+        await self._started
+        for replica in list(self._replicas.values()):
+            await replica.opened
+        if not await self.store.sync():
+            raise ResourceError("the persistent store cannot write")
 
     def _distrust_replica(self, queue_id: int) -> None:
-        self._is_distrusted |= not self._is_started
+        self._is_distrusted |= not self._started.done
         if replica := self._replicas.get(queue_id):
             log.warning("the replica of queue %x met damage on disk, and is mended from the others", queue_id)
             replica.distrust()

@@ -17,6 +17,7 @@ class Checkpoint(msgspec.Struct, array_like=True):
     replay_from: int  # The number of the first journal that is still needed.
     chunks: list[Chunk]
     released: dict[int, int]  # File.released, by file number.
+    damaged: int = 0  # Directory.unheeded
 
 
 def write_checkpoint(directory: Directory, reserve: Reserve, checkpoint: Checkpoint) -> File:

@@ -60,6 +60,8 @@ class Directory:
         self.sync_seconds = 0.0
         self.bytes_written = 0
         self.damaged = 0  # How often something was found that may once have been whole.
+        # What recovery found of that. It outlasts restarts until replicas know, though its files go.
+        self.unheeded = 0
         self.damaged_logs: set[int] = set()  # Those that lost entries, until the workers have been told.
         self._descriptors: dict[File, int] = {}  # The least recently used comes first.
 

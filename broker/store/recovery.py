@@ -27,6 +27,7 @@ def recover(directory: Directory, index: QueueIndex) -> int:
         _scan_segments(directory, index)
     else:
         replay_from = checkpoint.replay_from
+        directory.damaged += checkpoint.damaged
         for chunk in checkpoint.chunks:
             index.restore(chunk)
         for number, released in checkpoint.released.items():
@@ -38,6 +39,7 @@ def recover(directory: Directory, index: QueueIndex) -> int:
     for chunk in index.segments.chunks():
         if chunk.file not in directory.files:
             index.segments.lose(chunk, spared=b"")
+    directory.unheeded = directory.damaged
     return replay_from
 
 

@@ -37,7 +37,7 @@ class StoreStatistics(msgspec.Struct, frozen=True):
     live_bytes: int  # In .idx and .rdq files, as is the garbage. Both trail settles by about a second.
     garbage_bytes: int
     failing: str | None
-    damaged: int  # How often, since it opened, something was found damaged, torn or missing.
+    damaged: int  # Finds of damaged, torn or missing data: since it opened, or never forgotten.
 
 
 @dataclass
@@ -147,6 +147,10 @@ class StoreService:
         self._appending.discard(sink)
         self._owed.pop(sink, None)
         self._unanswered = [request for request in self._unanswered if request.sink is not sink]
+
+    def forget_damage(self) -> None:
+        self._engine.directory.unheeded = 0
+        self._upkeep.want_checkpoint()
 
     def commit(self) -> None:
         if not self._owed:
@@ -303,7 +307,7 @@ class StoreService:
                 logger.error(GIVING_UP, self._path, READ_PATIENCE_SECONDS, error)
                 self._engine.segments.salvage()
                 reply()
-            self._upkeep.note_salvage()
+            self._upkeep.want_checkpoint()  # It keeps the next start away from the bad place.
 
     def _read(self, sink: RecordSink, request: int, log: int, wanted: Selection) -> None:
         entries, end = self._engine.read(log, wanted) if wanted.first < wanted.end else (Batch(), wanted.end)

@@ -94,7 +94,9 @@ class Trimmer:
             dead = [file for file in dead if file not in (segments.writer.file, engine.bodies.writer.file)]
         released = {file.number: file.released for file in directory.having(Role.BODIES) if file.released}
         written = write_checkpoint(
-            directory, engine.reserve, Checkpoint(replay_from, segments.chunks(), released)
+            directory,
+            engine.reserve,
+            Checkpoint(replay_from, segments.chunks(), released, directory.unheeded),
         )
         self._replay_from = replay_from
         for file in dead:

@@ -45,8 +45,7 @@ class Upkeep:
         self._held = self._measured_at_size = 0
         self.has_news = True
 
-    def note_salvage(self) -> None:
-        """Only a checkpoint keeps the next start away from the bad place."""
+    def want_checkpoint(self) -> None:
         self._is_trim_wanted = True
 
     def step(self, now: float) -> float | None:

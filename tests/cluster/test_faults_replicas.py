@@ -121,6 +121,9 @@ def test_a_leader_whose_last_record_flipped_waits_for_the_follower(make_cluster)
     whole.start()
     assert publisher.wait().acked
     assert numbers_of(drain(a, queue)) == [*range(200), 999_999]
+    damaged.kill()
+    damaged.start()
+    assert damaged.log.count("replicas are checked against the others") == 1
 
 
 @pytest.mark.parametrize("by", ["command", "policy"])

@@ -29,13 +29,20 @@ def test_the_inventory_is_exactly_the_live_indexes_in_whatever_order_they_came(s
     assert client.store.statistics().damaged == 0
 
 
-def test_a_flipped_bit_in_the_last_record_counts_as_damage(start):
+def test_a_flipped_bit_in_the_last_record_counts_as_damage_until_it_is_forgotten(start):
     client = start()
     bodies = client.publish(LOG, range(3))
     [path] = client.files(".journal")
     path.write_bytes(path.read_bytes().replace(bodies[2][:8], bytes(8)))
+    for _ in range(2):
+        client.restart()
+        client.rest()
+        assert client.store.statistics().damaged == 1
+    assert not path.exists()
+    client.store.forget_damage()
+    client.rest()
     client.restart()
-    assert client.store.statistics().damaged == 1
+    assert client.store.statistics().damaged == 0
 
 
 def test_damage_that_upkeep_meets_is_told_unasked(start):

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from broker.cluster.replica import _IDENTITY
 from broker.cluster.state import IDENTITY_BIT, Identity, Peer, QueueState
 from broker.definitions.catalog import Catalog
 from broker.definitions.queue_settings import QueueSettings
@@ -50,7 +49,8 @@ class Worker:
         )
         self.cluster = WorkerCluster(entering, self, None, front, 1, lambda _: world.settings)
         if world.disks[name].shows_damage:
-            self.handlers[cluster_protocol.DistrustReplicas](None)
+            noted = self.handlers[cluster_protocol.DistrustReplicas](None)
+            noted.then(lambda: setattr(world.disks[name], "shows_damage", False))
         self.cluster.start()
         self.mesh, self.link = self.cluster._mesh, self.switchboard.link_to(QUEUE)
         self.frozen_until_s = self.disk_hangs_until_s = self.deaf_until_s = 0
@@ -112,8 +112,6 @@ class Worker:
                 end.close()
         if world.now_s >= self.disk_hangs_until_s and random.random() < 0.8:
             self.store.step(self.host.context.persistent)
-            if world.identity_on(self.name).is_damaged:
-                world.disks[self.name].shows_damage = False
         while self.news and world.now_s >= self.deaf_until_s and random.random() < 0.7:
             call = self.news.popleft()
             self.handlers[type(call)](call)
@@ -245,10 +243,9 @@ class World:
         for name in NODES:
             self.workers[name] = self.workers.get(name) or Worker(self, name)
 
-    def identity_on(self, name):
-        found = self.disks[name].synced.get((QUEUE.id | IDENTITY_BIT) << 8)
-        replica_id, _, is_damaged = _IDENTITY.unpack(found[max(found)].body) if found else (0, 0, False)
-        return SimpleNamespace(id=replica_id, is_damaged=is_damaged)
+    def replica_id_on(self, name):
+        identities = self.disks[name].synced.get((QUEUE.id | IDENTITY_BIT) << 8)
+        return identities and int.from_bytes(identities[max(identities)].body[:8], "little")
 
     def check_copies(self):
         """Whoever may lead next has every confirmed message that nobody has acked."""
@@ -256,12 +253,12 @@ class World:
         assert not state.in_sync or state.leader in state.in_sync, "a replica that is not in sync leads"
         held = {name: disk.bodies(QUEUE.id) for name, disk in self.disks.items()}
         for name, replica_id in state.in_sync.items():
-            if self.identity_on(name).id == replica_id:
+            if self.replica_id_on(name) == replica_id:
                 assert owed <= held[name] | self.rotten[name], f"{name} is in sync and lacks a message"
         assert owed <= set().union(*held.values()), "every disk lacks a message"
 
     def is_at_rest(self):
-        whole = all(self.state.in_sync.get(name) == self.identity_on(name).id for name in NODES)
+        whole = all(self.state.in_sync.get(name) == self.replica_id_on(name) for name in NODES)
         for disk in self.disks.values():
             disk.sync()
         empty = not any(disk.bodies(QUEUE.id) for disk in self.disks.values())
