@@ -91,7 +91,10 @@ async def list_replicas(app: Application, *, vhost: str, name: str) -> list[Row]
             {"node": app.environment.node_name, "role": "leader", "status": "in sync", "messages_behind": 0}
         ]
     lag, state, rows = (await lags(app)).get(queue.id, {}), _state(member, queue), []
-    for node in dict.fromkeys((state.leader, *state.replicas, *state.in_sync)):
+    for node in (
+        state.leader,
+        *sorted({*state.replicas, *state.in_sync} - {state.leader}, key=member.view.name_of),
+    ):
         is_in_sync = node == state.leader or node in state.in_sync
         if node not in member.view.live:
             status = "down, in sync" if is_in_sync else "down"

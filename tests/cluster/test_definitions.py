@@ -181,3 +181,8 @@ def test_the_link_port_hangs_up_on_what_is_no_member(cluster, opening):
                 pass
             raise EOFError
     assert perform(cluster[1], "count_online_nodes") == 3
+
+
+def test_every_node_names_the_worker_that_a_queue_has_on_its_own_node(cluster):
+    for queue in [declare(node) for node in cluster[1:] for _ in range(4)]:
+        assert len({row(node, queue)["worker"] for node in cluster}) == 1

@@ -187,20 +187,25 @@ async def test_a_change_beyond_etcds_limits_is_made_while_another_node_keeps_wri
 def interrupted(pair, monkeypatch):
     """Has the first node stop after some writes of a change of three parts. Setting `resumed` revives it."""
     monkeypatch.setattr(layout, "WRITES_MAX", 4)
-    a, transact = pair[0], pair[0].etcd.transact
+    monkeypatch.setattr(registry_module, "ABANDONED_AFTER_S", 0.2)
+    a, b = pair
+    transact_on_a, transact_on_b = a.etcd.transact, b.etcd.transact
 
     async def interrupt(writes):
         stopped, resumed, counter = trio.Event(), trio.Event(), itertools.count()
 
         async def stopping(*arguments):
             if next(counter) == writes:
-                monkeypatch.setattr(registry_module, "ABANDONED_AFTER_S", 0.2)
                 stopped.set()
                 await resumed.wait()
-            return await transact(*arguments)
+            return await transact_on_a(*arguments)
 
-        monkeypatch.setattr(registry_module, "ABANDONED_AFTER_S", 60)
+        async def not_too_early(*arguments):
+            await stopped.wait()
+            return await transact_on_b(*arguments)
+
         monkeypatch.setattr(a.etcd, "transact", stopping)
+        monkeypatch.setattr(b.etcd, "transact", not_too_early)
         outcome = a.registry.propose(lambda edit: declare_many(edit, 3))
         await stopped.wait()
         return outcome, resumed
