@@ -8,7 +8,9 @@
 #include "frames.h"
 
 #define DIRECT_READ_MIN (16u << 10)
+#define EDGE_SIZE 1024u
 #define DIRECT_READ_SHARE (1u << 20) /* A large body costs little to scan, so its share is larger. */
+#define MOVING_READ_SHARE (16u << 10) /* What is read and not scanned must travel with the socket. */
 #define FILTER_SHARE (256u << 10)
 #define PIECES_MAX 256
 
@@ -66,9 +68,9 @@ const uint8_t *client_unscanned(const client *c, size_t *size) {
 }
 
 void client_pause(client *c, bool paused) {
-    c->paused = paused;
+    c->paused = paused || scanner_is_still(&c->scanner);
     update_interest(c);
-    if (!paused && c->unscanned_size) mark_due(c);
+    if (!c->paused && c->unscanned_size) mark_due(c);
 }
 
 void client_watch_drain(client *c, uint64_t backlog) {
@@ -129,7 +131,7 @@ static void scan(client *c, const uint8_t *data, size_t size) {
     c->unscanned_size = 0;
     if (used < size) keep_unscanned(c, data + used, size - used);
     free(previous);
-    if (!c->scanner.stopped) return;
+    if (!c->scanner.stopped && !scanner_is_still(&c->scanner)) return;
     if (c->scanner.mode == SCAN_OPEN) client_pause(c, true);
     else if (c->unscanned_size) mark_due(c);
 }
@@ -187,10 +189,10 @@ static size_t read_filtered(client *c) {
     return size;
 }
 
-static size_t read_through_scratch(client *c) {
+static size_t read_through_scratch(client *c, size_t share) {
     size_t kept = c->unscanned_size;
-    uint8_t *scratch = poller_scratch(c->poller, kept + READ_SHARE);
-    size_t size = receive(c, &(struct iovec){scratch + kept, READ_SHARE}, 1);
+    uint8_t *scratch = poller_scratch(c->poller, kept + share);
+    size_t size = receive(c, &(struct iovec){scratch + kept, share}, 1);
     if (!size) return 0;
     store_bytes(scratch, c->unscanned, kept);
     scan(c, scratch, kept + size);
@@ -198,20 +200,27 @@ static size_t read_through_scratch(client *c) {
 }
 
 static size_t read_plain(client *c) {
-    size_t total = 0, window_size;
-    uint8_t *window, behind[1024];
-    bool last_of_body;
-    while (total < DIRECT_READ_SHARE && !c->unscanned_size && !c->paused &&
-           (window_size = scanner_window(&c->scanner, &window, &last_of_body)) >= DIRECT_READ_MIN) {
-        /* Read just far enough behind the frame to learn where the next one goes. */
-        size_t behind_size = last_of_body ? sizeof behind : FRAME_OVERHEAD;
-        size_t size = receive(c, (struct iovec[]){{window, window_size}, {behind, behind_size}}, 2);
-        scanner_advance(&c->scanner, least(size, window_size));
-        if (size > window_size) scan(c, behind, size - window_size);
+    size_t total = 0, asked, size;
+    do {
+        uint8_t *window, behind[EDGE_SIZE];
+        bool last_of_body;
+        size_t window_size = c->unscanned_size ? 0 : scanner_window(&c->scanner, &window, &last_of_body);
+        if (window_size >= DIRECT_READ_MIN) {
+            /* Read just far enough behind the frame to learn where the next one goes. */
+            size_t behind_size = last_of_body ? sizeof behind : FRAME_OVERHEAD;
+            asked = window_size + behind_size;
+            size = receive(c, (struct iovec[]){{window, window_size}, {behind, behind_size}}, 2);
+            scanner_advance(&c->scanner, least(size, window_size));
+            if (size > window_size) scan(c, behind, size - window_size);
+        } else if (c->scanner.frames_are_bulky && !c->unscanned_size) {
+            /* The next frame is likely to be bulky too, and what scratch takes of it is copied twice. */
+            size = read_through_scratch(c, asked = window_size + EDGE_SIZE);
+        } else {
+            return total + read_through_scratch(c, c->scanner.hold_still ? MOVING_READ_SHARE : READ_SHARE);
+        }
         total += size;
-        if (size < window_size + behind_size) return total;
-    }
-    return total ? total : read_through_scratch(c);
+    } while (size == asked && total < DIRECT_READ_SHARE && !c->paused && c->scanner.frames_are_bulky);
+    return total;
 }
 
 size_t client_serve_ready(client *c, uint32_t ready) {

@@ -79,6 +79,7 @@ static void settle(scanner *s, events *found, uint16_t channel, uint32_t method,
 static void on_method(scanner *s, events *found, uint16_t channel, const uint8_t *payload, size_t size) {
     uint32_t method = size >= 4 ? load32(payload) : 0;
     bool well_formed = size >= 4, busy = s->mode == SCAN_OPEN && channel;
+    if (method != BASIC_PUBLISH) s->frames_are_bulky = false;
     if (busy && method == BASIC_PUBLISH) {
         well_formed = begin_publish(s, found, channel, payload + 4, size - 4);
     } else if (busy && (method == BASIC_ACK || method == BASIC_NACK || method == BASIC_REJECT)) {
@@ -115,6 +116,7 @@ static void on_header(scanner *s, events *found, assembly *a, const uint8_t *pay
     }
     s->unfinished_size = unfinished_size;
     store_bytes(store_bytes(a->message->bytes, a->route, a->route_size), properties, head.properties_size);
+    if (a->body_left < LARGE_BODY) s->frames_are_bulky = false;
     if (!a->body_left) {
         finish(s, found, a);
     } else if (s->hold_large && unfinished_size > LARGE_BODY) {
@@ -172,6 +174,7 @@ static size_t next_frame(scanner *s, events *found, const uint8_t *data, size_t 
             fault(s, found, channel, FAULT_BODY_OVERRUN, payload_size, a->body_left);
             return next_frame(s, found, data, size);
         }
+        if (a->message && a->body_left == a->message->head.body_size) s->frames_are_bulky = payload_size >= LARGE_BODY;
         s->in_body = a;
         s->frame_left = payload_size;
         return FRAME_PREFIX_SIZE;
@@ -207,7 +210,7 @@ static size_t protocol_header(scanner *s, events *found, const uint8_t *data, si
 
 size_t scanner_feed(scanner *s, events *found, const uint8_t *data, size_t size) {
     size_t at = 0, step = 1;
-    for (s->stopped = false; at < size && step && !s->stopped; at += step) {
+    for (s->stopped = false; at < size && step && !s->stopped && !scanner_is_still(s); at += step) {
         if (s->mode == SCAN_DEAF) return size;
         if (s->in_body) step = continue_body(s, found, data + at, size - at);
         else if (s->mode == SCAN_PROTOCOL_HEADER) step = protocol_header(s, found, data + at, size - at);

@@ -40,6 +40,7 @@ typedef struct {
     uint32_t frame_max;
     uint64_t body_max;
     bool hold_large;
+    bool hold_still;  /* Stops as soon as no publish is unfinished. */
     batch *published; /* Not owned. EVENT_PUBLISH counts what was added to it. */
     uint64_t source;
 
@@ -49,8 +50,13 @@ typedef struct {
     uint64_t unfinished_size;
     assembly *in_body;     /* Set inside a body frame, whose payload is taken as it comes. */
     uint32_t frame_left;
+    bool frames_are_bulky; /* The latest body began with a large frame, and no other method has come since. */
 } scanner;
 /* python: end */
+
+static inline bool scanner_is_still(const scanner *s) {
+    return s->hold_still && s->mode == SCAN_OPEN && !s->unfinished_count;
+}
 
 /* Returns how much it used. The caller offers the rest again, with more behind it. */
 size_t scanner_feed(scanner *s, events *found, const uint8_t *data, size_t size);

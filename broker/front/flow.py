@@ -79,11 +79,13 @@ class Flow:
             self._connection.socket.pause(self.paused)
 
     def hold_still(self, still: bool) -> None:
-        self._pause("moving", still)
+        self._connection.socket.hold_still(still)
+        self._connection.socket.pause(self.paused)
 
     @property
     def is_settled(self) -> bool:
-        return not self._in_flight and not self._connection.socket.backlog
+        socket = self._connection.socket
+        return not (self._in_flight or socket.backlog or socket.is_within_publish)
 
     # Publishers
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from broker.front.connection import Connection
 
 ATTEMPTS_MAX: Final = 8
-# Confirms on their way and unsent output end by themselves, so they are waited for this long.
+# A publish that has begun, confirms on their way and unsent output are waited for this long.
 SETTLE_CHECKS: Final = 20
 SETTLE_CHECK_S: Final = 0.001
 # A publisher moves once this many samples in a row have all gone to the same other worker.
@@ -123,16 +123,13 @@ class Mover:
 
     async def _move(self, worker: int, on_staying: Callable[[], object]) -> None:
         connection, context = self._connection, self._connection.context
-        busy = connection.handlers_waiting
-        # Receipts show that what it sent from here is ahead of anything that it sends from there.
-        for channel in connection.channels.values() if connection.is_open else ():
-            channel.publisher.bill()
         for _ in range(SETTLE_CHECKS):
-            if busy or not self._holds_nothing() or connection.socket.is_within_publish:
+            if connection.handlers_waiting or not self._holds_nothing():
                 break
-            if connection.flow.is_settled and not any(
-                _is_confirming(c) for c in connection.channels.values()
-            ):
+            # Receipts show that what it sent from here is ahead of anything that it sends from there.
+            for channel in connection.channels.values():
+                channel.publisher.bill()
+            if connection.flow.is_settled and not any(map(_is_confirming, connection.channels.values())):
                 if (state := self._describe()) and context.hand_over(
                     worker, state, connection.socket.fileno()
                 ):

@@ -75,6 +75,10 @@ class ClientSocket:
     def hold_large_publishes(self, held: bool) -> None:
         lib.client_scanner(self._c).hold_large = held
 
+    def hold_still(self, still: bool) -> None:
+        """From the end of the publishes that have begun, pause(False) has no effect."""
+        lib.client_scanner(self._c).hold_still = still
+
     def pause(self, paused: bool) -> None:
         lib.client_pause(self._c, paused)
 
