@@ -3,7 +3,7 @@
 import secrets
 import statistics
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import astuple, dataclass, field, replace
 
 from perf import report
@@ -60,30 +60,45 @@ def compare(
 ) -> Comparison:
     """In a cluster of `size` nodes, the clients are all on the first."""
     comparison = Comparison(report.machine(), seconds, repeats, nodes=size)
-    for broker in setup.brokers:
-        results = comparison.brokers[broker] = BrokerResults()
-        with running_cluster(setup, broker, size, tls=any(workload.tls for workload in workloads)) as nodes:
-            node = nodes[0]
-            for workload in workloads:
-                if not node.running:
-                    node.start()
-                results.product = node.product
-                try:
-                    runs = results.runs[workload.name] = _measure(nodes, workload, seconds, repeats)
-                except PerfError as error:
-                    results.failures[workload.name] = str(error)
-                    say(f"{broker} {workload.name}: failed: {error}")
+    tls = any(workload.tls for workload in workloads)
+    with ExitStack() as stack:
+        clusters = {
+            one: stack.enter_context(running_cluster(setup, one, size, tls=tls)) for one in setup.brokers
+        }
+        for broker, nodes in clusters.items():
+            comparison.brokers[broker] = BrokerResults(nodes[0].product)
+        for workload in workloads:
+            runs, failures = _measure(clusters, workload, seconds, repeats)
+            for broker, results in comparison.brokers.items():
+                if broker in failures:
+                    results.failures[workload.name] = failures[broker]
+                    say(f"{broker} {workload.name}: failed: {failures[broker]}")
                     continue
-                median = Result(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+                results.runs[workload.name] = runs[broker]
+                median = Result(*map(statistics.median, zip(*map(astuple, runs[broker]), strict=True)))
                 results.medians[workload.name] = median
                 line = "{} msg/s, p50 {} µs, p99 {} µs, CPU per message {} µs, generator {} µs"
                 say(f"{broker} {workload.name}: {line.format(*median.cells())}")
     return comparison
 
 
-def _measure(nodes: list[Node], workload: Workload, seconds: float, repeats: int) -> list[Result]:
-    _run_once(nodes, workload, seconds * WARM_UP_SHARE)
-    return [_run_once(nodes, workload, seconds) for _ in range(repeats)]
+def _measure(
+    clusters: dict[str, list[Node]], workload: Workload, seconds: float, repeats: int
+) -> tuple[dict[str, list[Result]], dict[str, str]]:
+    """Each broker's runs, or its failure. They alternate, so that a machine's slow minute hits both."""
+    runs: dict[str, list[Result]] = {broker: [] for broker in clusters}
+    failures: dict[str, str] = {}
+    for length_s in [seconds * WARM_UP_SHARE] + [seconds] * repeats:
+        for broker, nodes in clusters.items():
+            if broker in failures:
+                continue
+            if not nodes[0].running:
+                nodes[0].start()
+            try:
+                runs[broker].append(_run_once(nodes, workload, length_s))
+            except PerfError as error:
+                failures[broker] = str(error)
+    return {broker: of_broker[1:] for broker, of_broker in runs.items()}, failures
 
 
 def _run_once(nodes: list[Node], workload: Workload, seconds: float) -> Result:
