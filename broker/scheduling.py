@@ -98,6 +98,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.elapsed_s = 0.0  # Monotonic.
         self.unix_ms = 0
+        self.turn = 0
         self.deferred: list[Callable[[], object]] = []
         # Runs a callback at the end of this turn, so that one call serves all that the turn brought.
         self.soon = self.deferred.append
@@ -133,6 +134,7 @@ class Scheduler:
         for callback in deferred:  # It grows while we go.
             callback()
         deferred.clear()
+        self.turn += 1
         return timers[0][0] if timers else math.inf
 
     def _note_cancelled(self) -> None:

@@ -110,6 +110,8 @@ void batch_free(batch *b) {
     *b = (batch){0};
 }
 
+uint64_t batch_count(const batch *b) { return b->count; }
+
 entry *batch_at(batch *b, uint64_t position) {
     return position < clamp(b, UINT64_MAX) ? batch_slot(b, position) : NULL;
 }

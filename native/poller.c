@@ -8,7 +8,7 @@
 
 #include "client.h"
 
-#define READY_MAX 256
+#define READY_MAX 32 /* Short turns answer early, so that clients work while we do. epoll takes turns. */
 #define SHORT_WAIT_NS 80000
 #define TURN_READ_MAX (2u << 20)
 

@@ -31,13 +31,14 @@ from broker.front.transport import Transport, TransportError
 from broker.native import poller
 from broker.native.batch import Batch
 from broker.native.client import ACK, MULTIPLE, ClientSocket, Fault, ScanMode
-from broker.native.poller import METHOD, PUBLISH, SETTLE, Handler
+from broker.native.poller import FAULT, METHOD, PUBLISH, SETTLE, Handler
 from broker.scheduling import Future, Timer, spawn
 
 log = logging.getLogger("leveret.connection")
 
 CLOSE_OK_WAIT_S: Final = 3.0
 LINGER_S: Final = 30.0  # For a slow client to read what was sent before the end.
+_NO_MESSAGES: Final = Batch()
 
 
 class Phase(enum.IntEnum):
@@ -52,17 +53,8 @@ class Connection:
     __slots__ = (
         *("context", "id", "socket", "transport", "flow", "channels", "phase", "expected", "connected_at_ms"),
         *("user", "vhost", "mechanism", "client_properties", "capabilities", "expects_live_prefetch"),
-        *(
-            "heartbeat",
-            "frame_max",
-            "channel_max",
-            "owns_queues",
-            "_timer",
-            "_when_idle",
-            "_released",
-            "mover",
-            "handlers_waiting",
-        ),
+        *("heartbeat", "frame_max", "channel_max", "owns_queues", "mover", "handlers_waiting"),
+        *("_timer", "_when_idle", "_released"),
     )
 
     def __init__(
@@ -167,9 +159,10 @@ class Connection:
     # Events
 
     def on_event(self, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
-        if kind > METHOD and kind != poller.FAULT:
+        if kind > METHOD and kind != FAULT:
             return self._on_socket_event(kind, payload)
-        messages, flow = self.socket.published, self.flow
+        flow = self.flow
+        messages = self.socket.published if count else _NO_MESSAGES
         if a in flow.parked and not flow.may_overtake(a, kind):
             return flow.park(
                 a, Parked(kind, b, c, d, count, payload, messages.take(count) if count else None)
@@ -186,7 +179,7 @@ class Connection:
         try:
             if kind == METHOD:
                 self._on_method(number, channel, payload)
-            elif kind == poller.FAULT:
+            elif kind == FAULT:
                 self._on_fault(number, Fault(b), c, d)
             elif not channel or channel.released:
                 messages.drop(count)
@@ -324,7 +317,7 @@ class Connection:
                 break
             event = waiting.popleft()
             flow.unparked(event)
-            self._act(event.kind, number, *event[1:6], event.messages or self.socket.published)
+            self._act(event.kind, number, *event[1:6], event.messages or _NO_MESSAGES)
         if self._when_idle and not flow.parked:
             self._once_idle(self._when_idle)
 

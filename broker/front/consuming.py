@@ -76,7 +76,7 @@ class Consumers:
             self.counters.rejected += count
         if subscription.tag:
             self.unacknowledged -= count
-            if self._wanting:
+            if self.shared_prefetch and self._wanting:
                 self._channel.context.scheduler.soon(self._grant)
 
     async def on_recover(self, method: Basic.Recover | Basic.RecoverAsync) -> None:
@@ -96,7 +96,8 @@ class Consumers:
             timeout_ms = (
                 queue_settings.effective_settings(channel.vhost, queue).consumer_timeout or timeout_ms
             )
-        return (_integer_argument(arguments, "x-consumer-timeout", queue) or timeout_ms or 0) / 1000
+        timeout_ms = _integer_argument(arguments, "x-consumer-timeout", queue) or timeout_ms
+        return timeout_ms / 1000 if timeout_ms else 0
 
     async def on_consume(self, method: Basic.Consume) -> None:
         channel = self._channel

@@ -80,17 +80,8 @@ def _check_user_id(catalog: Catalog, name: str, claimed: str) -> None:
 
 class Publisher:
     __slots__ = (
-        *("confirms", "counters", "transaction", "reply_address"),
-        *(
-            "_channel",
-            "_flow",
-            "_switchboard",
-            "_scope",
-            "next_tag",
-            "_runs_until_sample",
-            "_unbilled_size",
-            "_unbilled_targets",
-        ),
+        *("confirms", "counters", "transaction", "reply_address", "next_tag", "_channel", "_flow"),
+        *("_switchboard", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
     )
 
     def __init__(self, channel: "Channel") -> None:
@@ -156,16 +147,14 @@ class Publisher:
         counters.size += size
         self._runs_until_sample -= 1
         if not self._runs_until_sample:
-            workers = {targets[number].worker for number in touched}
-            mover = self._channel.connection.mover
-            self._runs_until_sample = mover.note_publish(workers.pop() if len(workers) == 1 else None)
+            self._sample(touched)
         run = None
         if self.confirms:
             run = self._charge(first, size, len(touched))
             if touched:
                 self.confirms.runs.append(run)
         elif self.transaction:
-            return self.transaction.hold([targets[number] for number in touched], size)
+            return self.transaction.hold(map(targets.__getitem__, touched), size)
         for number in touched:
             target = targets[number]
             if target.link:
@@ -181,6 +170,11 @@ class Publisher:
             if self._unbilled_size > BILLED_AFTER_SIZE:
                 self.bill()
         return None
+
+    def _sample(self, touched: list[int]) -> None:
+        workers = {self._switchboard.targets[number].worker for number in touched}
+        mover = self._channel.connection.mover
+        self._runs_until_sample = mover.note_publish(workers.pop() if len(workers) == 1 else None)
 
     def _charge(self, first: int, size: int, parts: int) -> Run:
         if parts:

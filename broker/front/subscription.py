@@ -56,13 +56,12 @@ class Subscription:
 
     def assign_tags(self, count: int) -> int:
         """Returns the first."""
-        ledger = self.channel.ledger
-        if not self.no_ack:
-            deadline_s = self.timeout_s and self.channel.consumers.watch(self.timeout_s)
-            ledger.add(self, self.delivered, count, deadline_s)
-        self.delivered += count
-        ledger.next_tag += count
-        return ledger.next_tag - count
+        if self.no_ack:
+            return self.channel.ledger.skip(count)
+        number = self.delivered
+        self.delivered = number + count
+        deadline_s = self.timeout_s and self.channel.consumers.watch(self.timeout_s)
+        return self.channel.ledger.add(self, number, count, deadline_s)
 
     def give_credit(self) -> None:
         owed, self.owed = self.owed, 0

@@ -1,5 +1,6 @@
 """What a transactional channel has published and settled since its last commit."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import PreconditionFailed
@@ -29,7 +30,7 @@ class Transaction:
     def uncommitted(self) -> int:
         return self._channel.publisher.counters.published - self._published_before
 
-    def hold(self, targets: list[Target], size: int) -> None:
+    def hold(self, targets: Iterable[Target], size: int) -> None:
         for target in targets:
             if target.queue_id not in self._published:
                 self._published[target.queue_id] = (target, Batch())

@@ -1,5 +1,6 @@
 """Lists of messages in C memory. native/batch.h describes each operation."""
 
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from broker.native._c import ffi, lib
@@ -24,6 +25,8 @@ REDELIVERED: Final[int] = lib.ENTRY_REDELIVERED
 IN_PERSISTENT: Final[int] = lib.ENTRY_IN_PERSISTENT
 IN_TRANSIENT: Final[int] = lib.ENTRY_IN_TRANSIENT
 ENTRY_OVERHEAD: Final[int] = lib.ENTRY_OVERHEAD
+
+_new, _BATCH = ffi.new, ffi.typeof("batch *")
 
 
 class Entry(NamedTuple):
@@ -65,11 +68,17 @@ class Batch:
     __slots__ = ("_c",)
 
     def __init__(self) -> None:
-        self._c = ffi.gc(ffi.new("batch *"), lib.batch_free)
+        self._c = _new(_BATCH)
 
-    def __len__(self) -> int:
-        count: int = self._c.count
+    def __del__(self, free: Callable[["ffi.CData"], None] = lib.batch_free) -> None:
+        # ffi.gc would put one more object, and so one more cache miss, in the way of every call.
+        free(self._c)
+
+    def count(self) -> int:
+        count: int = lib.batch_count(self._c)
         return count
+
+    __len__ = count
 
     @property
     def size(self) -> int:

@@ -71,8 +71,8 @@ class Poller:
             ffi.buffer(events.items, events.count * _EVENT.size)
         ):
             # An earlier event of this poll may have closed the source.
-            if source in handlers:
-                handlers[source](kind, a, b, c, d, count, payloads[at : at + size] if size else b"")
+            if handler := handlers.get(source):
+                handler(kind, a, b, c, d, count, payloads[at : at + size] if size else b"")
 
     def flush(self) -> None:
         lib.poller_flush(self._c)

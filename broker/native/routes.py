@@ -21,6 +21,7 @@ class Tally:
 class RouteCache:
     def __init__(self) -> None:
         self._c = ffi.gc(ffi.new("routes *"), lib.routes_free)
+        self._touched = self._c.touched
         # C points at these for as long as it remembers anything.
         self._outboxes: list[Batch] = []
         self._tallies: set[Tally] = set()
@@ -38,6 +39,7 @@ class RouteCache:
         """The first one added gets what has nowhere to go."""
         self._outboxes.append(outbox)
         number: int = lib.routes_add_outbox(self._c, outbox._c)
+        self._touched = self._c.touched  # It may have moved.
         return number
 
     def place(
@@ -51,6 +53,5 @@ class RouteCache:
         return sent
 
     def take_touched(self) -> list[int]:
-        cache = self._c
-        count = lib.routes_take_touched(cache)
-        return ffi.unpack(cache.touched, count) if count else []
+        count = lib.routes_take_touched(self._c)
+        return [self._touched[0]] if count == 1 else ffi.unpack(self._touched, count) if count else []

@@ -25,17 +25,9 @@ UNCOUNTED_COMMIT_MAX_MS: Final = 1000
 
 class Backlog:
     __slots__ = (
-        *(
-            "lanes",
-            "storage",
-            "deduplication",
-            "ttl_ms",
-            "may_expire",
-            "consumed",
-            "uncommitted",
-            "known_empty",
-        ),
-        *("_context", "_record", "_on_loaded", "_top_lane", "_lazy", "_high_streak"),
+        *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed", "uncommitted"),
+        *("known_empty", "_context", "_record", "_on_loaded", "_lowest_lane", "_top_lane", "_lazy"),
+        "_high_streak",
     )
 
     def __init__(
@@ -53,12 +45,13 @@ class Backlog:
         self._lazy = False
         self._high_streak = 0
         self.storage = storage
-        self.lanes = [Lane(0, self.storage, on_loaded)]  # The highest priority first.
+        self._lowest_lane = Lane(0, self.storage, on_loaded)
+        self.lanes = [self._lowest_lane]  # The highest priority first.
         self.deduplication: Deduplication | None = None
         self.ttl_ms = NEVER
         self.may_expire = False
         self.consumed = False
-        self.known_empty = False  # Saves looking. It may be empty without this.
+        self.known_empty = False  # Set only with one lane. It may be empty without this.
         self.uncommitted: list[Batch] = []  # Written, and not to be delivered until that is safe.
 
     def configure(self, settings: QueueSettings) -> None:
@@ -129,21 +122,32 @@ class Backlog:
 
     def add(self, messages: Batch, count: int, repeated: bool = False) -> None:
         """Empties `messages`."""
-        lane, now_ms = self.lanes[-1], self._context.scheduler.unix_ms
+        lane, now_ms = self._lowest_lane, self._context.scheduler.unix_ms
         flags = messages.stamp(lane.next_index, self.storage.epoch, now_ms)
         if flags & EXPIRES:
             self.may_expire = True
         if not (self._top_lane and flags & HAS_PRIORITY):
-            return self._admit(lane, messages, count, flags, repeated)
+            return self._add_to(lane, messages, count, flags, repeated)
         part = Batch()
         while messages:
             number, lowest = self._lane_of(messages.top_priority(0))
             messages.move_priorities(part, lowest, 255, 0)
             lane = self._enter_epoch(self.lane(number))
-            self._admit(
+            self._add_to(
                 lane, part, len(part), part.stamp(lane.next_index, self.storage.epoch, now_ms), repeated
             )
         return None
+
+    def admit_passing(self, message: Batch) -> bool:
+        """Like `add` when empty, but the caller keeps the message. False if it needs a place in a lane."""
+        storage, lane = self.storage, self._lowest_lane
+        if storage.commits_first or self.may_expire:
+            return False
+        flags = message.stamp(lane.next_index, storage.epoch, self._context.scheduler.unix_ms)
+        if flags & EXPIRES or (self._top_lane and flags & HAS_PRIORITY):
+            return False
+        self._admit(lane, message, 1, flags)
+        return True
 
     def _lane_of(self, priority: int) -> tuple[int, int]:
         """Its lane, and the lowest priority in that lane."""
@@ -151,15 +155,18 @@ class Backlog:
             return (1, QUORUM_HIGH_PRIORITY) if priority >= QUORUM_HIGH_PRIORITY else (0, 0)
         return min(priority, self._top_lane), min(priority, self._top_lane)
 
-    def _admit(self, lane: Lane, entries: Batch, count: int, flags: int, repeated: bool) -> None:
+    def _admit(self, lane: Lane, entries: Batch, count: int, flags: int) -> None:
         lane.next_index += count
-        if repeated:
-            entries.mark(REDELIVERED)
-            lane.redelivered_below = lane.next_index
         if self.deduplication:
             self.deduplication.remember(entries)
         if (flags & PERSISTENT or self.storage.commits_first) and self.storage.keeps_any(flags):
             self.storage.keep(lane.number, entries)
+
+    def _add_to(self, lane: Lane, entries: Batch, count: int, flags: int, repeated: bool) -> None:
+        if repeated:
+            entries.mark(REDELIVERED)
+            lane.redelivered_below = lane.next_index + count
+        self._admit(lane, entries, count, flags)
         if self.storage.commits_first:
             self.uncommitted.append(entries.take())
             self.storage.when_committed(lambda _: self._on_committed(lane))

@@ -35,6 +35,9 @@ class Consumer:
         self.awaits_grant = False
         self.cancelled = False
 
+    def has_room(self) -> bool:
+        return self.held_count < self.prefetch and self.window > 0
+
 
 class _Rank:
     """The consumers of one priority."""
@@ -61,7 +64,7 @@ class Consumers:
     def __init__(self, single_active: bool, yields_to_priority: bool) -> None:
         self.members: dict[Consumer, None] = {}
         self.active: Consumer | None = None  # With a single active consumer.
-        # Those of the highest priority that have room, in the order of their turns.
+        # Those of the highest priority that had room, in the order of their turns.
         self.rotation: deque[Consumer] | tuple[()] = ()
         self._ranks: dict[int, _Rank] = {}
         self._priorities: list[int] = []  # Sorted, as are those with a rotation:
@@ -110,7 +113,7 @@ class Consumers:
             self.active = consumer
         if consumer.in_rotation or consumer.cancelled or consumer.awaits_grant:
             return
-        if consumer.window > 0 and consumer.held_count < consumer.prefetch:
+        if consumer.has_room():
             consumer.in_rotation = True
             rotation = self._ranks[consumer.priority].rotation
             if not rotation:

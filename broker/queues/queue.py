@@ -32,16 +32,8 @@ _leaving: Final = Batch()
 class MessageQueue:
     __slots__ = (
         *("record", "settings", "backlog", "storage", "consumers", "holders", "counters", "removed"),
-        *(
-            "dead_letters",
-            "_context",
-            "_getters",
-            "_awake",
-            "_limited",
-            "_timer",
-            "_timer_ms",
-            "_counts_returns",
-        ),
+        *("dead_letters", "_context", "_getters", "_awake", "_limited", "_timer", "_timer_ms"),
+        *("_counts_returns", "_passed_in_turn"),
     )
 
     def __init__(
@@ -62,6 +54,7 @@ class MessageQueue:
         self.removed = False
         self._getters: list[tuple[Consumer, Future[Counts]]] = []
         self._awake = False
+        self._passed_in_turn = -1
         self._timer: Timer | None = None
         self._timer_ms = NEVER
         self._counts_returns = record.type == QUORUM
@@ -99,12 +92,27 @@ class MessageQueue:
         refused_tags: list[int] | tuple[()] = ()
         if self._limited and self.settings.overflow != "drop-head":
             refused_tags = self._add_what_fits(messages, repeated)
-        elif count := len(messages):
+        elif count := messages.count():
             self.counters.published += count
+            if count == 1 and backlog.known_empty and not repeated and self._pass_through(messages):
+                return self.storage.confirm(receipt) if receipt else None
             backlog.add(messages, count, repeated)
         if not self._awake:
             self.wake()
         return self.storage.confirm(receipt, refused_tags) if receipt else None
+
+    def _pass_through(self, message: Batch) -> bool:
+        """Gives a lone message to the consumer that waits for it. Any more in this turn make a batch."""
+        rotation, turn = self.consumers.rotation, self._context.scheduler.turn
+        if not rotation or turn == self._passed_in_turn:
+            return False
+        consumer = rotation[0]
+        if consumer.shared or not consumer.has_room() or not self.backlog.admit_passing(message):
+            return False
+        self._passed_in_turn = turn
+        rotation.rotate(-1)  # Even if it is full now, since its ack often comes before the next message.
+        self._hand_over(consumer, message, 1)
+        return True
 
     def _add_what_fits(self, messages: Batch, repeated: bool) -> list[int]:
         refused = Batch()
@@ -178,12 +186,17 @@ class MessageQueue:
 
     def _dispatch(self) -> None:
         consumers, backlog = self.consumers, self.backlog
-        while (rotation := consumers.rotation) and not backlog.known_empty and (run := self._next_run()):
+        while (rotation := consumers.rotation) and not backlog.known_empty:
+            consumer = rotation[0]
+            if not consumer.has_room():
+                consumers.rest(consumer)
+                continue
+            if not (run := self._next_run()):
+                return
             lane, source, count = run
             is_last_run = (
                 source is lane.fresh and self.storage.single_lane and not (lane.spills or backlog.may_expire)
             )
-            consumer = rotation[0]
             if len(rotation) > 1:
                 count = max(1, count // len(rotation)) if count > DEALT_SINGLY_MAX else 1
             room = consumer.prefetch - consumer.held_count
@@ -199,13 +212,22 @@ class MessageQueue:
             if count > 1:
                 count = source.count_within(count, consumer.window)
             backlog.known_empty = is_last_run and count == run[2]
-            self._hand_over(consumer, lane, source, count)
-            if consumer.window > 0 and consumer.held_count < consumer.prefetch:
+            self._hand_over_run(consumer, lane, source, count)
+            if consumer.has_room():
                 rotation.rotate(-1)
             else:
                 consumers.rest(consumer)
 
-    def _hand_over(self, consumer: Consumer, lane: Lane, source: Batch, count: int) -> None:
+    def _hand_over_run(self, consumer: Consumer, lane: Lane, source: Batch, count: int) -> None:
+        if source is lane.returned:
+            self.counters.redelivered += count
+        if not self.storage.single_lane:
+            self.backlog.note_taken(lane, count)
+        self._hand_over(consumer, source, count)
+        if lane.spills:
+            self.backlog.read_ahead(lane)
+
+    def _hand_over(self, consumer: Consumer, source: Batch, count: int) -> None:
         backlog, counters = self.backlog, self.counters
         if not consumer.no_ack:
             size = source.lend(_outgoing, consumer.held, count, consumer.delivered)
@@ -221,14 +243,8 @@ class MessageQueue:
         consumer.window -= size
         if consumer.shared:
             consumer.granted -= count
-        if source is lane.returned:
-            counters.redelivered += count
         if self._counts_returns and _outgoing.entry().flags & REDELIVERED:
             _add_delivery_counts(_outgoing)
-        if not self.storage.single_lane:
-            backlog.note_taken(lane, count)
-        if lane.spills:
-            backlog.read_ahead(lane)
         consumer.sink.deliver(_outgoing, count, size)
 
     def get(self, getter: Consumer) -> Future[Counts]:
@@ -245,7 +261,7 @@ class MessageQueue:
             getter, answer = self._getters[0]
             if not getter.cancelled:
                 if run := self._next_run():
-                    self._hand_over(getter, run[0], run[1], 1)
+                    self._hand_over_run(getter, run[0], run[1], 1)
                     self.counters.note_get(getter.no_ack)
                 elif self.backlog.count:
                     return  # The next is being read.

@@ -23,9 +23,8 @@ def test_the_ledger_agrees_with_a_plain_dictionary(seed):
         step, tag = rng.random(), rng.randrange(max(1, ledger.next_tag - 60), ledger.next_tag + 1)
         if step < 0.4:
             who, count = rng.choice("ab"), rng.randint(1, 6)
-            ledger.add(who, delivered[who], count, 0)
-            model |= {ledger.next_tag + n: (who, delivered[who] + n) for n in range(count)}
-            ledger.next_tag += count
+            first = ledger.add(who, delivered[who], count, 0)
+            model |= {first + n: (who, delivered[who] + n) for n in range(count)}
             delivered[who] += count
         elif step < 0.45 and undone:
             model |= spelled_out(undone[-1:])
