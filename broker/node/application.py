@@ -171,7 +171,9 @@ class Application:
         self.nursery.start_soon(self.registry.run)
         if self.member:
             await self.member.prepare()
-            await first_definitions.establish(self.registry, self.settings, self.member.change_persistently)
+            await first_definitions.establish(
+                self.registry, self.settings, self.member.change_persistently, is_first=self.member.is_alone
+            )
             await self.member.change_persistently(self.member.delete_leftovers)
         else:
             await first_definitions.establish(self.registry, self.settings)
