@@ -68,6 +68,8 @@ class QueueReport(_Report):
     persistent_body_size: int = 0
     body_size_in_memory: int = 0
     head_timestamp: int | None = None  # The first ready message's property, if that is in memory.
+    disk_reads: int = 0  # Messages, as are the writes.
+    disk_writes: int = 0
 
 
 class ConsumerReport(_Report):
@@ -102,8 +104,11 @@ class ChannelReport(_Report):
 class TlsReport(_Report):
     protocol: str
     cipher: str
+    key_exchange: str
+    hash: str
     peer_subject: str
     peer_issuer: str
+    peer_validity: str
 
 
 class ConnectionReport(_Report):

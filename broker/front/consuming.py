@@ -194,7 +194,7 @@ class Consumers:
         else:
             self.counters.got += 1
         if channel.vhost.record.tracing:
-            tracing.trace_deliveries(channel, getter.message, queue.name)
+            tracing.trace_deliveries(tracing.Client.on(channel), getter.message, queue.name)
         redelivered = getter.message.entry().flags & REDELIVERED
         start = _GET_OK.pack(Basic.GetOk.index, getter.assign_tags(1), redelivered)
         return channel.write_content(start, min(counts.messages, 2**32 - 1).to_bytes(4), getter.message)

@@ -135,7 +135,7 @@ class Publisher:
             envelope = check_properties(messages, self._switchboard.catalog, user, exchange)
         queues, remember = self._switchboard.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
-            tracing.trace_publish(self._channel, messages, keys, queues)
+            tracing.trace_publish(tracing.Client.on(self._channel), messages, keys, queues)
         remember = remember and len(keys) == 1 and not vhost.record.tracing
         self._switchboard.place(self._scope, messages, self.next_tag, exchange, queues, remember)
 

@@ -40,7 +40,7 @@ class Subscription:
             messages.drop()  # The queue requeues them when our release reaches it.
             return
         if channel.vhost.record.tracing:
-            tracing.trace_deliveries(channel, messages, self.queue.name)
+            tracing.trace_deliveries(tracing.Client.on(channel), messages, self.queue.name)
         consumers = channel.consumers
         if self.no_ack:
             consumers.counters.delivered_no_ack += count

@@ -1,11 +1,13 @@
 """What may lie between a socket and AMQP: a PROXY protocol header, and then TLS."""
 
 import contextlib
+import functools
 import ipaddress
 import re
 import socket
 import ssl
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -147,7 +149,25 @@ class Transport:
         subject, issuer = (
             distinguished_name(self.certificate.get(part, ())) for part in ("subject", "issuer")
         )
-        return TlsReport((self.tls.version() or "").lower(), (self.tls.cipher() or [""])[0], subject, issuer)
+        protocol, suite = (self.tls.version() or "").lower(), (self.tls.cipher() or [""])[0]
+        key_exchange, mac = _suites(self.tls.context).get(suite, ("", ""))
+        return TlsReport(protocol, suite, key_exchange, mac, subject, issuer, _validity(self.certificate))
+
+
+@functools.cache
+def _suites(context: ssl.SSLContext) -> dict[str, tuple[str, str]]:
+    """Each one's key exchange and hash, in RabbitMQ's words: "ecdhe_rsa" or "any", "sha256" or "aead"."""
+
+    def key_exchange(suite: Any) -> str:
+        exchange, signature = suite["kea"].removeprefix("kx-"), suite["auth"].removeprefix("auth-")
+        return str(exchange if exchange == signature else f"{exchange}_{signature}")
+
+    return {one["name"]: (key_exchange(one), one["digest"] or "aead") for one in context.get_ciphers()}
+
+
+def _validity(certificate: dict[str, Any]) -> str:
+    ends = (ssl.cert_time_to_seconds(certificate[end]) for end in ("notBefore", "notAfter") if certificate)
+    return " - ".join(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(end)) for end in ends)
 
 
 def distinguished_name(parts: Sequence[Sequence[tuple[str, str]]]) -> str:

@@ -15,6 +15,7 @@ from broker.amqp.errors import (
 )
 from broker.definitions import access
 from broker.definitions.records import DELAY
+from broker.front import tracing
 from broker.front.context import FrontContext
 from broker.front.publishing import check_properties, checked_exchange
 from broker.front.switchboard import routing_keys
@@ -75,6 +76,8 @@ async def _publish(front: FrontContext, call: calls.Publish) -> bool:
     if front.alarms:
         raise ResourceError(f"publishers are blocked: the node is low on {' and '.join(front.alarms)}")
     queues = switchboard.route(vhost, call.exchange, envelope, keys).queues
+    if vhost.record.tracing:
+        tracing.trace_publish(tracing.Client(front, vhost, call.user), messages, keys, queues)
     counters.published += 1
     counters.size += messages.size
     switchboard.place(switchboard.scope(vhost.name, call.user), messages, 0, exchange, queues, False)
@@ -128,12 +131,15 @@ class _Showcase:
 async def _get(front: FrontContext, call: calls.GetMessages) -> calls.Shown:
     queue = _readable_queue(front, call.vhost, call.user, call.queue)
     showcase, sink, has_room = _Showcase(call.truncate), Collector(), True
+    client = tracing.Client(front, front.switchboard.catalog.vhost(call.vhost), call.user)
     getters: list[int] = []
     try:
         while has_room and len(getters) < call.count:
             getters.append(next(front.ids))
             await front.host.request(links.Get(queue.record.id, getters[-1], no_ack=False), sink)
             has_room = bool(sink.messages) and showcase.add(sink.messages)
+            if client.vhost.record.tracing:
+                tracing.trace_deliveries(client, sink.messages, call.queue)
             sink.messages.drop()
             if not len(getters) % GOT_IN_A_TURN:
                 await front.scheduler.sleep(NEXT_TURN_S)

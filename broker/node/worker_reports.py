@@ -45,6 +45,8 @@ def _report_queue(queue: MessageQueue) -> reports.QueueReport:
         persistent_body_size=sum(totals.body_size for totals in stored),
         body_size_in_memory=sum(totals.body_size for totals in resident),
         head_timestamp=head.values.get("timestamp") if head else None,
+        disk_reads=queue.storage.read_count,
+        disk_writes=queue.storage.written_count,
     )
 
 

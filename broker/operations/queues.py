@@ -84,6 +84,8 @@ def queue_row(
         "messages_persistent": report.persistent,
         "message_bytes_persistent": report.persistent_body_size,
         "head_message_timestamp": report.head_timestamp,
+        "disk_reads": report.disk_reads,
+        "disk_writes": report.disk_writes,
         "memory": report.memory,
         "consumers": report.consumers,
         "consumer_capacity": capacity,

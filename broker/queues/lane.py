@@ -146,6 +146,7 @@ class Lane:
         store, spill = min(unread, key=lambda item: item[1].next_index)
         rewinds = self._rewinds
         entries, next_index = await self._storage.read(store, spill.next_index, spill.end_index, count_max)
+        self._storage.read_count += len(entries)
         if rewinds != self._rewinds:
             return
         entries.mark(REDELIVERED, below_index=self.redelivered_below)

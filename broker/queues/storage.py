@@ -55,7 +55,7 @@ def by_lane(entries: Batch) -> Iterator[tuple[int, Batch]]:
 
 class QueueStorage:
     __slots__ = (
-        *("in_use", "single_lane", "replication", "epoch", "commits_first"),
+        *("in_use", "single_lane", "replication", "epoch", "commits_first", "read_count", "written_count"),
         *("_context", "_queue", "_durable", "_kept_flags", "_last_appends", "_page_outs"),
     )
 
@@ -73,6 +73,7 @@ class QueueStorage:
         self._page_outs = 0
         self.in_use: tuple[StoreClient, ...] = ()
         self.single_lane = True
+        self.read_count = self.written_count = 0  # Messages. A read counts if it is for delivery.
 
     def _writer(self, store: StoreClient) -> Writer:
         return self._durable if store is self._context.persistent else store
@@ -116,6 +117,7 @@ class QueueStorage:
 
     def _append(self, store: StoreClient, lane: int, entries: Batch) -> None:
         self._use(store)
+        self.written_count += len(entries)
         writer = self._writer(store)
         self._last_appends[writer] = writer.change(ToStore.APPEND, log_id(self._queue.id, lane), entries)
 
@@ -183,6 +185,7 @@ class QueueStorage:
         end = entries.entry(len(entries) - 1).log_index + 1
         page_outs = self._page_outs
         loaded, next_index = await self.read(store, front.log_index, end)
+        self.read_count += len(loaded)
         if page_outs != self._page_outs:
             next_index = front.log_index + 1  # What was written after the read would pass for lost.
         self.report_lost(entries.fill(loaded, store.flag, front.log_index, next_index))

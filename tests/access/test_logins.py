@@ -3,6 +3,7 @@ import socket
 import ssl
 import struct
 import threading
+from datetime import datetime
 
 import pika
 import pytest
@@ -182,3 +183,24 @@ def test_without_a_certificate_a_password_works_and_external_does_not(make_node,
         secured.connect(port=port, user="remote", password="secret") as opened,
     ):
         assert opened.channel().is_open
+
+
+@pytest.mark.parametrize(
+    ("config", "shown"),
+    [
+        ("", ["any", "aead"]),
+        ("ssl_options.versions.1 = tlsv1.2", ["ecdhe_ecdsa", "aead"]),
+        (
+            "ssl_options.versions.1 = tlsv1.2\nssl_options.ciphers.1 = ECDHE-ECDSA-AES128-SHA256",
+            ["ecdhe_ecdsa", "sha256"],
+        ),
+    ],
+)
+def test_a_listing_has_the_suites_parts_and_the_certificates_dates(make_node, tmp_path, config, shown):
+    secured = Secured(make_node, tmp_path, config)
+    dates = {"not_before": datetime(2020, 2, 3, 4, 5, 6), "not_after": datetime(2120, 1, 1)}
+    with secured.connect(secured.authority.issue_cert("till.example", **dates)):
+        listed = secured.node.ctl(
+            "-s", "list_connections", "ssl_key_exchange", "ssl_hash", "peer_cert_validity"
+        )
+    assert listed.split("\t") == [*shown, "2020-02-03T04:05:06Z - 2120-01-01T00:00:00Z\n"]

@@ -207,3 +207,21 @@ def test_a_route_is_told_and_nothing_is_published(api, vhost, channel):
     ]
     assert [one["queues"] for one in answers] == [["big", "new"], ["rest"], []]
     assert api.read(f"vhosts/{vhost}")["messages"] == 0
+
+
+def test_the_firehose_copies_a_publish_and_a_get(api, vhost, channel):
+    for name in ("q", "tap"):
+        channel.queue_declare(name)
+    channel.queue_bind("tap", "amq.rabbitmq.trace", "#")
+    api.make(f"vhosts/{vhost}", tracing=True)
+    api.ask(f"exchanges/{vhost}/amq.default/publish", routing_key="q", payload="traced")
+    eventually(lambda: channel.queue_declare("tap", passive=True).method.message_count)
+    api.ask(f"queues/{vhost}/q/get", count=5, ackmode="ack_requeue_false", encoding="auto")
+    eventually(lambda: channel.queue_declare("tap", passive=True).method.message_count >= 2)
+    copies = [channel.basic_get("tap", auto_ack=True) for _ in range(2)]
+    assert [(method.routing_key, body) for method, _, body in copies] == [
+        ("publish.", b"traced"),
+        ("deliver.q", b"traced"),
+    ]
+    for _, properties, _ in copies:
+        assert (properties.headers["user"], properties.headers["connection"]) == ("guest", "HTTP API")

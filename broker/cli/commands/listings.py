@@ -20,7 +20,6 @@ QUEUE_COLUMNS: Final = (
     "exclusive_consumer_pid exclusive_consumer_tag leader members online "
     "slave_pids synchronised_slave_pids in_sync minimum_in_sync failures_survivable "
     "head_message_timestamp message_bytes_persistent message_bytes_ram messages_persistent "
-    # Accepted so that scripts run, and left blank.
     "disk_reads disk_writes",
 )
 EXCHANGE_COLUMNS: Final = ("name type", "durable auto_delete internal arguments policy")
@@ -33,8 +32,7 @@ CONNECTION_COLUMNS: Final = (
     "pid name port host ssl ssl_protocol ssl_cipher peer_cert_subject peer_cert_issuer channels "
     "protocol auth_mechanism vhost timeout frame_max channel_max client_properties recv_oct recv_cnt "
     "send_oct send_cnt send_pend connected_at node worker user_provided_name "
-    # Likewise.
-    "container_id peer_cert_validity ssl_hash ssl_key_exchange",
+    "peer_cert_validity ssl_hash ssl_key_exchange container_id",  # The last is AMQP 1.0's, and stays blank.
 )
 CHANNEL_COLUMNS: Final = (
     "pid user consumer_count messages_unacknowledged",
