@@ -47,8 +47,6 @@ class DeliveryCounters(_Report):
     got: int = 0
     got_no_ack: int = 0
     acknowledged: int = 0
-    requeued: int = 0
-    rejected: int = 0
 
 
 class QueueReport(_Report):

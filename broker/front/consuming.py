@@ -70,10 +70,6 @@ class Consumers:
         subscription.settled += count
         if outcome == ACK:
             self.counters.acknowledged += count
-        elif outcome == REQUEUE:
-            self.counters.requeued += count
-        else:
-            self.counters.rejected += count
         if subscription.tag:
             self.unacknowledged -= count
             if self.shared_prefetch and self._wanting:
