@@ -37,7 +37,7 @@ def _report_queue(queue: MessageQueue) -> reports.QueueReport:
         ready_in_memory=sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes),
         memory=sum(totals.size for totals in resident),
         consumers=len(consumers.members),
-        consumers_with_room=sum(consumer.in_rotation for consumer in consumers.members),
+        consumers_with_room=sum(one.in_rotation and one.has_room() for one in consumers.members),
         active_consumer=consumers.active.id if consumers.active else None,
         oldest_enqueued_ms=min((front.entry().enqueued_ms for front in fronts), default=None),
         counters=queue.counters,
