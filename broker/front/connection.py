@@ -54,7 +54,7 @@ class Connection:
         *("context", "id", "socket", "transport", "flow", "channels", "phase", "expected", "connected_at_ms"),
         *("user", "vhost", "mechanism", "client_properties", "capabilities", "expects_live_prefetch"),
         *("heartbeat", "frame_max", "channel_max", "owns_queues", "mover", "handlers_waiting"),
-        *("_timer", "_when_idle", "_released"),
+        *("_last_channel", "_timer", "_when_idle", "_released"),
     )
 
     def __init__(
@@ -71,6 +71,7 @@ class Connection:
         self.mover = Mover(self)
         self.handlers_waiting = 0
         self.channels: dict[int, Channel] = {}
+        self._last_channel: Channel | None = None  # With many clients, looking it up misses the CPU's cache.
         self.phase = Phase.STARTING
         self.expected: type[Method] | None = None
         self.connected_at_ms = context.scheduler.unix_ms
@@ -175,7 +176,9 @@ class Connection:
     def _act(
         self, kind: int, number: int, b: int, c: int, d: int, count: int, payload: bytes, messages: Batch
     ) -> None:
-        channel = self.channels.get(number)
+        channel = self._last_channel
+        if not channel or channel.number != number:
+            channel = self._last_channel = self.channels.get(number)
         try:
             if kind == METHOD:
                 self._on_method(number, channel, payload)
@@ -365,6 +368,7 @@ class Connection:
 
     def _drop_channel(self, number: int) -> None:
         if channel := self.channels.pop(number, None):
+            self._last_channel = None
             self.context.counters.channels_closed += 1
             self.context.past_publishes.add(channel.publisher.counters)
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from broker.native._c import ffi, lib
+from broker.native import functions as lib
+from broker.native._c import ffi
 
 ALL: Final = 2**64 - 1
 NEVER: Final = ALL
@@ -26,7 +27,8 @@ IN_PERSISTENT: Final[int] = lib.ENTRY_IN_PERSISTENT
 IN_TRANSIENT: Final[int] = lib.ENTRY_IN_TRANSIENT
 ENTRY_OVERHEAD: Final[int] = lib.ENTRY_OVERHEAD
 
-_new, _BATCH = ffi.new, ffi.typeof("batch *")
+_BATCH: Final = ffi.typeof("batch *")
+_NULL: Final = ffi.NULL
 
 
 class Entry(NamedTuple):
@@ -68,7 +70,7 @@ class Batch:
     __slots__ = ("_c",)
 
     def __init__(self) -> None:
-        self._c = _new(_BATCH)
+        self._c = ffi.new(_BATCH)
 
     def __del__(self, free: Callable[["ffi.CData"], None] = lib.batch_free) -> None:
         # ffi.gc would put one more object, and so one more cache miss, in the way of every call.
@@ -184,11 +186,11 @@ class Batch:
         lib.batch_move_returned(to._c, self._c, returns_min)
 
     def take_tags(self, to: "Batch | None", first: int, end: int) -> int:
-        count: int = lib.batch_take_tags(ffi.NULL if to is None else to._c, self._c, first, end)
+        count: int = lib.batch_take_tags(_NULL if to is None else to._c, self._c, first, end)
         return count
 
     def take_indexes(self, to: "Batch | None", first: int, end: int) -> int:
-        count: int = lib.batch_take_indexes(ffi.NULL if to is None else to._c, self._c, first, end)
+        count: int = lib.batch_take_indexes(_NULL if to is None else to._c, self._c, first, end)
         return count
 
     def count_below(self, index: int) -> int:

@@ -4,7 +4,8 @@ import enum
 import os
 from typing import Final, NamedTuple
 
-from broker.native._c import ffi, lib
+from broker.native import functions as lib
+from broker.native._c import ffi
 from broker.native.batch import Batch
 from broker.native.poller import Handler, Poller, raise_errno
 
@@ -54,12 +55,12 @@ class ClientSocket:
         self._source = poller._register(handler)
         self._c = lib.client_open(poller._c, fd, self._source, self.published._c)
         if not self._c:
-            del poller._handlers[self._source]
+            poller._unregister(self._source)
             os.close(fd)
             raise_errno()
 
     def close(self) -> None:
-        del self._poller._handlers[self._source]
+        self._poller._unregister(self._source)
         lib.client_close(self._c)
         del self._c
         os.close(self._fd)

@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Final
 
-from broker.native._c import ffi, lib
+from broker.native import functions as lib
+from broker.native._c import ffi
 from broker.native.batch import Batch
 from broker.native.poller import Handler, Poller
 
@@ -43,7 +44,7 @@ class _Link:
         return size
 
     def close(self) -> None:
-        del self._poller._handlers[self._source]
+        self._poller._unregister(self._source)
         lib.peer_close(self._poller._c, self._c)
         del self._c  # Any later use is an AttributeError and not a stray write.
         ffi.release(self._memory)

@@ -1,12 +1,12 @@
 """One poll over all of a process's sockets and rings. See native/poller.h and native/events.h."""
 
-import itertools
 import os
 import struct
 from collections.abc import Callable
 from typing import Final, NoReturn
 
-from broker.native._c import ffi, lib
+from broker.native import functions as lib
+from broker.native._c import ffi
 
 PUBLISH: Final[int] = lib.EVENT_PUBLISH
 SETTLE: Final[int] = lib.EVENT_SETTLE
@@ -35,17 +35,25 @@ class Poller:
     def __init__(self) -> None:
         self._c = ffi.gc(lib.poller_new() or raise_errno(), lib.poller_free)
         self._events = lib.poller_events(self._c)
-        self._handlers: dict[int, Handler] = {}
-        self._sources = itertools.count(1)
+        self._handlers: list[Handler | None] = [None]  # By source, from 1.
+        self._free_sources: list[int] = []
+        self._closed_sources: list[int] = []  # The last poll may still have events of theirs.
 
     def fileno(self) -> int:
         fd: int = lib.poller_fd(self._c)
         return fd
 
     def _register(self, handler: Handler) -> int:
-        source = next(self._sources)
+        if not self._free_sources:
+            self._free_sources.append(len(self._handlers))
+            self._handlers.append(None)
+        source = self._free_sources.pop()
         self._handlers[source] = handler
         return source
+
+    def _unregister(self, source: int) -> None:
+        self._handlers[source] = None
+        self._closed_sources.append(source)
 
     def watch(self, fd: int, on_readable: Callable[[], None]) -> Callable[[], None]:
         """Returns the function that stops watching."""
@@ -53,12 +61,18 @@ class Poller:
         watched = lib.poller_watch(self._c, fd, source) or raise_errno()
 
         def unwatch() -> None:
-            if self._handlers.pop(source, None):
+            nonlocal watched
+            if watched:
+                self._unregister(source)
                 lib.poller_unwatch(self._c, watched)
+                watched = None
 
         return unwatch
 
     def poll(self, timeout_ms: int) -> int:
+        if self._closed_sources:
+            self._free_sources += self._closed_sources
+            self._closed_sources.clear()
         count: int = lib.poller_poll(self._c, timeout_ms)
         return count
 
@@ -71,7 +85,7 @@ class Poller:
             ffi.buffer(events.items, events.count * _EVENT.size)
         ):
             # An earlier event of this poll may have closed the source.
-            if handler := handlers.get(source):
+            if handler := handlers[source]:
                 handler(kind, a, b, c, d, count, payloads[at : at + size] if size else b"")
 
     def flush(self) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from broker.native._c import ffi, lib
+from broker.native import functions as lib
+from broker.native._c import ffi
 from broker.native.batch import Batch
 
 
