@@ -84,9 +84,11 @@ static inline bool fill(record_link *l, void *part, size_t size) {
 
 static link_stage after_part(record_link *l, events *found) {
     if (l->entries.count < l->record.count) return AT_ENTRY;
-    event *e = events_add(found, l->record.operation, l->source);
+    bool joins = l->record.operation == l->joinable && l->record.count && !l->record.b;
+    event *e = joins ? events_last(found, l->joinable, l->source, l->record.a) : NULL;
+    if (!e || !e->count || e->b) e = events_add(found, l->record.operation, l->source);
     e->a = l->record.a, e->b = l->record.b, e->c = l->record.c, e->d = l->record.d;
-    e->count = l->record.count;
+    e->count += l->record.count;
     events_attach(found, l->payload, l->record.payload_size);
     free(l->payload);
     l->payload = NULL;

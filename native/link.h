@@ -36,6 +36,8 @@ typedef struct record_link {
     output backlog;
     uint64_t source;
     batch *received; /* Not owned. Each record's event counts what was added to it. */
+    /* Records of this operation in a row, with entries, the same `a` and no `b`, make one event. */
+    uint32_t joinable;
 
     uint64_t sent_ids[LINK_SLOTS], sent_turns[LINK_SLOTS], turn;
     bool sent_to_keep;

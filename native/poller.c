@@ -97,6 +97,8 @@ size_t peer_give(peer *other, const char *bytes, size_t size) {
     return size;
 }
 
+void peer_join(peer *other, uint32_t operation) { other->link.joinable = operation; }
+
 void peer_close(poller *p, peer *other) {
     if (other->bell.fd >= 0) epoll_ctl(p->epoll_fd, EPOLL_CTL_DEL, other->bell.fd, NULL);
     TAILQ_REMOVE(&p->peers, other, peers);

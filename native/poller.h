@@ -34,6 +34,7 @@ peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, 
 peer *peer_open_stream(poller *p, void *memory, size_t size, uint64_t source, batch *received);
 size_t peer_take(peer *other, char *bytes, size_t size);
 size_t peer_give(peer *other, const char *bytes, size_t size);
+void peer_join(peer *other, uint32_t operation); /* See `joinable` in link.h. */
 void peer_close(poller *p, peer *other);
 void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t c, uint64_t d,
                const char *payload, uint32_t payload_size);

@@ -65,6 +65,10 @@ class RingLink(_Link):
             lib.peer_open(poller._c, self._memory, size, first, *self._bells, self._source, self.received._c)
         )
 
+    def join(self, operation: int) -> None:
+        """Such records in a row, with messages, the same `a` and no `b`, come as one."""
+        lib.peer_join(self._c, operation)
+
     def close(self) -> None:
         super().close()
         for bell in self._bells:

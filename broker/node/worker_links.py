@@ -8,7 +8,7 @@ from broker.native.link import LinkBroken, RingLink
 from broker.native.poller import LINK_BROKEN, Poller
 from broker.node import protocol
 from broker.queues.host import QueueHost
-from broker.queues.remote import FIRST_REPLY, RemoteFront, RemoteLink
+from broker.queues.remote import FIRST_REPLY, JOINABLE, RemoteFront, RemoteLink
 from broker.scheduling import Future
 
 
@@ -64,6 +64,7 @@ class WorkerLinks:
             (link if kind >= FIRST_REPLY else front).on_record(kind, a, b, c, d, count, payload, received)
 
         ring = RingLink(self._poller, fds, call.first, on_record)
+        ring.join(JOINABLE)
         received, front = ring.received, RemoteFront(self._host, ring)
         dead_front, self._fronts[call.number] = self._fronts.get(call.number), front
         link = self._links.setdefault(call.number, RemoteLink(ring))

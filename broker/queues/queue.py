@@ -7,7 +7,7 @@ from broker.amqp.errors import AccessRefused
 from broker.amqp.properties import with_headers
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import QUORUM, Queue
-from broker.native.batch import ALL, NEVER, REDELIVERED, Batch
+from broker.native.batch import ALL, NEVER, PERSISTENT, REDELIVERED, Batch
 from broker.native.client import ACK, REQUEUE
 from broker.queues.backlog import Backlog
 from broker.queues.consumers import Consumer, Consumers
@@ -85,8 +85,11 @@ class MessageQueue:
         """`repeated` ones may have been delivered by an earlier leader."""
         backlog, context = self.backlog, self._context
         if (context.persistent.failing or context.transient.failing) and backlog.is_blocked_by_disk(messages):
-            messages.drop()
-            return receipt.part_done(False) if receipt else None
+            if not receipt:
+                messages.move_flagged(Batch(), PERSISTENT)  # The rest may be another publisher's.
+            if receipt or backlog.is_blocked_by_disk(messages):
+                messages.drop()
+                return receipt.part_done(False) if receipt else None
         if backlog.deduplication:
             backlog.deduplication.drop_repeats(messages)
         refused_tags: list[int] | tuple[()] = ()

@@ -32,6 +32,7 @@ class _Op(enum.IntEnum):
 # Plain ints, since looking up an enum's member takes as long as the rest of a call.
 _ENQUEUE, _SETTLE, _CREDIT, _GRANT, _REQUEST, _RECEIPT, _DELIVER, _NOTICE, _ANSWER = map(int, _Op)
 FIRST_REPLY: Final = _RECEIPT  # From here on, records go from queues to channels.
+JOINABLE: Final = _ENQUEUE  # Without a ticket, several publishers' messages can be one batch.
 _QUEUE_GONE: Final = 1
 _REQUESTS: Final = msgspec.msgpack.Decoder(QueueRequest)
 _arrived: Final = Batch()

@@ -1,0 +1,73 @@
+"""Records between the two ends of a ring, and the poller that hands them out."""
+
+import os
+
+import pytest
+
+from broker.ipc import rings
+from broker.native.batch import Batch
+from broker.native.link import RingLink
+from broker.native.poller import Poller
+
+JOINED, OTHER = 16, 17
+
+
+@pytest.fixture
+def carry():
+    """Sends (operation, a, b, bodies) records in one turn, and returns the same for what arrived."""
+    poller, fds, arrived = Poller(), rings.create_link(1 << 16), []
+
+    def on_record(kind, a, b, c, d, count, payload):
+        messages = receiver.received.take(count)
+        arrived.append((kind, a, b, b"".join(map(messages.body, range(count)))))
+
+    sender = RingLink(poller, list(map(os.dup, fds)), True, on_record)
+    receiver = RingLink(poller, fds, False, on_record)
+    receiver.join(JOINED)
+
+    def send(*records):
+        for operation, a, b, bodies in records:
+            messages = Batch()
+            for body in bodies:
+                messages.add(b"", b"", b"\0\0", bytes([body]))
+            sender.send_entries(operation, a, b, messages)
+        poller.flush()
+        poller.poll(0)
+        poller.handle_events()
+        return arrived
+
+    yield send
+    sender.close()
+    receiver.close()
+
+
+def test_publishes_for_one_queue_are_joined_in_order(carry):
+    arrived = carry((JOINED, 1, 0, b"a"), (JOINED, 1, 0, b"bc"), (JOINED, 2, 0, b"d"), (JOINED, 1, 0, b"e"))
+
+    assert arrived == [(JOINED, 1, 0, b"abc"), (JOINED, 2, 0, b"d"), (JOINED, 1, 0, b"e")]
+
+
+@pytest.mark.parametrize("apart", [(JOINED, 1, 7, b"x"), (JOINED, 1, 0, b""), (OTHER, 1, 0, b"x")])
+def test_a_record_that_is_answered_or_counted_stays_apart(carry, apart):
+    records = [(JOINED, 1, 0, b"a"), apart, apart, (JOINED, 1, 0, b"b")]
+
+    assert carry(*records) == records
+
+
+def test_an_event_of_a_closed_source_reaches_no_later_one():
+    poller, called = Poller(), []
+    *ready, quiet = os.eventfd(1), os.eventfd(1), os.eventfd(0)
+
+    def replace_both():
+        called.append("old")
+        for unwatch in watches:
+            unwatch()
+        poller.watch(quiet, lambda: called.append("new"))
+
+    watches = [poller.watch(fd, replace_both) for fd in ready]
+    assert poller.poll(0) == 2
+    poller.handle_events()
+    for fd in (*ready, quiet):
+        os.close(fd)
+
+    assert called == ["old"]
