@@ -14,7 +14,7 @@ import msgspec
 from click.core import ParameterSource
 from pamqp.common import FieldTable, FieldValue
 
-from perf import compare, failover, generate, scale, soak, workloads
+from perf import compare, failover, generate, hop, scale, soak, workloads
 from perf.address import Address
 from perf.errors import PerfError
 from perf.nodes import BROKERS, Setup
@@ -180,6 +180,17 @@ def failover_command(setup: Setup, repeats: int, json_file: IO[bytes] | None) ->
     pauses = failover.measure(setup, repeats, _progress)
     click.echo(failover.render(pauses))
     _write_json(json_file, pauses)
+
+
+@leveret_perf.command("hop")
+@click.option("--seconds", type=SECONDS, default=2, help="The length of each run.")
+@click.option("--repeats", type=click.IntRange(1, 1000), default=3, help="Runs to take the median of.")
+@_json_option
+def hop_command(seconds: float, repeats: int, json_file: IO[bytes] | None) -> None:
+    """Measure what it costs Leveret to pass a message between two workers."""
+    costs = hop.measure(Setup(("leveret",)), seconds, repeats, _progress)
+    click.echo(hop.render(costs))
+    _write_json(json_file, costs)
 
 
 @leveret_perf.command("scale", epilog=f"ROWS: all, {', '.join(scale.ROWS)}.")

@@ -2,7 +2,7 @@
 
 import secrets
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import astuple, dataclass, field, replace
 
@@ -75,11 +75,14 @@ def compare(
                     say(f"{broker} {workload.name}: failed: {failures[broker]}")
                     continue
                 results.runs[workload.name] = runs[broker]
-                median = Result(*map(statistics.median, zip(*map(astuple, runs[broker]), strict=True)))
-                results.medians[workload.name] = median
+                median = results.medians[workload.name] = median_of(runs[broker])
                 line = "{} msg/s, p50 {} µs, p99 {} µs, CPU per message {} µs, generator {} µs"
                 say(f"{broker} {workload.name}: {line.format(*median.cells())}")
     return comparison
+
+
+def median_of(runs: Iterable[Result]) -> Result:
+    return Result(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
 
 
 def _measure(
@@ -110,7 +113,7 @@ def _run_once(nodes: list[Node], workload: Workload, seconds: float) -> Result:
             for load in loads:
                 declare(admin, load)
             with in_background(node.address, workload.beside) if workload.beside else nullcontext() as beside:
-                return _sample(nodes, admin, workload, seconds, beside)
+                return sample(nodes, admin, workload, seconds, beside)
         finally:
             if node.running:
                 with Client(node.address) as cleaner:
@@ -118,8 +121,8 @@ def _run_once(nodes: list[Node], workload: Workload, seconds: float) -> Result:
                         delete_queues(cleaner, load)
 
 
-def _sample(
-    nodes: list[Node], admin: Client, workload: Workload, seconds: float, beside: Traffic | None
+def sample(
+    nodes: list[Node], admin: Client, workload: Workload, seconds: float, beside: Traffic | None = None
 ) -> Result:
     node, load = nodes[0], _with_fresh_keys(workload.load)
     with Traffic(node.tls_address if workload.tls else node.address, load) as traffic:

@@ -39,6 +39,7 @@ class Setup:
     rabbitmq_home: Path | None = None
     workers: int | None = None
     parent_directory: Path | None = None
+    handoff: bool = True
 
 
 class Node(ABC):
@@ -74,10 +75,13 @@ class Node(ABC):
     def prepare_to_join(self, founder: "Node", cookie: str) -> None:
         self._founder, self._cookie = founder, {"RABBITMQ_ERLANG_COOKIE": cookie}
 
-    def control(self, *arguments: str) -> None:
-        """A command of leveretctl or rabbitmqctl."""
+    def control(self, *arguments: str) -> str:
+        """A command of leveretctl or rabbitmqctl. Returns what was printed meanwhile."""
+        output = self._directory / "output"
+        size_before = output.stat().st_size
         if self._launch_control(arguments).wait():
             raise self._failure(f"refused {arguments[0]}")
+        return output.read_bytes()[size_before:].decode(errors="replace")
 
     def _failure(self, what: str) -> PerfError:
         last_lines = (self._directory / "output").read_text(errors="replace").splitlines()[-20:]
@@ -206,7 +210,8 @@ class Node(ABC):
 
 class Leveret(Node):
     def _settings(self) -> dict[str, object]:
-        return {"workers": self._setup.workers} if self._setup.workers else {}
+        settings: dict[str, object] = {} if self._setup.handoff else {"connection_handoff": "false"}
+        return settings | ({"workers": self._setup.workers} if self._setup.workers else {})
 
     def _launch(self) -> subprocess.Popen[bytes]:
         return self._spawn([str(Path(sys.executable).with_name("leveret-server"))])

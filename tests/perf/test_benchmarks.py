@@ -55,6 +55,15 @@ def test_a_soak_samples_the_node_under_load_and_churn(figures_of):
     assert min(last["messages"], last["cycles"], last["memory_mib"], last["descriptors"]) > 0
 
 
+def test_a_hop_is_measured_with_clients_near_the_queue_and_far_from_it(perf, tmp_path):
+    result = perf("hop", "--seconds", 0.2, "--repeats", 1, "--json", tmp_path / "costs.json")
+
+    assert result.returncode == 0, result.stderr
+    costs = json.loads((tmp_path / "costs.json").read_text())
+    assert [cost["workload"] for cost in costs] == ["transient", "pingpong", "large"]
+    assert all(cost[side]["rate"] > 0 for cost in costs for side in ("near", "far"))
+
+
 def test_a_stopped_comparison_leaves_no_process_or_file(start_perf, tmp_path):
     process = start_perf("compare", "pingpong", "main", "--directory", tmp_path, *BRIEFLY)
     assert process.stderr.readline().startswith("leveret pingpong")
