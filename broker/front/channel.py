@@ -118,11 +118,11 @@ class Channel:
             if self.publisher.confirms and self.connection.is_writable:
                 self.publisher.confirms.flush()
             self.released = True
-            self._releases = self.consumers.release()
+            self._releases = self.consumers.release() + self.publisher.await_arrival()
         return self._releases
 
     async def finish(self) -> None:
-        """Returns once its queues have taken back what it held."""
+        """Returns once its queues have what it published, and have taken back what it held."""
         for released in self.release():
             try:
                 await released

@@ -16,8 +16,10 @@ from broker.front.confirms import Confirms, Run
 from broker.front.switchboard import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
+from broker.queues.links import Counts
 from broker.reports import DroppedReport, PublishCounters
 from broker.routing.delay import delay_ms
+from broker.scheduling import Future
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
@@ -82,6 +84,7 @@ class Publisher:
     __slots__ = (
         *("confirms", "counters", "transaction", "reply_address", "next_tag", "_channel", "_flow"),
         *("_switchboard", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
+        "_receipts_due",
     )
 
     def __init__(self, channel: "Channel") -> None:
@@ -95,6 +98,7 @@ class Publisher:
         self.reply_address: bytes | None = None
         self.next_tag = 1
         self._runs_until_sample = 1
+        self._receipts_due = 0
         self._unbilled_size = 0
         self._unbilled_targets: set[Target] = set()
 
@@ -178,6 +182,7 @@ class Publisher:
 
     def _charge(self, first: int, size: int, parts: int) -> Run:
         if parts:
+            self._receipts_due += 1
             self._flow.charge(size)
         return Run(first, self.next_tag, size, parts, self._on_done)
 
@@ -190,7 +195,13 @@ class Publisher:
         self._unbilled_size = 0
         self._unbilled_targets.clear()
 
+    def await_arrival(self) -> list[Future[Counts]]:
+        """These resolve once the node's workers have all that it published. They wait for no disk."""
+        workers = None if self._receipts_due else {target.worker for target in self._unbilled_targets}
+        return self._switchboard.reach(workers)
+
     def _on_done(self, run: Run) -> None:
+        self._receipts_due -= 1
         self._flow.refund(run.size)
         if self.confirms:
             self.confirms.note_done()

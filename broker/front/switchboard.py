@@ -1,6 +1,6 @@
 """Joins routing to links: where messages go, remembered until a definition changes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Final, Protocol
 
 from broker.amqp import tables
@@ -10,10 +10,12 @@ from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import Change, Exchange, Queue
 from broker.native.batch import MORE_KEYS, Batch, Envelope
 from broker.native.routes import RouteCache, Tally
-from broker.queues.links import QueueLink, Receipt
+from broker.queues.links import Counts, QueueLink, Receipt, Release
+from broker.queues.remote import RemoteLink
 from broker.reports import DroppedReport
 from broker.routing.replies import REPLY_ID_BIT
 from broker.routing.router import Route, Router
+from broker.scheduling import Future
 
 # Beyond one for each declared queue. These are direct reply-to addresses, which nothing else clears.
 SPARE_TARGETS_MAX: Final = 10_000
@@ -95,6 +97,14 @@ class Switchboard:
 
     def worker_of(self, queue: Queue) -> int | None:
         return self.cluster.worker_of(queue) if self.cluster else queue.owner
+
+    def reach(self, workers: Container[int | None] | None) -> list[Future[Counts]]:
+        """An empty request to each of these other workers, or to all. Links keep order."""
+        return [
+            link.request(Release([]))
+            for worker, link in self.links.items()
+            if isinstance(link, RemoteLink) and (workers is None or worker in workers)
+        ]
 
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         route = self._router.route(vhost, exchange, keys, lambda: Properties(envelope.properties).headers())

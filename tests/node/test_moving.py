@@ -6,23 +6,11 @@ import pytest
 from pamqp.commands import Basic, Confirm, Queue
 
 from tests.support import wire
+from tests.support.placement import queue_elsewhere, worker_of
 from tests.support.traffic import body_for, declare
 from tests.support.waiting import eventually
 
 FULL_FRAME = 131_064
-
-
-def worker_of(node, client):
-    return node.worker_of(client.socket.getsockname()[1])
-
-
-def queue_elsewhere(node, client):
-    """Its name, and the name of its worker."""
-    while True:
-        name = declare(node)
-        owners = dict(map(str.split, node.ctl("list_queues", "--silent", "name", "worker").splitlines()))
-        if (owner := f"worker {owners[name]}") != worker_of(node, client):
-            return name, owner
 
 
 def consume(node, queue, count):
