@@ -44,6 +44,13 @@ def test_a_binding_holds_on_every_node_as_soon_as_it_is_answered(cluster, exclus
             publisher.basic_publish("amq.direct", key, b"unbound", mandatory=True)
 
 
+def test_tracing_outlasts_the_start_of_one_node(cluster):
+    perform(cluster[0], "put_vhost", name="traced", tracing=True, exists=False)
+    perform(cluster[1], "stop_app")
+    perform(cluster[1], "start_app")
+    assert [one["name"] for one in perform(cluster[1], "list_vhosts") if one["tracing"]] == ["traced"]
+
+
 def test_an_exclusive_queue_is_locked_on_other_nodes_and_goes_with_its_connection(cluster):
     owner = cluster[2].channel()
     names = [owner.queue_declare(name, exclusive=True).method.queue for name in ("", "locked")]
