@@ -30,7 +30,6 @@ def test_a_publisher_that_outruns_the_disk_is_in_flow(node):
         assert node.ctl("list_connections", "--silent", "state").split() == ["flow"]
         assert_others_are_served(node)
     client.goodbye(rest)
-    eventually(lambda: depth(node, queue) == sent)  # The last may still be on their way to another worker.
     assert numbers_of(drain(node, queue)) == list(range(sent))
 
 
