@@ -111,6 +111,8 @@ void batch_free(batch *b) {
 }
 
 uint64_t batch_count(const batch *b) { return b->count; }
+uint64_t batch_size(const batch *b) { return b->size; }
+uint64_t batch_body_size(const batch *b) { return b->body_size; }
 
 entry *batch_at(batch *b, uint64_t position) {
     return position < clamp(b, UINT64_MAX) ? batch_slot(b, position) : NULL;

@@ -38,6 +38,8 @@ typedef struct {
 
 void batch_free(batch *b); /* Leaves it empty and usable. */
 uint64_t batch_count(const batch *b);
+uint64_t batch_size(const batch *b);
+uint64_t batch_body_size(const batch *b);
 entry *batch_at(batch *b, uint64_t position); /* NULL past the end. */
 
 /* Appends a new message. False if the properties are malformed or a size is out of range. */

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from broker.amqp.errors import NotFound, missing
-from broker.definitions import patterns
+from broker.definitions import groups, patterns
 from broker.definitions.records import (
     DELAY,
     Binding,
@@ -35,13 +35,10 @@ def _set(index: dict[K, V], key: K, record: V, removed: bool) -> V | None:
     return previous
 
 
-def _set_member(index: dict[K, dict[V, None]], key: K, member: V, removed: bool) -> bool:
+def _set_member(index: groups.Groups[K, V], key: K, member: V, removed: bool) -> bool:
     """Returns whether it was a member before."""
-    members = index.setdefault(key, {})
-    was_member = member in members
-    _set(members, member, None, removed)
-    if not members:
-        del index[key]
+    was_member = member in index.get(key, ())
+    (groups.discard if removed else groups.add)(index, key, member)
     return was_member
 
 
@@ -54,8 +51,8 @@ class VhostCatalog:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.delays: dict[str, Queue] = {}
-        self.bindings_from: dict[str, dict[Binding, None]] = {}
-        self.bindings_to: dict[tuple[str, str], dict[Binding, None]] = {}  # By type and name.
+        self.bindings_from: groups.Groups[str, Binding] = {}
+        self.bindings_to: groups.Groups[tuple[str, str], Binding] = {}  # By type and name.
         self.policies: dict[tuple[str, bool], Policy] = {}  # By name, and whether it is an operator's.
         self.parameters: dict[tuple[str, str], Parameter] = {}  # By component and name.
 
@@ -124,7 +121,7 @@ class Catalog:
         self.users: dict[str, User] = {}
         self.global_parameters: dict[str, GlobalParameter] = {}
         self.queues_by_id: dict[int, Queue] = {}
-        self.exclusive_queues: dict[int, dict[Queue, None]] = {}  # By connection id.
+        self.exclusive_queues: groups.Groups[int, Queue] = {}  # By connection id.
         for record in records:
             self.apply(Change(record))
 

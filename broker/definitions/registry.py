@@ -111,8 +111,8 @@ class Registry(BaseRegistry):
         changes = [change for edit in edits for change in edit.changes]
         if stored := [change for change in changes if change.record.stored]:
             try:
-                self._revision = await trio.to_thread.run_sync(
-                    self._storage.compare_and_swap, self._revision, stored
+                self._revision = await _in_thread(
+                    lambda: self._storage.compare_and_swap(self._revision, stored)
                 )
             except StorageError as error:
                 return await self._after_failure(group, edits, error)
@@ -131,6 +131,15 @@ class Registry(BaseRegistry):
         # Those that need no disk, such as exclusive queues, must not fail with the rest.
         for proposal in group:
             await self._commit([proposal])
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """A client waits for this, and trio.to_thread would add a tenth to the wait."""
+    token, outcome = trio.lowlevel.current_trio_token(), Future[Any]()
+    trio.lowlevel.start_thread_soon(work, lambda ended: token.run_sync_soon(outcome.resolve, ended))
+    with trio.CancelScope(shield=True):
+        result: T = (await wait_for(outcome)).unwrap()
+    return result
 
 
 def _require_encodable(changes: list[Change]) -> None:

@@ -45,6 +45,7 @@ class SqliteStorage:
                     f"{path} has format version {version}, and this Leveret reads up to {FORMAT_VERSION}"
                 )
             self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA cache_size = -256")  # KiB. All reads are from the catalog.
             self._db.execute("PRAGMA synchronous = FULL")
             if not version:
                 self._create()

@@ -27,7 +27,7 @@ IN_PERSISTENT: Final[int] = lib.ENTRY_IN_PERSISTENT
 IN_TRANSIENT: Final[int] = lib.ENTRY_IN_TRANSIENT
 ENTRY_OVERHEAD: Final[int] = lib.ENTRY_OVERHEAD
 
-_BATCH: Final = ffi.typeof("batch *")
+_BATCH: Final = ffi.typeof("batch[1]")  # As "batch *" it would be two objects.
 _NULL: Final = ffi.NULL
 
 
@@ -84,12 +84,12 @@ class Batch:
 
     @property
     def size(self) -> int:
-        size: int = self._c.size
+        size: int = lib.batch_size(self._c)
         return size
 
     @property
     def body_size(self) -> int:
-        size: int = self._c.body_size
+        size: int = lib.batch_body_size(self._c)
         return size
 
     def add(self, exchange: bytes, key: bytes, properties: bytes, body: bytes, flags: int = 0) -> None:
@@ -226,7 +226,7 @@ class Batch:
 
     def ranges(self, flag: int) -> bytes:
         """Packed [first, end) pairs of unsigned 64-bit indexes."""
-        pairs = ffi.new("uint64_t[]", 2 * self._c.count)
+        pairs = ffi.new("uint64_t[]", 2 * self.count())
         return bytes(ffi.buffer(pairs, 16 * lib.batch_ranges(self._c, flag, pairs)))
 
     def measure_resident(self) -> Totals:

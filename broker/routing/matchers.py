@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import Final, Protocol
 
 from broker.amqp import tables
+from broker.definitions import groups
 from broker.definitions.records import Binding
 
 _STAR: Final = b"*"
@@ -22,15 +23,13 @@ class Matcher(Protocol):
 
 class DirectMatcher:
     def __init__(self) -> None:
-        self._by_key: dict[bytes, dict[Binding, None]] = {}
+        self._by_key: groups.Groups[bytes, Binding] = {}
 
     def add(self, binding: Binding) -> None:
-        self._by_key.setdefault(binding.routing_key, {})[binding] = None
+        groups.add(self._by_key, binding.routing_key, binding)
 
     def remove(self, binding: Binding) -> None:
-        del self._by_key[binding.routing_key][binding]
-        if not self._by_key[binding.routing_key]:
-            del self._by_key[binding.routing_key]
+        groups.discard(self._by_key, binding.routing_key, binding)
 
     def match(self, key: bytes, headers: tables.Table) -> Iterable[Binding]:
         return self._by_key.get(key, ())
