@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+import msgspec
+
 from broker.amqp.errors import NotFound, missing
 from broker.definitions import groups, patterns
 from broker.definitions.records import (
@@ -94,6 +96,14 @@ class VhostCatalog:
         yield from self.queues.values()
         yield from self.bindings()
 
+    def _share_names(self, binding: Binding) -> None:
+        """Decoding gave it copies of names that its ends hold already, and they are most of its size."""
+        source = self.exchanges.get(binding.source)
+        destination = self.queues.get(binding.destination) or self.exchanges.get(binding.destination)
+        if source and destination:
+            msgspec.structs.force_setattr(binding, "source", source.name)
+            msgspec.structs.force_setattr(binding, "destination", destination.name)
+
     def _apply(self, record: InVhost, removed: bool) -> Record | None:
         match record:
             case Queue():
@@ -101,6 +111,7 @@ class VhostCatalog:
                     self.delays if record.type == DELAY else self.queues, record.name, record, removed
                 )
             case Binding():
+                self._share_names(record)
                 _set_member(self.bindings_to, (record.destination_type, record.destination), record, removed)
                 return record if _set_member(self.bindings_from, record.source, record, removed) else None
             case Exchange():

@@ -108,7 +108,7 @@ class Queue(_Record, frozen=True):
     vhost: str
     name: str
     id: int = msgspec.field(default_factory=new_id)  # Permanent. A redeclared queue is a new queue.
-    type: str = CLASSIC
+    type: Literal["classic", "quorum", "delay"] = CLASSIC
     durable: bool = True
     auto_delete: bool = False
     exclusive_to: int = 0  # A connection's id.
