@@ -8,7 +8,7 @@ from broker.config.limits import Limit
 
 MIB = 1024 * 1024
 MESSAGE_SIZE_MAX = 512 * MIB
-FRAME_SIZE_MAX = 16 * MIB
+FRAME_SIZE_MAX = 16 * MIB  # Also what "no limit" comes to.
 WORKERS_MAX = 64
 MANAGEMENT_PORT = 15672
 PROMETHEUS_PORT = 15692

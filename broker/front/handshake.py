@@ -10,6 +10,7 @@ from pamqp.base import Frame as Method
 from broker import PRODUCT, VERSION
 from broker.amqp import methods, tables
 from broker.amqp.errors import AccessRefused, CommandInvalid, NotAllowed
+from broker.config.settings import FRAME_SIZE_MAX
 from broker.front.authentication import LoginFailed, authenticate, offered_mechanisms
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("leveret.connection")
 
 FRAME_SIZE_MIN: Final = 4096
-FRAME_SIZE_MAX: Final = 16 << 20  # What "no limit" comes to.
 FRAME_SIZE_BEFORE_TUNING: Final = 131_072
 CHANNEL_NUMBER_MAX: Final = 65_535
 # 0-9-1 and 0-9, as RabbitMQ takes them.
