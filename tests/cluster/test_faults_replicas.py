@@ -98,12 +98,18 @@ def test_only_an_operator_revives_a_queue_whose_replicas_are_all_wiped(make_clus
     assert numbers_of(drain(a, queue)) == [200]
 
 
-def test_a_flipped_bit_in_the_leaders_last_record_loses_nothing(make_cluster):
-    a, leader, follower = cluster = make_cluster(3, ram=2, workers=1)
+def with_the_leaders_last_record_flipped(a, leader, follower):
+    """A queue of 200 messages, whose two replicas are left down."""
     queue = mirrored_on(a, leader, follower)
     fill(a, queue, range(200))
     kill_together(leader, follower)
     flip_a_bit(leader, 199)
+    return queue
+
+
+def test_a_flipped_bit_in_the_leaders_last_record_loses_nothing(make_cluster):
+    a, leader, follower = cluster = make_cluster(3, ram=2, workers=1)
+    queue = with_the_leaders_last_record_flipped(a, leader, follower)
     cluster.start(leader, follower)
     assert numbers_of(drain(a, queue)) == list(range(200))
     assert "damaged or torn" in leader.log
@@ -111,10 +117,7 @@ def test_a_flipped_bit_in_the_leaders_last_record_loses_nothing(make_cluster):
 
 def test_a_leader_whose_last_record_flipped_waits_for_the_follower(make_cluster):
     a, damaged, whole = make_cluster(3, ram=2, workers=1)
-    queue = mirrored_on(a, damaged, whole)
-    fill(a, queue, range(200))
-    kill_together(damaged, whole)
-    flip_a_bit(damaged, 199)
+    queue = with_the_leaders_last_record_flipped(a, damaged, whole)
     damaged.start()
     publisher = assert_waits(damaged, queue)
     assert f"waits to be mended from {whole.name}" in row(a, queue)["stalled"]
@@ -129,10 +132,7 @@ def test_a_leader_whose_last_record_flipped_waits_for_the_follower(make_cluster)
 @pytest.mark.parametrize("by", ["command", "policy"])
 def test_a_damaged_leader_can_be_made_to_go_on_alone(make_cluster, by):
     a, damaged, whole = make_cluster(3, ram=2, workers=1)
-    queue = mirrored_on(a, damaged, whole)
-    fill(a, queue, range(200))
-    kill_together(damaged, whole)
-    flip_a_bit(damaged, 199)
+    queue = with_the_leaders_last_record_flipped(a, damaged, whole)
     damaged.start()
     eventually(lambda: "waits to be mended" in (row(a, queue)["stalled"] or ""))
     if by == "command":
