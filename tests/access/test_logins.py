@@ -29,6 +29,8 @@ def proxy(port, header):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
                 target.sendall(data)
+        # Also after a reset: closing tells the peer nothing while the other thread still reads.
+        with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_WR)
 
     def relay():
