@@ -177,6 +177,13 @@ async def dial(host: str, port: int, context: ssl.SSLContext) -> AsyncIterator[C
         raise failure
 
 
+def _decode_call(call: _Envelope, request: type) -> Any:
+    try:
+        return msgspec.msgpack.decode(call.body, type=request)
+    except msgspec.ValidationError as error:
+        raise Unimplemented(f"this node does not serve that form of {call.name}: {error}") from None
+
+
 async def answer_calls(stream: trio.abc.Stream, handlers: Handlers, nursery: trio.Nursery) -> None:
     """Returns when the link ends. Handlers run in `nursery`, so a caller that hangs up cuts none short."""
     frames = _Frames(stream)
@@ -186,7 +193,7 @@ async def answer_calls(stream: trio.abc.Stream, handlers: Handlers, nursery: tri
             if call.name not in handlers:
                 raise Unimplemented(f"this node does not serve {call.name}")
             request, handler = handlers[call.name]
-            frames.send(call.number, "", await handler(msgspec.msgpack.decode(call.body, type=request)))
+            frames.send(call.number, "", await handler(_decode_call(call, request)))
         except AmqpError as error:
             frames.send(call.number, "", error.reason, error.reply_code)
         except Exception as error:

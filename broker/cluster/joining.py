@@ -7,6 +7,7 @@ from typing import Final, NamedTuple, TypeVar
 import msgspec
 import trio
 
+from broker import capabilities
 from broker.cluster import files, keys, leaving, membership, voting
 from broker.cluster.calls import dial
 from broker.cluster.definitions import import_definitions
@@ -41,6 +42,7 @@ class Welcome(Request[Membership], frozen=True):
 
     name: str
     outside_etcd: bool
+    capabilities: tuple[str, ...] = ()
 
 
 class Target(NamedTuple):
@@ -133,7 +135,7 @@ async def join(seat: Seat, target: Target, node_type: NodeType) -> None:
         raise ClusterError("a witness cannot be a ram node: it would have nothing to do")
     node, outside = seat.new_node(node_type), bool(seat.settings.etcd_endpoints)
     _require_able_to_vote(seat, node)
-    theirs = await _ask(seat, target, Welcome(target.name, outside), FOUNDING_PATIENCE_S)
+    theirs = await _ask(seat, target, Welcome(target.name, outside, capabilities.OWN), FOUNDING_PATIENCE_S)
     voting.require_distinct(node, theirs.nodes)
     await seat.member.erase()
     seat.record(

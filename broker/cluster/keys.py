@@ -36,6 +36,7 @@ class NodeRecord(msgspec.Struct, frozen=True):
     type: NodeType = "disc"
     witness: bool = False  # It only votes: it runs no application, so it is never live.
     voter: bool = False  # It runs a voting etcd member.
+    capabilities: tuple[str, ...] = ()  # Of the version that it ran last.
 
     @property
     def peer_url(self) -> str:

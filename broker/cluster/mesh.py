@@ -64,6 +64,11 @@ class Mesh:
                     self._dialled.add(place)
                     spawn(self._keep_dialling(place))
 
+    def capabilities_by_name(self) -> dict[str, tuple[str, ...]]:
+        """A node's own word counts before its record, which may not be corrected yet."""
+        greeted = {link.node_id: link.capabilities for link, _ in self.outgoing.values()}
+        return {peer.name: greeted.get(node, peer.capabilities) for node, peer in self.peers.items()}
+
     async def _keep_dialling(self, place: Place) -> None:
         delay_s = REDIAL_MIN_S
         while (peer := self.peers.get(place[0])) and place[1] < peer.workers:

@@ -7,6 +7,7 @@ from typing import Final
 
 import msgspec
 
+from broker import capabilities
 from broker.cluster.state import Identity
 from broker.native import poller as events
 from broker.native.batch import Batch
@@ -17,7 +18,6 @@ from broker.scheduling import Scheduler
 
 log = logging.getLogger("leveret.cluster")
 
-PROTOCOL_VERSION: Final = 1
 PULSE_S: Final = 1.0
 SILENT_PULSES_MAX: Final = 5
 SEND_BACKLOG_MAX: Final = 1 << 20
@@ -29,10 +29,11 @@ RecordHandler = Callable[["NodeLink", int, int, int, int, int, int, bytes], None
 
 
 class _Greeting(msgspec.Struct):
-    version: int
     cluster_id: str
     generation: str
     node_id: str
+    capabilities: tuple[str, ...] = ()
+    version: int = 1  # The first release closes a link whose greeting has any other.
 
 
 def tls_context(identity: Identity, *, server: bool) -> ssl.SSLContext:
@@ -65,6 +66,7 @@ class NodeLink:
         self._scheduler, self._identity = scheduler, identity
         self._on_greeted, self._on_record, self._on_closed = on_greeted, on_record, on_closed
         self.node_id = ""  # The other end's, once it has greeted us.
+        self.capabilities: tuple[str, ...] = ()  # Likewise.
         self.closed = False
         self._socket = ClientSocket(poller, fd, self._on_socket_event)
         self._socket.set_filtered(True)
@@ -75,7 +77,7 @@ class NodeLink:
         self._is_secured = self._is_pump_due = False
         self._silent_pulses = 0
         self._timer = scheduler.later(PULSE_S, self._pulse)
-        greeting = _Greeting(PROTOCOL_VERSION, identity.cluster_id, identity.generation, identity.node_id)
+        greeting = _Greeting(identity.cluster_id, identity.generation, identity.node_id, capabilities.OWN)
         self.send(_GREETING, payload=msgspec.msgpack.encode(greeting))
         if preamble:
             self._socket.write_wire(preamble)
@@ -152,10 +154,9 @@ class NodeLink:
             theirs = msgspec.msgpack.decode(payload if kind == _GREETING else b"", type=_Greeting)
         except msgspec.DecodeError:
             return self.close("it began with no greeting")
-        ours = (PROTOCOL_VERSION, self._identity.cluster_id, self._identity.generation)
-        if (theirs.version, theirs.cluster_id, theirs.generation) != ours:
-            return self.close("the other node is of another version, cluster or generation")
-        self.node_id = theirs.node_id
+        if (theirs.cluster_id, theirs.generation) != (self._identity.cluster_id, self._identity.generation):
+            return self.close("the other node is of another cluster or generation")
+        self.node_id, self.capabilities = theirs.node_id, theirs.capabilities
         self._on_greeted(self)
 
     def _pulse(self) -> None:

@@ -13,6 +13,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from broker import capabilities
 from broker.cluster import cookie, keys, membership
 from broker.cluster.certificates import Credentials
 from broker.cluster.errors import ClusterError, Expelled, NoMajority
@@ -59,6 +60,8 @@ class Seat:
     ) -> None:
         self.environment, self.settings, self.data, self.link_port = environment, settings, data, link_port
         self.recorded = membership.load(data.path)  # None on a single node.
+        if self.recorded:
+            self.recorded = replace(self.recorded, node=replace(self.node, capabilities=capabilities.OWN))
         self.member = EtcdMember(data.path / "etcd", data.lock_fd, nursery)
         self.force_boot_marker = data.path / "force_load"
         self.etcd = Etcd([], guard=Guard(keys.CLUSTER, self._check_cluster))
@@ -134,6 +137,7 @@ class Seat:
             **self.ports(),
             type=node_type,
             witness=self.settings.witness,
+            capabilities=capabilities.OWN,
         )
 
     def ports(self) -> dict[str, Any]:

@@ -56,6 +56,8 @@ class Peer(msgspec.Struct, frozen=True):
     port: int  # Its link port.
     workers: int  # 0 for a witness.
     live: bool  # It holds a lease.
+    name: str
+    capabilities: tuple[str, ...]
 
 
 class Identity(msgspec.Struct, frozen=True):

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Final, TypeVar
 
 import trio
 
+from broker import capabilities
 from broker.amqp.errors import AmqpError
+from broker.cluster import downgrades
 from broker.cluster.calls import Caller, dial
 from broker.cluster.errors import ClusterError
 from broker.cluster.keys import NodeRecord
@@ -38,6 +40,7 @@ class Ping(Request[bool], frozen=True):
     generation: str
     sender: str
     receiver: str
+    capabilities: tuple[str, ...] = ()
 
 
 class CatchUp(Request[bool], frozen=True):
@@ -106,8 +109,10 @@ class SupervisorLinks:
         """By node id, for the members whose applications answer."""
         return {node: link.caller for node, link in self._outgoing.items() if link.caller}
 
-    async def ask_others(self, request: Request[R], timeout_s: float) -> dict[str, R]:
-        """By node id. Nodes that refuse, or do not answer in time, are left out."""
+    async def ask_others(
+        self, request: Request[R], timeout_s: float, refusals: dict[str, AmqpError] | None = None
+    ) -> dict[str, R]:
+        """By node id. Nodes that are late are left out. So are those that refuse, which go in `refusals`."""
         answers: dict[str, R] = {}
 
         async def ask(node: str, caller: Caller) -> None:
@@ -115,6 +120,8 @@ class SupervisorLinks:
                 answers[node] = await caller.ask(request)
             except (PeerGone, AmqpError) as error:
                 log.debug("%s did not answer: %s", self._view.name_of(node), error)
+                if refusals is not None and isinstance(error, AmqpError):
+                    refusals[node] = error
 
         with trio.move_on_after(timeout_s):
             async with trio.open_nursery() as nursery:
@@ -188,8 +195,9 @@ class SupervisorLinks:
 
     async def _ping(self, link: _Outgoing, caller: Caller) -> None:
         ours = self._identity
+        ping = Ping(ours.cluster_id, ours.generation, ours.node_id, link.member.node_id, capabilities.OWN)
         with trio.fail_after(PING_TIMEOUT_S):
-            if await caller.ask(Ping(ours.cluster_id, ours.generation, ours.node_id, link.member.node_id)):
+            if await caller.ask(ping):
                 link.unsent = None
                 self._posted.send()
         link.expected_since_s = trio.current_time()
@@ -233,6 +241,8 @@ class SupervisorLinks:
         if call.sender not in self._view.members:
             raise ClusterError("it does not know this node as a member")
         self._heard_at_s[call.sender] = trio.current_time()
+        with trio.move_on_after(PING_INTERVAL_S):
+            await downgrades.correct_record(self._view, call.sender, call.capabilities)
         known = self._incoming.get(call.sender)
         return not known or 0 < known.skipped_revision <= self._view.revision
 

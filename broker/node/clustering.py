@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final
 import trio
 from msgspec.structs import replace
 
-from broker import PRODUCT, VERSION
+from broker import PRODUCT, VERSION, capabilities
 from broker.amqp.errors import AmqpError
 from broker.cluster import cookie, files, joining, leaving, recovery, voting
 from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady
@@ -113,6 +113,12 @@ class Clustering:
         self._require_name(call.name)
         if call.outside_etcd != bool(seat.settings.etcd_endpoints):
             raise ClusterError("cluster.etcd.endpoints must be set on both nodes, or on neither")
+        others = seat.recorded.others if seat.recorded else ()
+        in_use = set(capabilities.OWN).intersection(*(node.capabilities for node in others))
+        if not in_use <= set(call.capabilities):
+            raise ClusterError(
+                f"this node runs an older version than {call.name}; upgrade it before it joins"
+            )
         if not seat.is_member:
             if self._is_joining:
                 raise NotReady(f"{call.name} is itself waiting to join a cluster")

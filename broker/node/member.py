@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 import trio
 
 from broker.amqp.errors import AmqpError, ResourceError
+from broker.capabilities import Capabilities
 from broker.cluster import health, keys, partitions, replicas
 from broker.cluster.controller import Controller, dies_with_its_nodes, holders
 from broker.cluster.etcd.errors import EtcdError
@@ -49,6 +50,7 @@ class Member:
         self._app, self.seat = app, seat
         self.node_id = seat.identity.node_id
         self.view = View(seat.etcd)
+        self.capabilities = Capabilities()
         self.registry = ClusterRegistry(
             self.view, self.node_id, len(app.workers), app.settings.queue_master_locator
         )
@@ -238,7 +240,8 @@ class Member:
             live, known = view.live.get(node), before.get(node)
             workers = live.workers if live else known.workers if known else 0
             workers = len(app.workers) if node == self.node_id else workers
-            peers.append(Peer(node, member.host, member.link_port, workers, live is not None))
+            address = member.host, member.link_port
+            peers.append(Peer(node, *address, workers, live is not None, member.name, member.capabilities))
             if known and known.live != bool(live) and node != self.node_id:
                 log.log(
                     logging.INFO if live else logging.WARNING,
@@ -248,6 +251,7 @@ class Member:
                 )
         if peers != self._peers:
             self._peers = peers
+            self.capabilities.update({peer.name: peer.capabilities for peer in peers})
             app.tell(app.workers, cluster_protocol.SetPeers(peers))
         app.spread_alarms()
 

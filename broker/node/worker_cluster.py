@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from broker.amqp.errors import ResourceError
+from broker.capabilities import Capabilities
 from broker.cluster import wire
 from broker.cluster.directory import ClusterDirectory
 from broker.cluster.leader import Leader
@@ -42,6 +43,7 @@ class WorkerCluster:
         self.store.on_damaged, self.store.on_restarted = self._distrust_replica, self._doubt_replicas
         self._control, self._host, self._settings_of = control, front.host, settings_of
         self._catalog, self._worker, self._workers = front.switchboard.catalog, front.worker, workers
+        self._capabilities = Capabilities()
         self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
         self._directory = front.switchboard.cluster = ClusterDirectory(
             self.node_id, front.worker, workers, front.switchboard, self._mesh, self.scheduler, front.ids
@@ -147,6 +149,7 @@ class WorkerCluster:
     # What the mesh says
 
     def on_links_changed(self) -> None:
+        self._capabilities.update(self._mesh.capabilities_by_name())
         if not self._is_review_due:
             self._is_review_due = True
             self.scheduler.soon(self._review)

@@ -5,7 +5,8 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
-from broker.amqp.errors import NotFound, Unimplemented
+from broker.amqp.errors import AmqpError, NotFound, PreconditionFailed, Unimplemented
+from broker.capabilities import Capabilities
 from broker.cluster.calls import answer_type
 from broker.definitions.records import Queue
 from broker.ipc.control import PeerGone, Request
@@ -32,11 +33,26 @@ _WORKER_CALLS: Final[dict[str, type[Request[Any]]]] = {
 }
 
 
+def capabilities_of(app: Application) -> Capabilities:
+    return app.member.capabilities if app.member else Capabilities()
+
+
+def _require_understood(node_name: str, refusal: AmqpError) -> None:
+    is_unknown_argument = isinstance(refusal, PreconditionFailed) and "unknown field" in refusal.reason
+    if is_unknown_argument or isinstance(refusal, Unimplemented):
+        raise Failed(f"{node_name} runs an older version, and must be upgraded for this: {refusal.reason}")
+
+
 async def from_others(app: Application, name: str, /, **arguments: Any) -> dict[str, Any]:
-    """What an operation gives on each other node that answers, by the node's name."""
+    """What an operation gives on each other node that answers, by the node's name.
+
+    Raises Failed if one is too old for it, since the result would pass for a whole one."""
     if not (member := app.member):
         return {}
-    answers = await member.links.ask_others(Perform(name, arguments), OTHERS_TIMEOUT_S)
+    refusals: dict[str, AmqpError] = {}
+    answers = await member.links.ask_others(Perform(name, arguments), OTHERS_TIMEOUT_S, refusals)
+    for node, refusal in refusals.items():
+        _require_understood(member.view.name_of(node), refusal)
     return {member.view.name_of(node): answer for node, answer in answers.items()}
 
 
@@ -59,6 +75,9 @@ async def ask_owner(app: Application, queue: Queue, call: Request[R]) -> R:
         return _as_answer(call, await caller.ask(relayed))
     except PeerGone:
         raise Failed(f"{queue} is on {member.view.name_of(state.leader)}, which does not answer") from None
+    except AmqpError as refusal:
+        _require_understood(member.view.name_of(state.leader), refusal)
+        raise
 
 
 async def _ask_own_worker(app: Application, queue: Queue, call: Request[R]) -> R:
@@ -74,7 +93,10 @@ def _as_answer(call: Request[R], answer: Any) -> R:
 def _as_call(app: Application, name: str, call: Any) -> Request[Any]:
     if not app.member or name not in _WORKER_CALLS:
         raise Unimplemented(f"this node does not pass '{name}' to its workers")
-    request: Request[Any] = msgspec.convert(call, _WORKER_CALLS[name])
+    try:
+        request: Request[Any] = msgspec.convert(call, _WORKER_CALLS[name])
+    except msgspec.ValidationError as error:
+        raise Unimplemented(f"this node does not pass that form of '{name}' on: {error}") from None
     return request
 
 

@@ -135,7 +135,7 @@ class World:
             self.workers[name] = Worker(self, name)
 
     def peers(self):
-        return [Peer(name, "", 0, 1, name in self.live) for name in NODES]
+        return [Peer(name, "", 0, 1, name in self.live, name, ()) for name in NODES]
 
     def clusters(self):
         return [worker.cluster for worker in self.workers.values()]
