@@ -15,6 +15,8 @@ class FrontCounters(_Report):
     channels_opened: int = 0
     channels_closed: int = 0
     queues_declared: int = 0
+    logins_succeeded: int = 0
+    logins_failed: int = 0
 
 
 class PublishCounters(_Report):
@@ -47,6 +49,8 @@ class DeliveryCounters(_Report):
     got: int = 0
     got_no_ack: int = 0
     acknowledged: int = 0
+    redelivered: int = 0  # These two are counted only for each of a channel's queues.
+    got_nothing: int = 0
 
 
 class QueueReport(_Report):
@@ -140,6 +144,33 @@ class WorkerReport(_Report):
     front: FrontCounters
     publishes: PublishCounters  # Of the channels that have closed.
     past_queues: dict[str, QueueCounters]  # Of the queues that were deleted, by type.
-    dead_lettered: dict[str, int]  # By reason.
+    dead_lettered: dict[str, int]  # By reason, where there is a dead-letter exchange.
     exchanges: list[tuple[str, str, int, int]]  # vhost, name, messages in, messages out
     ring_fill: dict[str, float]  # By the other process's name: how much of what we sent is unread.
+    deaths: list[tuple[str, str, str, int]] = []  # reason, queue type, dead-letter strategy, messages
+    sizes: list[int] = []  # Published bodies, in the ranges that SIZE_BOUNDS marks out.
+    size_sum: int = 0
+
+
+class ExchangeUsage(_Report):
+    vhost: str
+    name: str
+    published: int = 0
+    confirmed: int = 0
+    returned: int = 0
+    dropped: int = 0
+    routed: dict[str, int] = {}  # By queue.
+
+
+class ChannelUsage(_Report):
+    name: str
+    vhost: str
+    exchanges: list[ExchangeUsage]
+    queues: dict[str, DeliveryCounters]
+
+
+class UsageReport(_Report):
+    """Which exchanges and queues a worker's clients have used, and how much."""
+
+    exchanges: list[ExchangeUsage]  # By channels that have closed, too.
+    channels: list[ChannelUsage]

@@ -3,7 +3,7 @@
 import msgspec
 
 from broker.ipc.control import Request
-from broker.reports import ConnectionReport, DroppedReport, QueueReport, WorkerReport
+from broker.reports import ConnectionReport, DroppedReport, QueueReport, UsageReport, WorkerReport
 from broker.store.service import StoreStatistics
 
 
@@ -30,6 +30,10 @@ class WorkerSample(msgspec.Struct):
 
 class SampleWorker(Request[WorkerSample], frozen=True):
     marks: list[int]  # Of the last sample that the monitor has from each worker.
+
+
+class SampleUsage(Request[UsageReport], frozen=True):
+    """Only Prometheus wants so much detail, and only of its own node."""
 
 
 class ProcessSample(msgspec.Struct):

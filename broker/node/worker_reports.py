@@ -125,7 +125,7 @@ def report_worker(front: FrontContext, links: WorkerLinks) -> reports.WorkerRepo
         front=front.counters,
         publishes=front.past_publishes,
         past_queues=front.host.past_counters,
-        dead_lettered=dict(front.host.context.dead_lettered),
+        dead_lettered={"".join(kind): count for kind, count in front.host.context.dead_lettered.items()},
         exchanges=[(*name, *tally.read()) for name, tally in front.switchboard.tallies.items()],
         ring_fill={name: ring.unread / ring.capacity for name, ring in links.rings.items()},
     )
