@@ -8,7 +8,7 @@ resolver's stack. The scheduler is told the time, which lets tests choose it.
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
@@ -81,6 +81,12 @@ def _resume(
     return outcome.resolve(value)
 
 
+def slices(items: Iterable[T], count: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while piece := list(itertools.islice(rest, count)):
+        yield piece
+
+
 class Timer:
     __slots__ = ("_scheduler", "callback")
 
@@ -115,6 +121,10 @@ class Scheduler:
         woken: Future[None] = Future()
         self.later(delay_s, lambda: woken.resolve(None))
         return woken
+
+    def next_turn(self) -> Future[None]:
+        """A long job waits for this between its slices, so that other clients are served."""
+        return self.sleep(1e-6)
 
     @property
     def next_deadline_s(self) -> float:

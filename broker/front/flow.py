@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 from pamqp import commands
 
+from broker.bounds import BOUNDS
 from broker.native.batch import Batch
 from broker.native.poller import PUBLISH, SETTLE
 from broker.scheduling import Future
@@ -13,13 +14,7 @@ if TYPE_CHECKING:
     from broker.front.connection import Connection
     from broker.front.subscription import Subscription
 
-PUBLISH_CREDIT: Final = 4 << 20  # Bytes that queues and stores have yet to answer for.
-PARKED_SIZE_MAX: Final = 512 << 10
 PARKED_EVENT_SIZE: Final = 200
-# Consumers get credit while the socket has less than this to send.
-SEND_BACKLOG_FOR_CREDIT: Final = 1 << 20
-# Replies and returns need no credit, so a client that reads none of them is itself not read.
-UNREAD_REPLIES_MAX: Final = 8 << 20
 FLOW_SHOWN_S: Final = 1.0
 
 
@@ -91,12 +86,12 @@ class Flow:
 
     def charge(self, size: int) -> None:
         self._in_flight += size
-        if self._in_flight > PUBLISH_CREDIT:
+        if self._in_flight > BOUNDS.publish_credit:
             self._pause("credit", True)
 
     def refund(self, size: int) -> None:
         self._in_flight -= size
-        if self.paused and self._in_flight <= PUBLISH_CREDIT * 3 // 4 and "credit" in self._reasons:
+        if self.paused and self._in_flight <= BOUNDS.publish_credit * 3 // 4 and "credit" in self._reasons:
             self._flow_until_s = self._connection.context.scheduler.elapsed_s + FLOW_SHOWN_S
             self._pause("credit", False)
 
@@ -105,12 +100,12 @@ class Flow:
         if event.kind != PUBLISH and channel in self.held_by_alarm:
             self.held_by_alarm[channel] = False
         self._parked_size += event.size
-        if self._parked_size > PARKED_SIZE_MAX:
+        if self._parked_size > BOUNDS.parked_size:
             self._pause("parked", True)
 
     def unparked(self, event: Parked) -> None:
         self._parked_size -= event.size
-        if self.paused and self._parked_size <= PARKED_SIZE_MAX // 2:
+        if self.paused and self._parked_size <= BOUNDS.parked_size // 2:
             self._pause("parked", False)
 
     def may_overtake(self, channel: int, kind: int) -> bool:
@@ -145,14 +140,14 @@ class Flow:
 
     def credit_when_drained(self, subscription: "Subscription") -> None:
         self._owing[subscription] = None
-        self._connection.socket.watch_drain(SEND_BACKLOG_FOR_CREDIT)
+        self._connection.socket.watch_drain(BOUNDS.send_backlog)
 
     def note_replies(self, size: int) -> None:
         """Counts what was written that needs no credit, since the socket last drained."""
         self._reply_size += size
-        if self._reply_size > SEND_BACKLOG_FOR_CREDIT:
-            self._connection.socket.watch_drain(SEND_BACKLOG_FOR_CREDIT)
-            if self._reply_size > UNREAD_REPLIES_MAX and not self.caught_up:
+        if self._reply_size > BOUNDS.send_backlog:
+            self._connection.socket.watch_drain(BOUNDS.send_backlog)
+            if self._reply_size > BOUNDS.unread_replies and not self.caught_up:
                 self.caught_up = Future()
                 self._pause("unread", True)
                 self._drop_if_stuck()

@@ -8,6 +8,7 @@ from pamqp.commands import Basic
 from broker.amqp import tables
 from broker.amqp.errors import AccessRefused, PreconditionFailed, Unimplemented
 from broker.amqp.properties import Properties
+from broker.bounds import BOUNDS
 from broker.definitions import access
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import DELAYED_EXCHANGE, Exchange
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 NEEDS_A_LOOK: Final = (
     batch.IMMEDIATE | batch.USER_ID | batch.MORE_KEYS | batch.DIRECT_REPLY | batch.ODD_EXPIRATION
 )
-# Without confirms, the queues are asked for a receipt only after this many bytes.
-BILLED_AFTER_SIZE: Final = 256 << 10
 _RETURN: Final = struct.pack(">IH", Basic.Return.index, 312) + tables.short_string(b"NO_ROUTE")
 _looked_at: Final = Batch()
 
@@ -171,7 +170,7 @@ class Publisher:
                     run.part_done(True)
         if not run:
             self._unbilled_size += size
-            if self._unbilled_size > BILLED_AFTER_SIZE:
+            if self._unbilled_size > BOUNDS.billed_after_size:
                 self.bill()
         return None
 

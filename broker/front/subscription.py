@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Final
 
+from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.front import tracing
 from broker.native.batch import Batch
-from broker.queues.links import DELIVERY_WINDOW, Notice
+from broker.queues.links import Notice
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
 
-CREDIT_STEP: Final = DELIVERY_WINDOW // 4
+CREDIT_STEP: Final = BOUNDS.delivery_window // 4
 
 
 class Subscription:

@@ -24,7 +24,6 @@ from broker.native.batch import REDELIVERED, Batch
 from broker.node import message_calls as calls
 from broker.queues import links
 from broker.queues.browsing import browse
-from broker.queues.dead_letters import NEXT_TURN_S
 from broker.queues.forwarding import Answer
 from broker.queues.queue import MessageQueue
 from broker.queues.replay import Collector, Replay
@@ -142,7 +141,7 @@ async def _get(front: FrontContext, call: calls.GetMessages) -> calls.Shown:
                 tracing.trace_deliveries(client, sink.messages, call.queue)
             sink.messages.drop()
             if not len(getters) % GOT_IN_A_TURN:
-                await front.scheduler.sleep(NEXT_TURN_S)
+                await front.scheduler.next_turn()
     except links.QueueGone:
         raise missing("queue", call.queue, call.vhost) from None
     ready = queue.backlog.count

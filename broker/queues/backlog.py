@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
+from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import QUORUM, Queue
 from broker.ipc.store_protocol import LANE_BITS, log_id
@@ -10,12 +11,9 @@ from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, PERSISTENT, R
 from broker.queues.context import QueueContext
 from broker.queues.deduplication import Deduplication
 from broker.queues.lane import Lane
-from broker.queues.storage import EPOCH_SHIFT, LANE_SHIFT, READ_SIZE, QueueStorage
+from broker.queues.storage import EPOCH_SHIFT, LANE_SHIFT, QueueStorage
 from broker.scheduling import Future
 
-# How much of a lane stays in memory before the rest goes to disk.
-HEAD_SIZE_CONSUMED: Final = 24 << 20
-HEAD_SIZE_UNCONSUMED: Final = 8 << 20
 # A quorum queue has two priorities, and serves this many high messages for each normal one.
 QUORUM_HIGH_PRIORITY: Final = 5
 QUORUM_HIGH_SHARE: Final = 2
@@ -211,11 +209,13 @@ class Backlog:
         if lane.spills:
             return True
         if self._lazy or self._context.short_of_memory:
-            return not self.consumed or lane.fresh.size >= READ_SIZE
-        return lane.fresh.size >= (HEAD_SIZE_CONSUMED if self.consumed else HEAD_SIZE_UNCONSUMED)
+            return not self.consumed or lane.fresh.size >= BOUNDS.read_size
+        return lane.fresh.size >= (
+            BOUNDS.head_size_consumed if self.consumed else BOUNDS.head_size_unconsumed
+        )
 
     def read_ahead(self, lane: Lane) -> None:
-        if lane.fresh.size < (1 if self._context.short_of_memory else 2 * READ_SIZE):
+        if lane.fresh.size < (1 if self._context.short_of_memory else 2 * BOUNDS.read_size):
             lane.load()
 
     def retire(self, entries: Batch) -> None:

@@ -4,8 +4,9 @@ import bisect
 from collections import OrderedDict, deque
 from typing import TYPE_CHECKING
 
+from broker.bounds import BOUNDS
 from broker.native.batch import ALL, Batch
-from broker.queues.links import DELIVERY_WINDOW, ConsumerSink, Subscribe
+from broker.queues.links import ConsumerSink, Subscribe
 
 if TYPE_CHECKING:
     from broker.queues.queue import MessageQueue
@@ -27,7 +28,7 @@ class Consumer:
         self.prefetch = request.prefetch or ALL
         self.shared = request.shared_prefetch and not request.no_ack
         self.granted = 0  # By its channel, if the channel's consumers share a prefetch count.
-        self.window = DELIVERY_WINDOW
+        self.window = BOUNDS.delivery_window
         self.held = Batch()  # Delivered and not settled, tagged by the count of its deliveries.
         self.held_count = 0
         self.delivered = 0

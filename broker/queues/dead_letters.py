@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Final
 
 from broker.amqp import tables
 from broker.amqp.properties import Properties
+from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.native.batch import DEAD_LETTER, ENTRY_OVERHEAD, Batch
 from broker.queues.context import QueueContext
 from broker.queues.death_history import Death, Deceased, History, record_death
-from broker.queues.forwarding import RETRY_S, Shipment
+from broker.queues.forwarding import Shipment
 from broker.queues.storage import by_lane
 from broker.scheduling import spawn
 
@@ -23,11 +24,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("leveret.queue")
 
-SHIPMENT_COUNT_MAX: Final = 256  # Each is rewritten in Python, and other clients wait meanwhile.
-SHIPMENT_SIZE_MAX: Final = 2 << 20
-SHIPMENTS_MAX: Final = 4
-BACKLOG_SIZE_MAX: Final = 8 << 20
-NEXT_TURN_S: Final = 1e-6
 STRANDED_RETRIES_PER_S: Final = 1000
 
 
@@ -53,7 +49,10 @@ class DeadLetters:
     @property
     def congested(self) -> bool:
         """The queue then stops expiring and dropping, which leaves its messages free to be on disk."""
-        return self._due_size + ENTRY_OVERHEAD * sum(map(len, self._stranded.values())) > BACKLOG_SIZE_MAX
+        return (
+            self._due_size + ENTRY_OVERHEAD * sum(map(len, self._stranded.values()))
+            > BOUNDS.dead_letters_size
+        )
 
     def add(self, entries: Batch, reason: str) -> None:
         if deduplication := self._queue.backlog.deduplication:
@@ -73,12 +72,14 @@ class DeadLetters:
 
     async def _run(self) -> None:
         queue = self._queue
-        while self._due and self._shipments < SHIPMENTS_MAX and (self._outlives_queue or not queue.removed):
+        while (
+            self._due and self._shipments < BOUNDS.shipments and (self._outlives_queue or not queue.removed)
+        ):
             reason, first = self._due[0]
             if entries := self._gather(reason):
                 self._shipments += 1
                 spawn(self._ship(entries, reason))
-                await self._context.scheduler.sleep(NEXT_TURN_S)
+                await self._context.scheduler.next_turn()
             elif first:
                 size = first.size
                 if queue.removed:
@@ -93,7 +94,7 @@ class DeadLetters:
         entries, due = Batch(), self._due
         while due and due[0][0] == reason:
             source = due[0][1]
-            room = SHIPMENT_COUNT_MAX - len(entries), max(0, SHIPMENT_SIZE_MAX - entries.size)
+            room = BOUNDS.shipment_count - len(entries), max(0, BOUNDS.shipment_size - entries.size)
             source.move_to(entries, source.count_within(*room))
             if source:
                 break
@@ -160,8 +161,8 @@ class DeadLetters:
     async def _retry_stranded(self) -> None:
         waited_s = 0.0
         while waited_s <= sum(map(len, self._stranded.values())) / STRANDED_RETRIES_PER_S:
-            await self._context.scheduler.sleep(RETRY_S)
-            waited_s += RETRY_S
+            await self._context.scheduler.sleep(BOUNDS.retry_ms / 1000)
+            waited_s += BOUNDS.retry_ms / 1000
         stranded, self._stranded, self._retry_set = self._stranded, {}, False
         for reason, entries in () if self._queue.removed else stranded.items():
             self.add(entries, reason)

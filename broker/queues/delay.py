@@ -7,21 +7,18 @@ from collections import deque
 from typing import Final
 
 from broker.amqp.properties import Properties
+from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.queues.context import QueueContext
-from broker.queues.dead_letters import NEXT_TURN_S, SHIPMENT_COUNT_MAX
 from broker.queues.forwarding import Shipment
 from broker.queues.links import Receipt
 from broker.queues.storage import QueueStorage
-from broker.queues.store_client import READS_MAX, LogSummary
+from broker.queues.store_client import LogSummary
 from broker.queues.timetable import Timetable
 from broker.routing.delay import DELAY_HEADER, delay_ms
 from broker.scheduling import Timer, spawn
 
-# A release sweeps the log once, so the more it takes, the less each scattered message costs.
-RELEASED_COUNT_MAX: Final = 16_384
-RELEASED_SIZE_MAX: Final = 16 << 20
 GAP_SIZE_MAX: Final = 64 << 10  # Reading this much in vain costs less than asking twice.
 # A message's place is one number: | index | the bit length of its size | the flag of its store |
 _SIZE_SHIFT: Final = 3
@@ -94,13 +91,13 @@ class DelayQueue:
         places = self._take_due()
         loaded = await self._load(places)
         shipments = []
-        for start in range(0, len(places), SHIPMENT_COUNT_MAX):
+        for start in range(0, len(places), BOUNDS.shipment_count):
             entries = Batch()
-            for place in places[start : start + SHIPMENT_COUNT_MAX]:
+            for place in places[start : start + BOUNDS.shipment_count]:
                 position = loaded.count_below(index := place >> _INDEX_SHIFT)
                 loaded.copy_to(entries, position, loaded.count_below(index + 1) - position)
             shipments.append(spawn(self._address(entries).send()))
-            await self._context.scheduler.sleep(NEXT_TURN_S)
+            await self._context.scheduler.next_turn()
         for shipped in shipments:
             await shipped
         if not self._removed:
@@ -116,7 +113,7 @@ class DelayQueue:
         while pending and pending.first_due_ms < now_ms:
             places.append(pending.pop())
             size += _size_bound(places[-1])
-            if len(places) == RELEASED_COUNT_MAX or size >= RELEASED_SIZE_MAX:
+            if len(places) == BOUNDS.released_count or size >= BOUNDS.released_size:
                 break
         return places
 
@@ -132,7 +129,7 @@ class DelayQueue:
                     while indexes and indexes[0] < end:
                         entries.take_indexes(found, index := indexes.popleft(), index + 1)
 
-        for reading in [spawn(read()) for _ in range(READS_MAX // 2)]:
+        for reading in [spawn(read()) for _ in range(BOUNDS.reads // 2)]:
             await reading
         loaded = Batch()
         found.merge_into(loaded)

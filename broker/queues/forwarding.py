@@ -1,14 +1,12 @@
 """Passing messages from one queue to others, so that the first can let go once they are safe."""
 
 from collections.abc import Sequence
-from typing import Final
 
+from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.native.batch import Batch
 from broker.queues.context import QueueContext
 from broker.scheduling import Future, spawn
-
-RETRY_S: Final = 1.0
 
 
 class Answer(Future[tuple[bool, Sequence[int]]]):
@@ -48,4 +46,4 @@ class Shipment:
                     kept.take_tags(parcel, tag, tag + 1)
             if not parcel:
                 return
-            await self._context.scheduler.sleep(RETRY_S)
+            await self._context.scheduler.sleep(BOUNDS.retry_ms / 1000)

@@ -12,8 +12,6 @@ import msgspec
 from broker.native.batch import Batch
 from broker.scheduling import Future
 
-# How many bytes a queue may send to a consumer before it hears that the socket took them.
-DELIVERY_WINDOW: Final = 2 << 20
 # In place of a queue's id, one with this bit is a session's: see Attach.
 SESSION_BIT: Final = 1 << 62
 # As a refused tag: the session is over, and the queue never saw these messages.

@@ -11,12 +11,12 @@ from typing import Final
 from broker.amqp import tables
 from broker.amqp.errors import AmqpError
 from broker.amqp.properties import Properties
+from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.native.batch import Batch
 from broker.native.client import ACK
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
-from broker.queues.dead_letters import BACKLOG_SIZE_MAX, NEXT_TURN_S, SHIPMENT_COUNT_MAX, SHIPMENT_SIZE_MAX
 from broker.queues.forwarding import Answer
 from broker.queues.links import Notice, QueueGone, Subscribe, Sync
 from broker.queues.queue import MessageQueue
@@ -56,17 +56,17 @@ class Replay:
         try:
             while holder.delivered < end and self.skipped.total() < SKIPPED_MAX:
                 first = holder.delivered
-                await self._take(min(end - first, SHIPMENT_COUNT_MAX))
+                await self._take(min(end - first, BOUNDS.shipment_count))
                 if holder.delivered == first:
                     break
                 for destination, (parcel, tags) in self._address(self._taken.messages, first).items():
                     await self._send(destination, parcel, tags)
                 if (
-                    holder.held.measure_resident().size > BACKLOG_SIZE_MAX
+                    holder.held.measure_resident().size > BOUNDS.dead_letters_size
                     and not self._context.transient.failing
                 ):
                     queue.storage.page_out(holder.held)
-                await self._context.scheduler.sleep(NEXT_TURN_S)
+                await self._context.scheduler.next_turn()
         finally:
             self._put_back()
         await queue.storage.sync()
@@ -78,7 +78,7 @@ class Replay:
                 raise QueueGone
             self._holder.cancelled = False
             await self._queue.get(self._holder)
-            if len(taken) < wanted or taken.size > SHIPMENT_SIZE_MAX:
+            if len(taken) < wanted or taken.size > BOUNDS.shipment_size:
                 return
 
     def _address(self, letters: Batch, first_tag: int) -> dict[Queue, tuple[Batch, list[int]]]:

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Final, Protocol
 
+from broker.bounds import BOUNDS
 from broker.definitions.records import QUORUM, Queue
 from broker.ipc.store_protocol import INDEX_RANGE, RETURN_COUNT, ToStore, log_id
 from broker.native.batch import ALL, IN_PERSISTENT, IN_TRANSIENT, PERSISTENT, Batch
@@ -21,7 +22,6 @@ log = logging.getLogger("leveret.queue")
 
 LANE_SHIFT: Final = 55
 EPOCH_SHIFT: Final = 32
-READ_SIZE: Final = 1 << 20
 
 
 class Writer(Protocol):
@@ -176,7 +176,9 @@ class QueueStorage:
             self._durable.change(ToStore.RETURNS, log_id(self._queue.id, lane), payload)
 
     def read(self, store: StoreClient, first: int, end: int, count_max: int = ALL) -> Future[Loaded]:
-        return store.read(log_id(self._queue.id, first >> LANE_SHIFT), first, end, count_max, READ_SIZE)
+        return store.read(
+            log_id(self._queue.id, first >> LANE_SHIFT), first, end, count_max, BOUNDS.read_size
+        )
 
     async def restore(self, entries: Batch) -> None:
         """Gives bodies back to the front of a sorted batch of one lane, which may change meanwhile."""

@@ -3,13 +3,12 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
+from broker.bounds import BOUNDS
 from broker.ipc.store_protocol import LANE_BITS, LOG_SUMMARY, READ_LIMITS, FromStore, RecordSink, ToStore
 from broker.native.batch import Batch
 from broker.scheduling import Future, spawn
-
-READS_MAX: Final = 8  # At once, so that thousands of queues do not all have a read on its way.
 
 
 class LogSummary(NamedTuple):
@@ -91,7 +90,7 @@ class StoreClient:
         return spawn(self._read(log, first, end, READ_LIMITS.pack(count_max, size_max)))
 
     async def _read(self, log: int, first: int, end: int, limits: bytes) -> Loaded:
-        if self._reads == READS_MAX:
+        if self._reads == BOUNDS.reads:
             self._read_turns.append(Future())
             await self._read_turns[-1]
         self._reads += 1

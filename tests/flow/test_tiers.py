@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import pytest
 
+from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.ipc.store_protocol import ToStore
 from broker.native.batch import REDELIVERED, Batch
 from broker.native.client import ACK, DISCARD, REQUEUE
-from broker.queues import backlog, links, storage
+from broker.queues import links
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.scheduling import Scheduler, spawn
@@ -208,10 +209,9 @@ class World:
 
 @pytest.fixture(autouse=True)
 def small_tiers(monkeypatch):
-    monkeypatch.setattr(storage, "READ_SIZE", 1000)
-    monkeypatch.setattr(backlog, "READ_SIZE", 1000)
-    monkeypatch.setattr(backlog, "HEAD_SIZE_CONSUMED", 6000)
-    monkeypatch.setattr(backlog, "HEAD_SIZE_UNCONSUMED", 3000)
+    monkeypatch.setattr(BOUNDS, "read_size", 1000)
+    monkeypatch.setattr(BOUNDS, "head_size_consumed", 6000)
+    monkeypatch.setattr(BOUNDS, "head_size_unconsumed", 3000)
 
 
 @pytest.mark.parametrize("settings", [{}, {"queue_mode": "lazy"}, {"max_priority": 2}], ids=str)
