@@ -111,10 +111,10 @@ void client_write_wire(client *c, const char *data, size_t size) {
 
 void client_write(client *c, const char *data, size_t size) { output_add(writable(c), data, size, NULL); }
 
-void client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
-                    uint64_t first_tag, batch *entries) {
+uint64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
+                        uint64_t first_tag, batch *entries) {
     framing to = {channel, c->scanner.frame_max};
-    encode_deliveries(writable(c), to, consumer_tag, consumer_tag_size, first_tag, entries);
+    return encode_deliveries(writable(c), to, consumer_tag, consumer_tag_size, first_tag, entries);
 }
 
 void client_write_content(client *c, uint16_t channel, const char *before, size_t before_size, const char *after,

@@ -32,8 +32,8 @@ void client_feed(client *c, const char *data, size_t size);
 void client_write_wire(client *c, const char *data, size_t size);
 
 void client_write(client *c, const char *data, size_t size);
-void client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
-                    uint64_t first_tag, batch *entries);
+uint64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
+                        uint64_t first_tag, batch *entries);
 void client_write_content(client *c, uint16_t channel, const char *before, size_t before_size,
                           const char *after, size_t after_size, batch *entries);
 /* python: end */

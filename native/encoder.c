@@ -30,8 +30,9 @@ static void header_and_body(output *out, framing to, message *m) {
     }
 }
 
-void encode_deliveries(output *out, framing to, const char *consumer_tag, uint8_t consumer_tag_size,
-                       uint64_t first_tag, batch *entries) {
+uint64_t encode_deliveries(output *out, framing to, const char *consumer_tag, uint8_t consumer_tag_size,
+                           uint64_t first_tag, batch *entries) {
+    uint64_t redelivered = 0;
     batch_squeeze(entries);
     for (uint64_t i = 0; i < entries->count; i++) {
         const entry *e = batch_slot(entries, i);
@@ -40,12 +41,13 @@ void encode_deliveries(output *out, framing to, const char *consumer_tag, uint8_
         at = store32(at, BASIC_DELIVER);
         *at++ = consumer_tag_size;
         at = store64(store_bytes(at, consumer_tag, consumer_tag_size), first_tag + i);
-        *at++ = e->flags & ENTRY_REDELIVERED;
+        redelivered += *at++ = e->flags & ENTRY_REDELIVERED;
         store_bytes(at, m->bytes, m->head.route_size);
         header_and_body(out, to, m);
         message_release(m);
     }
     batch_forget(entries, entries->count);
+    return redelivered;
 }
 
 void encode_content(output *out, framing to, const char *before, size_t before_size, const char *after,

@@ -25,17 +25,20 @@ void routes_forget(routes *r) {
 void routes_free(routes *r) {
     free(r->touched);
     free(r->outboxes);
+    free(r->queue_ids);
     free(r->places);
     free(r->plans);
 }
 
-uint32_t routes_add_outbox(routes *r, batch *outbox) {
+uint32_t routes_add_outbox(routes *r, batch *outbox, uint64_t queue_id) {
     if (r->outbox_count == r->outbox_capacity) {
         r->outbox_capacity = (uint32_t)most(64, 2 * r->outbox_capacity);
         r->outboxes = or_die(realloc(r->outboxes, r->outbox_capacity * sizeof *r->outboxes));
         r->touched = or_die(realloc(r->touched, r->outbox_capacity * sizeof *r->touched));
+        r->queue_ids = or_die(realloc(r->queue_ids, r->outbox_capacity * sizeof *r->queue_ids));
     }
     r->outboxes[r->outbox_count] = outbox;
+    r->queue_ids[r->outbox_count] = queue_id;
     return r->outbox_count++;
 }
 
@@ -83,12 +86,35 @@ static void remember_plan(routes *r, uint32_t scope, const message *m, const uin
     r->plans_size = at + size;
 }
 
+static inline void count_both(routes *r, route_counts *channel, const tally *t, uint64_t what, uint64_t count) {
+    route_counts_bump(r->totals, t->id, what, count);
+    if (channel) route_counts_bump(channel, t->id, what, count);
+}
+
+/* For `count` consecutive messages that took the same way. */
+static inline void count_run(routes *r, route_counts *channel, const tally *t, const uint32_t *outboxes,
+                             uint32_t outbox_count, uint64_t count) {
+    count_both(r, channel, t, COUNT_PUBLISHED, count);
+    for (uint32_t i = 0; i < outbox_count; i++)
+        if (r->queue_ids[outboxes[i]]) count_both(r, channel, t, r->queue_ids[outboxes[i]], count);
+    if (channel && channel->confirming) route_counts_await(channel, t->id, count);
+}
+
 /* Uses up the entry's reference. */
-static inline void send_to(routes *r, const entry *e, const uint32_t *outboxes, uint32_t count, tally *counts) {
+static inline void send_to(routes *r, const entry *e, const uint32_t *outboxes, uint32_t count, tally *counts,
+                           route_counts *channel) {
     static const uint32_t nowhere = 0;
     counts->messages_in++;
     counts->messages_out += count;
-    if (!count) outboxes = &nowhere, count = 1;
+    const message_head *head = &e->message->head;
+    size_t bucket = 0;
+    while (bucket < sizeof r->size_bounds / sizeof *r->size_bounds && head->body_size > r->size_bounds[bucket]) bucket++;
+    r->sizes[bucket]++;
+    r->size_sum += head->body_size;
+    if (!count) {
+        count_both(r, channel, counts, head->flags & MESSAGE_MANDATORY ? COUNT_RETURNED : COUNT_DROPPED, 1);
+        outboxes = &nowhere, count = 1;
+    }
     e->message->references += count - 1;
     for (uint32_t i = 0; i < count; i++) {
         batch *outbox = r->outboxes[outboxes[i]];
@@ -98,29 +124,35 @@ static inline void send_to(routes *r, const entry *e, const uint32_t *outboxes, 
 }
 
 void routes_place(routes *r, uint32_t scope, batch *from, uint64_t tag, const uint32_t *outboxes,
-                  uint32_t outbox_count, tally *counts, bool remember) {
+                  uint32_t outbox_count, tally *counts, bool remember, route_counts *channel) {
     entry *e = batch_at(from, 0);
     if (!e) return;
     if (remember) remember_plan(r, scope, e->message, outboxes, outbox_count, counts);
     e->tag = tag;
-    send_to(r, e, outboxes, outbox_count, counts);
+    send_to(r, e, outboxes, outbox_count, counts, channel);
+    count_run(r, channel, counts, outboxes, outbox_count, 1);
     batch_forget(from, 1);
 }
 
 uint64_t routes_scatter(routes *r, uint32_t scope, batch *from, uint64_t count, uint64_t first_tag,
-                        unsigned stop_flags) {
+                        unsigned stop_flags, route_counts *channel) {
     if (!r->plans_size) return 0;
     batch_squeeze(from);
     const plan *known = NULL;
-    uint64_t sent = 0;
+    uint64_t sent = 0, counted = 0;
     for (count = least(count, from->count); sent < count; sent++) {
         entry *e = batch_slot(from, sent);
         if (e->message->head.flags & stop_flags) break;
-        if (!known || !covers(known, scope, e->message)) place_of(r, scope, e->message, &known);
+        if (!known || !covers(known, scope, e->message)) {
+            if (known) count_run(r, channel, known->counts, known->outboxes, known->outbox_count, sent - counted);
+            counted = sent;
+            place_of(r, scope, e->message, &known);
+        }
         if (!known) break;
         e->tag = first_tag + sent;
-        send_to(r, e, known->outboxes, known->outbox_count, known->counts);
+        send_to(r, e, known->outboxes, known->outbox_count, known->counts, channel);
     }
+    if (known) count_run(r, channel, known->counts, known->outboxes, known->outbox_count, sent - counted);
     batch_forget(from, sent);
     return sent;
 }

@@ -7,6 +7,7 @@ from typing import Final
 
 from pamqp.commands import Basic
 
+from broker.native.route_counts import RouteCounts
 from broker.reports import PublishCounters
 from broker.scheduling import Scheduler
 
@@ -37,7 +38,7 @@ class Run:
 
 
 class Confirms:
-    __slots__ = ("_answered", "_channel", "_counters", "_due", "_scheduler", "_write", "runs")
+    __slots__ = ("_answered", "_channel", "_counters", "_due", "_routes", "_scheduler", "_write", "runs")
 
     def __init__(
         self,
@@ -45,9 +46,12 @@ class Confirms:
         write: Callable[[bytes], None],
         scheduler: Scheduler,
         counters: PublishCounters,
+        routes: RouteCounts,
         first_tag: int,
     ) -> None:
         self._channel, self._write, self._scheduler, self._counters = channel, write, scheduler, counters
+        self._routes = routes
+        routes.await_confirms()
         self.runs: deque[Run] = deque()
         self._answered = first_tag - 1  # The highest tag that was acked or nacked.
         self._due = False
@@ -79,6 +83,7 @@ class Confirms:
         if (count := tag - self._answered) <= 0:
             return
         self._answered = tag
+        self._routes.answer(count, acked)
         if acked:
             self._counters.confirmed += count
         else:

@@ -28,12 +28,13 @@ if TYPE_CHECKING:
     from broker.front.channel import Channel
 
 CONSUMERS_MAX: Final = 65_536  # On one channel.
+COUNTED_QUEUES_MAX: Final = 1024
 _GET_OK: Final = struct.Struct(">IQ?")
 
 
 class Consumers:
     __slots__ = (
-        *("by_tag", "counters", "prefetch", "shared_prefetch", "unacknowledged"),
+        *("by_tag", "by_queue", "counters", "prefetch", "shared_prefetch", "unacknowledged"),
         *("_channel", "_getter", "_granted", "_wanting", "_timer", "_timer_s"),
     )
 
@@ -41,6 +42,7 @@ class Consumers:
         self._channel = channel
         self.by_tag: dict[bytes, Subscription] = {}
         self.counters = DeliveryCounters()
+        self.by_queue: dict[int, DeliveryCounters] = {}  # By id, the newest last.
         self.prefetch = 0  # For consumers to come.
         self.shared_prefetch = 0
         self.unacknowledged = 0  # Of consumers. Gets do not count against a prefetch.
@@ -49,6 +51,13 @@ class Consumers:
         self._wanting: dict[Subscription, None] = {}
         self._timer: Timer | None = None
         self._timer_s = 0.0
+
+    def counters_of(self, queue: Queue) -> DeliveryCounters:
+        if not (counters := self.by_queue.get(queue.id)):
+            counters = self.by_queue[queue.id] = DeliveryCounters()
+            if len(self.by_queue) > COUNTED_QUEUES_MAX:
+                del self.by_queue[next(iter(self.by_queue))]
+        return counters
 
     # Settling
 
@@ -70,6 +79,7 @@ class Consumers:
         subscription.settled += count
         if outcome == ACK:
             self.counters.acknowledged += count
+            subscription.counters.acknowledged += count
         if subscription.tag:
             self.unacknowledged -= count
             if self.shared_prefetch and self._wanting:
@@ -184,14 +194,18 @@ class Consumers:
         counts = await channel.ask(queue, links.Get(queue.id, getter.id, method.no_ack), getter)
         self._getter = None
         if not getter.message:
+            getter.counters.got_nothing += 1
             return channel.send(Basic.GetEmpty)
         if method.no_ack:
             self.counters.got_no_ack += 1
+            getter.counters.got_no_ack += 1
         else:
             self.counters.got += 1
+            getter.counters.got += 1
         if channel.vhost.record.tracing:
             tracing.trace_deliveries(tracing.Client.on(channel), getter.message, queue.name)
         redelivered = getter.message.entry().flags & REDELIVERED
+        getter.counters.redelivered += bool(redelivered)
         start = _GET_OK.pack(Basic.GetOk.index, getter.assign_tags(1), redelivered)
         return channel.write_content(start, min(counts.messages, 2**32 - 1).to_bytes(4), getter.message)
 

@@ -39,6 +39,8 @@ class ChannelState(msgspec.Struct, array_like=True):
     shared_prefetch: int
     publishes: PublishCounters
     deliveries: DeliveryCounters
+    routes: list[tuple[int, int, int]]
+    by_queue: dict[int, DeliveryCounters]
 
 
 class ConnectionState(msgspec.Struct, array_like=True):
@@ -173,6 +175,8 @@ class Mover:
             consumers = channel.consumers
             consumers.prefetch, consumers.shared_prefetch = described.prefetch, described.shared_prefetch
             consumers.counters, channel.publisher.counters = described.deliveries, described.publishes
+            channel.publisher.routes.add(described.routes)
+            consumers.by_queue = described.by_queue
             if described.confirming:
                 channel.publisher.select_confirms(described.next_publish_tag)
         for number, payload in state.methods:
@@ -196,4 +200,6 @@ def _describe_channel(channel: Channel) -> ChannelState:
         consumers.shared_prefetch,
         publisher.counters,
         consumers.counters,
+        publisher.routes.rows(),
+        consumers.by_queue,
     )

@@ -17,6 +17,7 @@ from broker.front.confirms import Confirms, Run
 from broker.front.switchboard import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
+from broker.native.route_counts import RouteCounts
 from broker.queues.links import Counts
 from broker.reports import DroppedReport, PublishCounters
 from broker.routing.delay import delay_ms
@@ -83,7 +84,7 @@ class Publisher:
     __slots__ = (
         *("confirms", "counters", "transaction", "reply_address", "next_tag", "_channel", "_flow"),
         *("_switchboard", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
-        "_receipts_due",
+        *("_receipts_due", "routes"),
     )
 
     def __init__(self, channel: "Channel") -> None:
@@ -92,6 +93,7 @@ class Publisher:
         self._switchboard = channel.context.switchboard
         self._scope = self._switchboard.scope(channel.vhost.name, channel.user)
         self.counters: PublishCounters = PublishCounters()
+        self.routes: RouteCounts = RouteCounts(self._switchboard.cache.counts)
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
         self.reply_address: bytes | None = None
@@ -105,7 +107,12 @@ class Publisher:
         if not self.confirms:
             channel, self.next_tag = self._channel, first_tag
             self.confirms = Confirms(
-                channel.number, channel.write, channel.context.scheduler, self.counters, first_tag
+                channel.number,
+                channel.write,
+                channel.context.scheduler,
+                self.counters,
+                self.routes,
+                first_tag,
             )
 
     def publish(self, messages: Batch, count: int, size: int) -> None:
@@ -113,7 +120,9 @@ class Publisher:
         if self.reply_address:
             messages.address_replies(count, self.reply_address)
         first = self.next_tag
-        placed = self._switchboard.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK)
+        placed = self._switchboard.cache.scatter(
+            self._scope, messages, count, first, NEEDS_A_LOOK, self.routes
+        )
         self.next_tag = first + placed
         if placed == count:
             return self._send(first, size)
@@ -129,7 +138,9 @@ class Publisher:
         while messages:
             self._place_one(messages)
             self.next_tag += 1
-            self.next_tag += cache.scatter(self._scope, messages, batch.ALL, self.next_tag, NEEDS_A_LOOK)
+            self.next_tag += cache.scatter(
+                self._scope, messages, batch.ALL, self.next_tag, NEEDS_A_LOOK, self.routes
+            )
 
     def _place_one(self, messages: Batch) -> None:
         vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
@@ -140,7 +151,7 @@ class Publisher:
         if vhost.record.tracing:
             tracing.trace_publish(tracing.Client.on(self._channel), messages, keys, queues)
         remember = remember and len(keys) == 1 and not vhost.record.tracing
-        self._switchboard.place(self._scope, messages, self.next_tag, exchange, queues, remember)
+        self._switchboard.place(self._scope, messages, self.next_tag, exchange, queues, remember, self.routes)
 
     def _send(self, first: int, size: int) -> None:
         """Empties the outboxes that this run filled."""

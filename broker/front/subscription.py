@@ -17,7 +17,7 @@ CREDIT_STEP: Final = BOUNDS.delivery_window // 4
 class Subscription:
     __slots__ = (
         *("id", "channel", "queue", "link", "tag", "no_ack", "timeout_s"),
-        *("prefetch", "exclusive", "arguments", "delivered", "settled", "owed", "granted"),
+        *("prefetch", "exclusive", "arguments", "delivered", "settled", "owed", "granted", "counters"),
     )
 
     def __init__(self, channel: "Channel", queue: Queue, tag: bytes, no_ack: bool, timeout_s: float) -> None:
@@ -25,6 +25,7 @@ class Subscription:
         self.channel = channel
         self.queue = queue
         self.link = channel.context.switchboard.link_to(queue)
+        self.counters = channel.consumers.counters_of(queue)
         self.tag = tag
         self.no_ack = no_ack
         self.timeout_s = timeout_s  # 0 is none.
@@ -42,15 +43,19 @@ class Subscription:
             return
         if channel.vhost.record.tracing:
             tracing.trace_deliveries(tracing.Client.on(channel), messages, self.queue.name)
-        consumers = channel.consumers
+        consumers, counters = channel.consumers, self.counters
         if self.no_ack:
             consumers.counters.delivered_no_ack += count
+            counters.delivered_no_ack += count
         else:
             consumers.counters.delivered += count
+            counters.delivered += count
             consumers.unacknowledged += count
             if self.granted:
                 consumers.use_grant(self, count)
-        channel.socket.deliver(channel.number, self.tag, self.assign_tags(count), messages)
+        counters.redelivered += channel.socket.deliver(
+            channel.number, self.tag, self.assign_tags(count), messages
+        )
         self.owed += size
         if self.owed >= CREDIT_STEP:
             channel.connection.flow.credit_when_drained(self)

@@ -9,6 +9,7 @@ from broker.amqp.properties import Properties
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import Change, Exchange, Queue
 from broker.native.batch import MORE_KEYS, Batch, Envelope
+from broker.native.route_counts import OUTCOMES, RouteCounts, exchange_id
 from broker.native.routes import RouteCache, Tally
 from broker.queues.links import Counts, QueueLink, Receipt, Release
 from broker.queues.remote import RemoteLink
@@ -41,7 +42,7 @@ class Target:
         self.link = link  # None: the target of what is unroutable.
         self.worker = worker  # None unless it is in this node.
         self.outbox = Batch()
-        self.number = cache.add_outbox(self.outbox)
+        self.number = cache.add_outbox(self.outbox, 0 if queue_id & REPLY_ID_BIT else queue_id)
 
 
 def routing_keys(envelope: Envelope) -> list[bytes]:
@@ -76,6 +77,19 @@ class Switchboard:
                 self.tallies.pop((change.record.vhost, change.record.name), None)
                 self.dropped.pop((change.record.vhost, change.record.name), None)
         self._forget()
+        if self.cache.counts.has_doubled:
+            self.prune(self.cache.counts, self.exchanges_by_id())
+
+    def exchanges_by_id(self) -> dict[int, Exchange]:
+        exchanges = (one for vhost in self.catalog.vhosts.values() for one in vhost.exchanges.values())
+        return {exchange_id(one.vhost, one.name): one for one in exchanges}
+
+    def prune(self, counts: RouteCounts, exchanges: Container[int]) -> None:
+        """Makes it forget the exchanges and queues that are gone."""
+        queues = self.catalog.queues_by_id
+        counts.replace(
+            [row for row in counts.rows() if row[0] in exchanges and (row[1] in OUTCOMES or row[1] in queues)]
+        )
 
     def _forget(self) -> None:
         if len(self.targets) != 1 or self.cache.remembers:
@@ -121,13 +135,20 @@ class Switchboard:
         return self.route(found, exchange, envelope, routing_keys(envelope)).queues
 
     def place(
-        self, scope: int, messages: Batch, tag: int, exchange: Exchange, queues: list[Queue], remember: bool
+        self,
+        scope: int,
+        messages: Batch,
+        tag: int,
+        exchange: Exchange,
+        queues: list[Queue],
+        remember: bool,
+        channel: RouteCounts | None = None,
     ) -> None:
         """Puts the first message in the outboxes of these queues."""
         name = (exchange.vhost, exchange.name)
-        tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally())
+        tally = self.tallies.get(name) or self.tallies.setdefault(name, Tally(exchange_id(*name)))
         numbers = [(self._by_queue_id.get(queue.id) or self._add_target(queue)).number for queue in queues]
-        self.cache.place(scope, messages, tag, numbers, tally, remember)
+        self.cache.place(scope, messages, tag, numbers, tally, remember, channel)
 
     def _add_target(self, queue: Queue) -> Target:
         target = Target(queue.id, self.link_to(queue), self.worker_of(queue), self.cache)

@@ -128,8 +128,11 @@ class ClientSocket:
     def write(self, frames: bytes) -> None:
         lib.client_write(self._c, frames, len(frames))
 
-    def deliver(self, channel: int, consumer_tag: bytes, first_tag: int, messages: Batch) -> None:
-        lib.client_deliver(self._c, channel, consumer_tag, len(consumer_tag), first_tag, messages._c)
+    def deliver(self, channel: int, consumer_tag: bytes, first_tag: int, messages: Batch) -> int:
+        """Returns how many were flagged as redelivered."""
+        size = len(consumer_tag)
+        repeats: int = lib.client_deliver(self._c, channel, consumer_tag, size, first_tag, messages._c)
+        return repeats
 
     def write_content(self, channel: int, before: bytes, after: bytes, messages: Batch) -> None:
         """Sends the first message under a method whose payload is `before`, its route, and `after`."""

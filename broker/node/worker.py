@@ -21,6 +21,7 @@ from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
 from broker.node.worker_messages import serve_message_calls
 from broker.node.worker_sampling import Sampler
+from broker.node.worker_usage import report_usage
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.queues.links import QueueGone
@@ -92,6 +93,7 @@ class Worker:
         serve(protocol.ReportQueues, lambda call: worker_reports.report_queues(self.host, call.ids))
         serve_message_calls(self.control, front)
         serve(samples.SampleWorker, Sampler(front, self.links).take)
+        serve(samples.SampleUsage, lambda _: report_usage(front))
         serve(protocol.ReportWorker, lambda _: worker_reports.report_worker(front, self.links))
         serve(
             protocol.ReportConnections,

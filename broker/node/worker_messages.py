@@ -20,7 +20,7 @@ from broker.front.context import FrontContext
 from broker.front.publishing import check_properties, checked_exchange
 from broker.front.switchboard import routing_keys
 from broker.ipc.control import ControlChannel
-from broker.native.batch import REDELIVERED, Batch
+from broker.native.batch import MANDATORY, REDELIVERED, Batch
 from broker.node import message_calls as calls
 from broker.queues import links
 from broker.queues.browsing import browse
@@ -47,7 +47,7 @@ def serve_message_calls(control: ControlChannel, front: FrontContext) -> None:
 def _one_message(exchange: str, key: bytes, properties: bytes, body: bytes) -> Batch:
     messages = Batch()
     try:
-        messages.add(tables.to_bytes(exchange), key, properties, body)
+        messages.add(tables.to_bytes(exchange), key, properties, body, MANDATORY)  # Its sender is told.
     except ValueError as error:
         raise PreconditionFailed(str(error)) from error
     return messages

@@ -31,4 +31,5 @@ class QueueContext:
     transient: StoreClient = field(default_factory=lambda: StoreClient(IN_TRANSIENT))
     started: bool = False
     short_of_memory: bool = False
-    dead_lettered: Counter[str] = field(default_factory=Counter)  # By reason.
+    # By reason, queue type and strategy. The reason "confirmed" is for letters that their targets have.
+    dead_lettered: Counter[tuple[str, str, str]] = field(default_factory=Counter)

@@ -104,6 +104,8 @@ class DeadLetters:
 
     async def _ship(self, entries: Batch, reason: str) -> None:
         await self._address(entries, reason).send()
+        if (strategy := self._queue.settings.dead_letter_strategy) == "at-least-once":
+            self._context.dead_lettered["confirmed", self._queue.record.type, strategy] += len(entries)
         if not self._queue.removed:
             self._queue.retire(entries)
             self._queue.wake()

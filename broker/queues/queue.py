@@ -17,6 +17,7 @@ from broker.queues.dead_letters import DeadLetters
 from broker.queues.lane import Lane
 from broker.queues.links import Counts, Notice, QueueGone, Receipt
 from broker.queues.storage import QueueStorage, Replication, by_lane
+from broker.queues.utilisation import Utilisation
 from broker.scheduling import Future, Timer
 
 # Up to this many waiting messages are dealt to competing consumers one by one, and more in equal runs.
@@ -33,7 +34,7 @@ class MessageQueue:
     __slots__ = (
         *("record", "settings", "backlog", "storage", "consumers", "holders", "counters", "removed"),
         *("dead_letters", "_context", "_getters", "_awake", "_limited", "_timer", "_timer_ms"),
-        *("_counts_returns", "_passed_in_turn"),
+        *("_counts_returns", "_passed_in_turn", "_utilisation"),
     )
 
     def __init__(
@@ -52,6 +53,7 @@ class MessageQueue:
         self.counters = QueueCounters()
         self.dead_letters: DeadLetters | None = None
         self.removed = False
+        self._utilisation: Utilisation | None = None  # Until its consumers are first all busy.
         self._getters: list[tuple[Consumer, Future[Counts]]] = []
         self._awake = False
         self._passed_in_turn = -1
@@ -163,6 +165,25 @@ class MessageQueue:
             self._serve_getters()
             if self.backlog.may_expire:
                 self._expire()  # Another message is first now.
+        if self._utilisation or (self.consumers.members and not self.consumers.rotation):
+            self._note_stall()
+
+    def _note_stall(self) -> None:
+        consumers, backlog = self.consumers, self.backlog
+        stalled = not (
+            consumers.rotation or backlog.known_empty or not consumers.members or not backlog.count
+        )
+        if stalled or self._utilisation:
+            self._utilisation = self._utilisation or Utilisation()
+            self._utilisation.note(stalled, self._context.scheduler.elapsed_s)
+
+    def utilisation(self) -> float:
+        if not self.consumers.members:
+            return 0.0
+        self._note_stall()
+        return (
+            round(self._utilisation.read(self._context.scheduler.elapsed_s), 3) if self._utilisation else 1.0
+        )
 
     def _next_run(self) -> tuple[Lane, Batch, int] | None:
         """Where the next messages are and how many may go now. None if there are none in memory."""
@@ -337,8 +358,9 @@ class MessageQueue:
             return None
         self.counters.discarded += count
         if self.settings.dead_letter_exchange is None:
+            self._context.dead_lettered[reason, self.record.type, "disabled"] += count
             return self.backlog.retire(entries)
-        self._context.dead_lettered[reason] += count
+        self._context.dead_lettered[reason, self.record.type, self.settings.dead_letter_strategy] += count
         self.dead_letters = self.dead_letters or DeadLetters(self._context, self)
         self.dead_letters.add(entries, reason)
 
