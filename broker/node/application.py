@@ -265,8 +265,8 @@ class Application:
                 listener.socket.shutdown(socket.SHUT_RDWR)
             listener.socket.close()
 
-    async def suspend(self, reason: str) -> None:
-        """Closes the AMQP ports and every connection, until each reason has been given to `resume`."""
+    async def suspend(self, reason: str, *, close_connections: bool = True) -> None:
+        """Closes the AMQP ports, until each reason has been given to `resume`."""
         async with self._suspending:
             if reason in self.suspensions:
                 return
@@ -277,7 +277,8 @@ class Application:
                     self.stop_child(acceptor)
                 await trio.sleep(STRAGGLERS_S)
                 self._close_amqp_ports()
-                await self.ask_workers(protocol.CloseConnections(reason))
+                if close_connections:
+                    await self.ask_workers(protocol.CloseConnections(reason))
 
     async def resume(self, reason: str) -> None:
         """Raises StartError if a port has been taken meanwhile."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from broker.capabilities import Capabilities
 from broker.definitions.records import Queue
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Envelope
 from broker.queues.links import QueueLink
@@ -29,6 +30,7 @@ class QueueContext:
     undeclare: Callable[[Queue], Future[None]]
     persistent: StoreClient = field(default_factory=lambda: StoreClient(IN_PERSISTENT))
     transient: StoreClient = field(default_factory=lambda: StoreClient(IN_TRANSIENT))
+    capabilities: Capabilities = field(default_factory=Capabilities)  # Of the cluster's members.
     started: bool = False
     short_of_memory: bool = False
     # By reason, queue type and strategy. The reason "confirmed" is for letters that their targets have.

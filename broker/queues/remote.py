@@ -8,7 +8,7 @@ from typing import Final
 
 import msgspec
 
-from broker.amqp.errors import AmqpError
+from broker.amqp.errors import AmqpError, Unimplemented
 from broker.ipc.store_protocol import RecordSink
 from broker.native.batch import Batch
 from broker.queues import links
@@ -159,12 +159,19 @@ class RemoteFront:
         elif operation == _GRANT:
             self._host.grant(a, b)
         else:
-            request = _REQUESTS.decode(payload)
-            sink = None
-            if isinstance(request, links.Subscribe | links.Get):
-                sink = _RemoteSink(self, request.consumer_id)
-            answer = self._host.request(request, sink)
+            answer = self._request(payload)
             answer.then(lambda: self._answer(a, answer))
+
+    def _request(self, encoded: bytes) -> Future[Counts]:
+        try:
+            request = _REQUESTS.decode(encoded)
+        except msgspec.ValidationError:
+            refusal = Future[Counts]()
+            refusal.fail(Unimplemented("the queue's node runs an older version, which lacks this request"))
+            return refusal
+        if isinstance(request, links.Subscribe | links.Get):
+            return self._host.request(request, _RemoteSink(self, request.consumer_id))
+        return self._host.request(request)
 
     def _answer(self, ticket: int, answer: Future[Counts]) -> None:
         if not self.wire:

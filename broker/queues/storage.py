@@ -22,6 +22,7 @@ log = logging.getLogger("leveret.queue")
 
 LANE_SHIFT: Final = 55
 EPOCH_SHIFT: Final = 32
+READ_SIZE: Final = BOUNDS.read_size
 
 
 class Writer(Protocol):
