@@ -48,6 +48,7 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
     live = {node.name: health.live[node.node_id] for node in nodes if health and node.node_id in health.live}
     cut_off = [name for name in live if name not in answers]
     spare_votes = max(len(answering) - len(voters) // 2 - 1, 0)
+    known = {capability for node in nodes for capability in node.capabilities}
     return {
         "cluster_name": next(
             (one["cluster_name"] for one in running.values() if one["cluster_name"]), seat.node.name
@@ -67,6 +68,7 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
             for resource in one.alarms
         ],
         "listeners": {name: one["listeners"] for name, one in running.items()},
+        "older_nodes": [node.name for node in nodes if set(node.capabilities) < known],
         "witnesses": [node.name for node in nodes if node.witness],
         "etcd": {
             "has_majority": health is not None,
