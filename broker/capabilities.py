@@ -15,6 +15,8 @@ class Capability(enum.StrEnum):
     """The values pass between nodes and lie in etcd, so none is ever changed or reused."""
 
     CAPABILITIES = "capabilities"  # It says which it has. The first release does not.
+    PARKED_LETTERS = "parked-letters"  # Its queues know the lanes in which dead letters wait.
+    BLIND_KEYS = "blind-keys"  # It hides a stored message's BCC header from consumers.
 
 
 OWN: Final = tuple(sorted(map(str, Capability)))

@@ -50,6 +50,10 @@ class ClusterDirectory:
                 self._roaming[queue.id] = link
         return link
 
+    def pending_publishes(self) -> int:
+        """Batches that no leader has answered yet, and that only this worker could send again."""
+        return sum(link.pending_publishes for link in self._roaming.values())
+
     def worker_of(self, queue: Queue) -> int | None:
         state = self.states.get(queue.id)
         return worker_on_node(queue, self._workers) if state and state.leader == self._node else None

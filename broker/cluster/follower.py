@@ -1,10 +1,10 @@
 """A replica while it follows one leader's session: writes what comes, and says what is safe."""
 
+from broker.bounds import BOUNDS
 from broker.cluster import wire
 from broker.cluster.context import ReplicaContext
 from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
-from broker.queues.storage import READ_SIZE
 from broker.scheduling import spawn
 
 _REPLICATED = frozenset({ToStore.SETTLE, ToStore.RETURNS, ToStore.BARRIER})
@@ -28,7 +28,7 @@ class Follower:
             self.sink.send(operation, self._queue_id, self.session, replica_id, 0, inventory)
 
     async def _send_back(self, log: int, first: int, end: int) -> None:
-        entries, next_index = await self._context.store.read(log, first, end, ALL, READ_SIZE)
+        entries, next_index = await self._context.store.read(log, first, end, ALL, BOUNDS.read_size)
         if not self.closed:
             self.sink.send_entries(wire.FOUND, self._queue_id, self.session, entries)
             self.sink.send(wire.FOUND_UNTIL, self._queue_id, self.session, next_index)

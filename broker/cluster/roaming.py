@@ -117,6 +117,10 @@ class RoamingLink:
         self._woken: Future[None] | None = None
         self._timer: Timer | None = None
 
+    @property
+    def pending_publishes(self) -> int:
+        return sum(isinstance(item, _Publish) for item in self._pending.values())
+
     # The link
 
     def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:

@@ -10,10 +10,10 @@ import itertools
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING, Final
 
+from broker.bounds import BOUNDS
 from broker.cluster import ranges, wire
 from broker.ipc.store_protocol import INDEX_RANGE, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
-from broker.queues.storage import READ_SIZE
 from broker.queues.store_client import Loaded
 from broker.scheduling import Future
 
@@ -143,7 +143,7 @@ class Session:
         store, log = self._leader.context.store, log_id(self._queue_id, lane)
         while lacked and not self.closed:
             self._settled_while_reading = []
-            loaded = await store.read(log, lacked[0][0], lacked[-1][1], ALL, READ_SIZE)
+            loaded = await store.read(log, lacked[0][0], lacked[-1][1], ALL, BOUNDS.read_size)
             settled, self._settled_while_reading = self._settled_while_reading, None
             entries = _take_lacked(loaded, lacked)
             self.lacks -= len(entries)

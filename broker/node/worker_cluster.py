@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from broker.amqp.errors import ResourceError
-from broker.capabilities import Capabilities
 from broker.cluster import wire
 from broker.cluster.directory import ClusterDirectory
 from broker.cluster.leader import Leader
@@ -43,7 +42,7 @@ class WorkerCluster:
         self.store.on_damaged, self.store.on_restarted = self._distrust_replica, self._doubt_replicas
         self._control, self._host, self._settings_of = control, front.host, settings_of
         self._catalog, self._worker, self._workers = front.switchboard.catalog, front.worker, workers
-        self._capabilities = Capabilities()
+        self._capabilities = front.host.context.capabilities
         self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
         self._directory = front.switchboard.cluster = ClusterDirectory(
             self.node_id, front.worker, workers, front.switchboard, self._mesh, self.scheduler, front.ids
