@@ -43,6 +43,14 @@ uint64_t mask_clear(uint8_t *mask, uint64_t first, uint64_t end, const char *ran
     return cleared;
 }
 
+uint64_t mask_ranges(const uint8_t *mask, uint64_t first, uint64_t end, uint64_t *pairs) {
+    uint64_t edges = 0;
+    for (uint64_t index = first; index < end; index++)
+        if (mask_has(mask, index - first) != edges % 2) pairs[edges++] = index;
+    if (edges % 2) pairs[edges++] = end;
+    return edges / 2;
+}
+
 void mask_set_entries(uint8_t *mask, uint64_t first, uint64_t end, batch *b) {
     for (uint64_t i = batch_count_below(b, first); i < b->count && batch_slot(b, i)->index < end; i++) {
         uint64_t bit = batch_slot(b, i)->index - first;

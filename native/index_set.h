@@ -12,6 +12,8 @@ void ranges_drop_entries(const char *ranges, size_t size, batch *from);
 
 /* Returns how many bits were set before. */
 uint64_t mask_clear(uint8_t *mask, uint64_t first, uint64_t end, const char *ranges, size_t size);
+/* `pairs` needs room for one more index than the mask has bits. Returns how many ranges it got. */
+uint64_t mask_ranges(const uint8_t *mask, uint64_t first, uint64_t end, uint64_t *pairs);
 void mask_set_entries(uint8_t *mask, uint64_t first, uint64_t end, batch *b);
 
 /* `counts` are packed (index, returns) pairs. A table has 16 bits for each index in [first, end). */

@@ -166,3 +166,12 @@ void bodies_select(batch *to, batch *from, uint64_t file, uint64_t size) {
         if (reference && reference->file == file) batch_copy(to, from, i, 1);
     }
 }
+
+void bodies_select_beyond(batch *to, batch *from, uint64_t file, uint64_t size) {
+    batch_squeeze(from);
+    for (uint64_t i = 0; i < from->count; i++) {
+        const body_reference *reference = entry_reference(batch_slot(from, i));
+        if (reference && reference->file == file && reference->offset + record_size(reference) > size)
+            batch_copy(to, from, i, 1);
+    }
+}

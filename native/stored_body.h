@@ -30,4 +30,6 @@ uint64_t bodies_by_file(batch *b, body_use *uses); /* A shared record counts for
 uint64_t bodies_by_offset(batch *b, uint64_t file, body_use *uses);
 /* Copies entries that refer to `file`, up to about `size` bytes of messages. */
 void bodies_select(batch *to, batch *from, uint64_t file, uint64_t size);
+/* Copies the entries whose message would lie in `file` beyond its first `size` bytes. */
+void bodies_select_beyond(batch *to, batch *from, uint64_t file, uint64_t size);
 /* python: end */

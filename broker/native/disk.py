@@ -68,6 +68,8 @@ class Disk:
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def sizes(self) -> dict[str, int]:
+        if not self.directory.exists():
+            return {}
         with os.scandir(self.directory) as found:
             return {file.name: file.stat().st_size for file in found}
 

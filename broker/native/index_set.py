@@ -29,6 +29,13 @@ def mask_of(entries: Batch, first: int, end: int) -> bytes:
     return bytes(mask)
 
 
+def ranges_of_mask(mask: bytes, first: int) -> bytes:
+    bits = 8 * len(mask)
+    pairs = ffi.new("uint64_t[]", bits + 1)
+    count = lib.mask_ranges(ffi.from_buffer("uint8_t[]", mask), first, first + bits, pairs)
+    return bytes(ffi.buffer(pairs, count * ffi.sizeof("uint64_t[2]")))
+
+
 def mask_without(mask: bytes, first: int, end: int, ranges: bytes) -> tuple[bytes, int]:
     """The new mask, and how many indexes left it."""
     if len(mask) * 8 < end - first:

@@ -8,6 +8,7 @@ from broker.native.disk import Disk, check, check_read
 
 FORMAT_VERSION: Final[int] = lib.STORE_FORMAT_VERSION
 FILE_HEAD_SIZE: Final[int] = lib.FILE_HEAD_SIZE
+RECORD_HEAD_SIZE: Final[int] = lib.STORED_HEAD_SIZE
 
 
 class Kind(enum.IntEnum):

@@ -62,3 +62,9 @@ def select_by_file(entries: Batch, file: int, size: int) -> Batch:
     selected = Batch()
     lib.bodies_select(selected._c, entries._c, file, size)
     return selected
+
+
+def select_beyond(entries: Batch, file: int, size: int) -> Batch:
+    selected = Batch()
+    lib.bodies_select_beyond(selected._c, entries._c, file, size)
+    return selected

@@ -13,6 +13,7 @@ import psutil
 
 from broker.cluster import files, membership
 from broker.node.errors import StartError
+from broker.store import tally
 
 LOCK_WAIT_S: Final = 10.0
 _MARKS_VERSION: Final = 1
@@ -29,6 +30,7 @@ class DataDirectory:
         self.path = Path(path)
         self.definitions = self.path / "definitions.sqlite"
         self.persistent_store = self.path / "msg_store_persistent"
+        self._tally = self.persistent_store.with_suffix(tally.SUFFIX)
         self.transient_store = self.path / "msg_store_transient"
         self._marks = self.path / "delivered.marks"
         try:
@@ -70,23 +72,33 @@ class DataDirectory:
         """A start without them would drop every message, as belonging to no queue."""
         has_definitions = self.definitions.exists() and self.definitions.stat().st_size
         is_member = (self.path / membership.FILE_NAME).exists()  # Its definitions are in etcd.
-        if not (has_definitions or is_member) and self.persistent_store.exists():
+        if has_definitions or is_member:
+            return
+        if stored := [str(path) for path in (self.persistent_store, self._tally) if path.exists()]:
             raise StartError(
                 f"{self.definitions} is missing or empty, and names the queues of the stored messages; "
-                f"restore it, or remove {self.persistent_store} to start with none"
+                f"restore it, or remove {' and '.join(stored)} to start with none"
             )
+        self._marks.unlink(missing_ok=True)
+
+    @property
+    def has_had_store(self) -> bool:
+        return self.persistent_store.exists() or self._tally.exists() or bool(self.read_delivered_marks())
 
     def empty_transient_store(self) -> None:
         if self.transient_store.exists():
             shutil.rmtree(self.transient_store)
 
     def erase(self) -> None:
-        """The messages go first, in one step, so that an interrupted erase leaves a node that starts."""
+        """What shows that there were messages goes first, and then they do, in one step. So an
+        interrupted erase leaves a node that starts."""
+        files.remove(self._tally)
+        files.remove(self._marks)
         self.empty_transient_store()
         if self.persistent_store.exists():
             self.persistent_store.rename(self.transient_store)
             files.sync(self.path)
-        for path in (*self.path.glob(self.definitions.name + "-*"), self.definitions, self._marks):
+        for path in (*self.path.glob(self.definitions.name + "-*"), self.definitions):
             path.unlink(missing_ok=True)
         self.empty_transient_store()
         files.sync(self.path)

@@ -1,4 +1,4 @@
-"""Runs a membership operation on the data directory of a node whose process is not running."""
+"""Runs an operation on the data directory of a node whose process is not running."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ from broker.node.supervisor import MEMBERSHIP_FILE, Supervisor, first_leaf
 from broker.operations.protocol import Failed
 
 # Any other would act on a single node that someone merely forgot to start.
-_ALSO_ON_SINGLE_NODES = ("force_boot", "rename_cluster_node")
+_ALSO_ON_SINGLE_NODES = ("force_boot", "rename_cluster_node", "accept_message_loss")
 
 
 def perform(node_name: str, operation: str, arguments: dict[str, Any]) -> Any:

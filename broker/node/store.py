@@ -2,24 +2,59 @@
 
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from broker.amqp.errors import ResourceError
+from broker.config.settings import Settings
 from broker.native.batch import Batch, tune_allocator
 from broker.native.disk import ReadError, is_media_error
 from broker.native.link import LinkBroken, RingLink
 from broker.native.poller import LINK_BROKEN
-from broker.node import child, cluster_protocol, protocol
+from broker.node import child, cluster_protocol, protocol, store_calls
 from broker.node.turns import TurnLoop
-from broker.scheduling import Timer
+from broker.scheduling import Timer, spawn
 from broker.store.damage import logger
-from broker.store.errors import StoreRefused
+from broker.store.errors import StoreIncomplete, StoreRefused
+from broker.store.losses import Losses
 from broker.store.service import GIVING_UP, READ_PATIENCE_SECONDS, RETRY_SECONDS, StoreService
 
 
 async def run(boot: protocol.Boot, connected: socket.socket) -> None:
     tune_allocator()
     await _StoreProcess(boot, connected).loop.run()
+
+
+def open_store(
+    settings: Settings,
+    directory: Path,
+    *,
+    durable: bool,
+    live_queues: set[int] | None = None,
+    has_run: bool = False,
+    may_lack_journal: Callable[[Losses], bool] = lambda losses: False,
+) -> StoreService:
+    """Raises StoreIncomplete or ResourceError."""
+    give_up_at_s, gives_up = time.monotonic() + READ_PATIENCE_SECONDS, False
+    while True:
+        try:
+            return StoreService(
+                directory,
+                durable=durable,
+                embed_below=settings.queue_index_embed_msgs_below,
+                file_size_limit=settings.msg_store_file_size_limit,
+                max_journal_entries=settings.queue_index_max_journal_entries,
+                live_queues=live_queues,
+                skip_unreadable=gives_up,
+                has_run=has_run,
+                may_lack_journal=may_lack_journal,
+            )
+        except (StoreRefused, OSError) as error:
+            if gives_up or not (isinstance(error, ReadError) and is_media_error(error)):
+                raise ResourceError(str(error)) from error
+            if gives_up := time.monotonic() >= give_up_at_s:
+                logger.error(GIVING_UP, directory, READ_PATIENCE_SECONDS, error)
+            time.sleep(RETRY_SECONDS)
 
 
 class _StoreProcess:
@@ -34,6 +69,9 @@ class _StoreProcess:
         self._work_at_s = 0.0
         self._control = child.blocking_channel(connected)
         self._control.serve(protocol.OpenStore, self._open)
+        self._control.serve(store_calls.OpenPersistentStore, self._open_persistent)
+        self._control.serve(store_calls.ReportLosses, lambda _: self._opened().losses)
+        self._control.serve(store_calls.AcceptLosses, lambda _: spawn(self._accept_losses(), ResourceError))
         self._control.serve(protocol.Connect, self._connect)
         self._control.serve(protocol.CloseStore, lambda _: self._close())
         self._control.serve(protocol.ReportStore, lambda _: self._opened().statistics())
@@ -50,26 +88,41 @@ class _StoreProcess:
         return self._service
 
     def _open(self, call: protocol.OpenStore) -> None:
-        settings, give_up_at_s = self._boot.settings, time.monotonic() + READ_PATIENCE_SECONDS
-        gives_up = False
-        while not self._service:
-            try:
-                self._service = StoreService(
-                    Path(call.directory),
-                    durable=self._boot.role == protocol.PERSISTENT_STORE,
-                    embed_below=settings.queue_index_embed_msgs_below,
-                    file_size_limit=settings.msg_store_file_size_limit,
-                    max_journal_entries=settings.queue_index_max_journal_entries,
-                    live_queues=call.live_queues,
-                    skip_unreadable=gives_up,
-                )
-            except (StoreRefused, OSError) as error:
-                if gives_up or not (isinstance(error, ReadError) and is_media_error(error)):
-                    raise ResourceError(str(error)) from error
-                if gives_up := time.monotonic() >= give_up_at_s:
-                    logger.error(GIVING_UP, call.directory, READ_PATIENCE_SECONDS, error)
-                time.sleep(RETRY_SECONDS)
+        durable = self._boot.role == protocol.PERSISTENT_STORE
+        self._service = open_store(
+            self._boot.settings,
+            Path(call.directory),
+            durable=durable,
+            live_queues=call.live_queues,
+            may_lack_journal=lambda losses: True,
+        )
         self._work_in(0)
+
+    def _open_persistent(self, call: store_calls.OpenPersistentStore) -> store_calls.Opened:
+        def can_be_mended(losses: Losses) -> bool:
+            sole = call.sole_copies
+            return sole is not None and not (sole.intersection(losses.queues) if losses.is_exact else sole)
+
+        try:
+            self._service = open_store(
+                self._boot.settings,
+                Path(call.directory),
+                durable=True,
+                live_queues=call.live_queues,
+                has_run=call.has_run,
+                may_lack_journal=can_be_mended,
+            )
+        except StoreIncomplete as refusal:
+            return store_calls.Opened(refusal.losses, is_refused=True)
+        self._work_in(0)
+        return store_calls.Opened(self._service.losses)
+
+    async def _accept_losses(self) -> Losses:
+        service = self._opened()
+        if losses := service.losses:
+            self._work_in(0)
+            await service.accept_losses()
+        return losses
 
     def _forget_damage(self) -> None:
         self._opened().forget_damage()

@@ -7,6 +7,8 @@ import msgspec
 from broker.native.record_file import Kind
 from broker.store.chunk import Chunk
 from broker.store.directory import Directory, File, Role
+from broker.store.losses import Losses
+from broker.store.manifest import Manifest
 from broker.store.reserve import Reserve
 from broker.store.writer import Writer
 
@@ -18,6 +20,8 @@ class Checkpoint(msgspec.Struct, array_like=True):
     chunks: list[Chunk]
     released: dict[int, int]  # File.released, by file number.
     damaged: int = 0  # Directory.unheeded
+    manifest: Manifest | None = None  # The first release wrote none.
+    losses: Losses = msgspec.field(default_factory=Losses)
 
 
 def write_checkpoint(directory: Directory, reserve: Reserve, checkpoint: Checkpoint) -> File:
@@ -36,9 +40,9 @@ def write_checkpoint(directory: Directory, reserve: Reserve, checkpoint: Checkpo
     return file
 
 
-def read_checkpoint(directory: Directory) -> Checkpoint | None:
-    """The newest that is whole. A torn one has not replaced the one before it yet."""
+def read_checkpoint(directory: Directory) -> tuple[int, Checkpoint] | None:
+    """The newest that is whole, and its number. A torn one has not replaced the one before it yet."""
     for file in reversed(directory.having(Role.CHECKPOINT)):
         if copies := [run.payload for run in directory.runs(file) if run.kind is Kind.CHECKPOINT]:
-            return msgspec.msgpack.decode(copies[0], type=Checkpoint)
+            return file.number, msgspec.msgpack.decode(copies[0], type=Checkpoint)
     return None

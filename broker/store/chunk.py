@@ -4,8 +4,9 @@ from typing import Final
 
 import msgspec
 
+from broker.ipc.store_protocol import INDEX_RANGE
 from broker.native.batch import Batch
-from broker.native.index_set import full_mask, mask_of
+from broker.native.index_set import full_mask, mask_of, ranges_of_mask
 from broker.native.stored_body import uses_by_file
 from broker.native.stored_entry import stored_size
 
@@ -49,6 +50,9 @@ class Chunk(msgspec.Struct, array_like=True, gc=False, eq=False):
     @property
     def mask(self) -> bytes:
         return self.live or full_mask(self.first, self.end)
+
+    def live_ranges(self) -> bytes:
+        return ranges_of_mask(self.live, self.first) if self.live else INDEX_RANGE.pack(self.first, self.end)
 
     def add_up(self, entries: Batch) -> None:
         self.is_stale = False

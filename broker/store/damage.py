@@ -14,6 +14,10 @@ RANGES_SHOWN: Final = 20
 logger = logging.getLogger("leveret.store")
 
 
+def count_of(ranges: bytes) -> int:
+    return sum(end - first for first, end in INDEX_RANGE.iter_unpack(ranges))
+
+
 def report_skipped(path: object, reader: Reader, run: Run) -> None:
     guess = ""
     if start := reader.peek(run.offset, ENTRY_START.size):
@@ -33,7 +37,7 @@ def report_lost(path: object, log: int, ranges: bytes) -> None:
     logger.error(
         "%s is damaged or missing: lost %d message(s) of queue id %d, lane %d, at index %s",
         path,
-        sum(end - first for first, end in spans),
+        count_of(ranges),
         queue,
         lane,
         ", ".join(shown + ["..."] * (len(spans) > RANGES_SHOWN)),

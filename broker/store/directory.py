@@ -15,7 +15,8 @@ from broker.native.disk import Disk, is_media_error
 from broker.native.record_file import FILE_HEAD_SIZE, Kind, Reader
 from broker.native.stored_entry import Run, read_runs
 from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES
-from broker.store.damage import report_lost, report_skipped
+from broker.store.damage import count_of, report_lost, report_skipped
+from broker.store.losses import Losses
 
 READ_DESCRIPTORS_MAX: Final = 32
 
@@ -41,6 +42,8 @@ class File:
     referenced: int = 0
     # How far `referenced` has fallen since the file's live bytes were last added up exactly.
     released: int = 0
+    synced_size: int = 0  # By this process.
+    is_in_manifest: bool = False
 
     def release(self, size: int) -> None:
         self.referenced -= size
@@ -56,6 +59,7 @@ class Directory:
         self.files: dict[int, File] = {}
         self.trash: deque[str] = deque()
         self.next_number = 1
+        self.synced_below = 0  # The names of files with lower numbers would outlast a power cut.
         self.syncs = 0
         self.sync_seconds = 0.0
         self.bytes_written = 0
@@ -63,10 +67,10 @@ class Directory:
         # What recovery found of that. It outlasts restarts until replicas know, though its files go.
         self.unheeded = 0
         self.damaged_logs: set[int] = set()  # Those that lost entries, until the workers have been told.
+        self.losses = Losses()
         self._descriptors: dict[File, int] = {}  # The least recently used comes first.
 
     def scan(self) -> None:
-        self.disk.make_directory()
         matches = [(FILE_NAME.fullmatch(name), size) for name, size in self.disk.sizes().items()]
         found = [File(int(match[1]), Role(match[2]), match[0], size) for match, size in matches if match]
         self.files = {file.number: file for file in sorted(found, key=lambda file: file.number)}
@@ -155,7 +159,10 @@ class Directory:
                 yield run
 
     def note_loss(self, number: int, role: Role, log: int, ranges: bytes) -> None:
-        report_lost(self.path(number, role), log, ranges)
+        path = self.path(number, role)
+        report_lost(path, log, ranges)
+        self.losses.blame(path.name)
+        self.losses.add(log, count_of(ranges))
         self.damaged += 1
         self.damaged_logs.add(log)
 

@@ -35,18 +35,18 @@ class QueueIndex:
         self.outgoing: dict[int, Batch] = {}
         self.segments = segments
         self._in_memory = (self.arrived, self.journaled, self.outgoing)
-        self._ends: dict[int, int] = {}  # For each log, an index above all that it holds.
+        self.ends: dict[int, int] = {}  # For each log, an index above all that it holds.
         self._lanes: set[int] = set()  # In use by any queue: nearly always just one.
 
     def queues(self) -> set[int]:
-        return {log >> LANE_BITS for log in self._ends}
+        return {log >> LANE_BITS for log in self.ends}
 
     def logs_of(self, queue: int) -> list[int]:
-        return [log for lane in sorted(self._lanes) if (log := log_id(queue, lane)) in self._ends]
+        return [log for lane in sorted(self._lanes) if (log := log_id(queue, lane)) in self.ends]
 
     def append(self, log: int, entries: Batch, end: int, place: dict[int, Batch]) -> None:
         """A repeated entry replaces the old one, which may not have been synced."""
-        if entries.count_below(self._ends.get(log, 0)):
+        if entries.count_below(self.ends.get(log, 0)):
             self.settle(log, ranges_of(entries))
         self._extend(log, end)
         if log not in place:
@@ -77,7 +77,7 @@ class QueueIndex:
     def delete(self, queue: int) -> None:
         for log in self.logs_of(queue):
             self.settle(log, ALL_INDEXES)
-            del self._ends[log]
+            del self.ends[log]
 
     def summary(self, log: int) -> bytes:
         for chunk in [chunk for chunk in self.segments.logs.get(log, []) if chunk.is_stale]:
@@ -87,16 +87,16 @@ class QueueIndex:
         parts: list[Chunk | Batch] = [*chunks, *batches]
         count = sum(chunk.count for chunk in chunks) + sum(map(len, batches))
         size, body_size = sum(part.size for part in parts), sum(part.body_size for part in parts)
-        return LOG_SUMMARY.pack(log, self._ends[log], count, size, body_size)
+        return LOG_SUMMARY.pack(log, self.ends[log], count, size, body_size)
+
+    def live_ranges(self, log: int) -> bytes:
+        """In no particular order."""
+        on_disk = [chunk.live_ranges() for chunk in self.segments.logs.get(log, [])]
+        return b"".join([*on_disk, *(ranges_of(at[log]) for at in self._in_memory if log in at)])
 
     def inventory(self, log: int) -> bytes:
-        parts = [
-            *self.segments.live_ranges(log),
-            *(ranges_of(at[log]) for at in self._in_memory if log in at),
-        ]
-        return b"".join(
-            LOG_RANGE.pack(log, *span) for span in sorted(INDEX_RANGE.iter_unpack(b"".join(parts)))
-        )
+        spans = sorted(INDEX_RANGE.iter_unpack(self.live_ranges(log)))
+        return b"".join(LOG_RANGE.pack(log, *span) for span in spans)
 
     def read(self, log: int, wanted: Selection) -> tuple[Batch, int]:
         """Entries, large ones still as references, and the index up to which they are complete."""
@@ -127,11 +127,11 @@ class QueueIndex:
         return found, end
 
     def _extend(self, log: int, end: int) -> None:
-        known = self._ends.get(log)
+        known = self.ends.get(log)
         if known is None:
             self._lanes.add(log % (1 << LANE_BITS))
         if known is None or known < end:
-            self._ends[log] = end
+            self.ends[log] = end
 
 
 def _trim(found: Batch, end: int, wanted: Selection) -> int:

@@ -45,6 +45,8 @@ class Merger:
             except ReadError as error:
                 path = self._engine.directory.path(file.number, file.role)
                 logger.warning("%s was not merged, because reading failed: %s", path, error.strerror)
+            # The copies may have gone to a file that held only garbage, and that they now keep.
+            self.has_postponed |= not file.referenced
 
     def _choose_files(self) -> list[File]:
         files = [file for file in self._engine.directory.having(Role.BODIES, Role.INDEX) if file.referenced]

@@ -12,7 +12,13 @@ from typing import Final
 
 from broker.ipc.store_protocol import INDEX_RANGE
 from broker.native.batch import ALL, Batch
-from broker.native.index_set import end_of_ranges, mask_without, next_in_ranges, table_with_returns
+from broker.native.index_set import (
+    end_of_ranges,
+    mask_without,
+    next_in_ranges,
+    ranges_of_mask,
+    table_with_returns,
+)
 from broker.native.stored_body import BODY_USE
 from broker.native.stored_entry import Selection, append_entries, ranges_of, read_chunk
 from broker.store.chunk import SEGMENT_ENTRIES, SMALL_CHUNK_SIZE, Chunk, segment_start
@@ -32,6 +38,7 @@ class Segments:
         self.file_size_limit = file_size_limit
         self.writer = Writer(directory, reserve, Role.INDEX)
         self.logs: dict[int, list[Chunk]] = {}  # Sorted by first index.
+        self.counts: dict[int, int] = {}  # Of each log's live entries.
         self.stale: dict[Chunk, None] = {}
         self._unreadable: Chunk | None = None  # The last one that was loaded, if that failed.
         # Where the last read of a chunk stopped: (index, offset).
@@ -39,15 +46,6 @@ class Segments:
 
     def chunks(self) -> list[Chunk]:
         return [chunk for chunks in self.logs.values() for chunk in chunks]
-
-    def live_ranges(self, log: int) -> Iterator[bytes]:
-        for chunk in self.logs.get(log, []):
-            is_whole = chunk.count == chunk.end - chunk.first
-            yield (
-                INDEX_RANGE.pack(chunk.first, chunk.end)
-                if is_whole
-                else _ranges_of_mask(chunk.mask, chunk.first)
-            )
 
     def overlapping(self, log: int, first: int, end: int) -> Iterator[Chunk]:
         chunks = self.logs.get(log, [])
@@ -80,6 +78,7 @@ class Segments:
 
     def add(self, chunk: Chunk) -> None:
         insort(self.logs.setdefault(chunk.log, []), chunk, key=_first)
+        self.counts[chunk.log] = self.counts.get(chunk.log, 0) + chunk.count
         self._claim(chunk)
         if chunk.is_stale:
             self.stale[chunk] = None
@@ -87,6 +86,7 @@ class Segments:
     def discard(self, chunk: Chunk) -> None:
         if not chunk.count:
             return
+        self.counts[chunk.log] -= chunk.count
         chunk.count = 0
         self._release(chunk)
         self.stale.pop(chunk, None)
@@ -94,7 +94,7 @@ class Segments:
         chunks = self.logs[chunk.log]
         del chunks[chunks.index(chunk, bisect_left(chunks, chunk.first, key=_first))]
         if not chunks:
-            del self.logs[chunk.log]
+            del self.logs[chunk.log], self.counts[chunk.log]
 
     def settle(self, log: int, ranges: bytes) -> None:
         end = end_of_ranges(ranges)
@@ -115,6 +115,7 @@ class Segments:
         elif cleared:
             chunk.live = live
             chunk.count -= cleared
+            self.counts[chunk.log] -= cleared
             chunk.is_stale = True
             self.stale[chunk] = None
 
@@ -151,7 +152,7 @@ class Segments:
 
     def lose(self, chunk: Chunk, spared: bytes) -> None:
         mask, _ = mask_without(chunk.mask, chunk.first, chunk.end, spared)
-        lost = _ranges_of_mask(mask, chunk.first)
+        lost = ranges_of_mask(mask, chunk.first)
         self._directory.note_loss(chunk.file, Role.INDEX, chunk.log, lost)
         self.clear(chunk, lost)
 
@@ -183,10 +184,3 @@ class Segments:
         for number, size in self._uses(chunk):
             if file := self._directory.files.get(number):
                 file.release(size)
-
-
-def _ranges_of_mask(mask: bytes, first: int) -> bytes:
-    bits = int.from_bytes(mask, "little")
-    edges = f"{bits ^ bits << 1:b}"[::-1]
-    bounds = [first + position for position, edge in enumerate(edges) if edge == "1"]
-    return b"".join(map(INDEX_RANGE.pack, bounds[::2], bounds[1::2]))

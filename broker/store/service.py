@@ -1,5 +1,6 @@
 """A message store as workers see it. broker.ipc.store_protocol is the contract."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -9,14 +10,20 @@ from typing import Final
 
 import msgspec
 
+from broker.amqp.errors import ResourceError
 from broker.ipc.store_protocol import INDEX_RANGE, READ_LIMITS, RETURN_COUNT, FromStore, RecordSink, ToStore
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.native.disk import Disk, is_media_error
 from broker.native.stored_entry import Selection, admit, hand_out
+from broker.scheduling import Future
+from broker.store.audit import Audit
 from broker.store.damage import logger
 from broker.store.directory import Role
 from broker.store.engine import Engine
+from broker.store.errors import StoreIncomplete
+from broker.store.losses import Losses
 from broker.store.recovery import recover, sync_journals
+from broker.store.tally import TallyFile, TallyKeeper
 from broker.store.trimming import Job
 from broker.store.upkeep import Upkeep
 
@@ -24,6 +31,7 @@ RETRY_SECONDS: Final = 0.5
 READ_PATIENCE_SECONDS: Final = 5.0  # Then a sector that cannot be read counts as damaged.
 REMINDER_SECONDS: Final = 60.0
 GIVING_UP: Final = "%s: reading has failed for %.0f s (%s), so what cannot be read is given up"
+CANNOT_ACCEPT: Final = "the loss cannot be accepted while {} cannot be written: {}"
 READ_ENTRIES_MAX: Final = 65536
 READ_SIZE_MAX: Final = 4 << 20
 
@@ -38,6 +46,7 @@ class StoreStatistics(msgspec.Struct, frozen=True):
     garbage_bytes: int
     failing: str | None
     damaged: int  # Finds of damaged, torn or missing data: since it opened, or never forgotten.
+    has_losses: bool = False  # That the operator has yet to accept.
 
 
 @dataclass
@@ -58,9 +67,12 @@ class StoreService:
         max_journal_entries: int,
         live_queues: set[int] | None,
         skip_unreadable: bool = False,
+        has_run: bool = False,
+        may_lack_journal: Callable[[Losses], bool] = lambda losses: False,
         disk: Disk | None = None,
     ) -> None:
-        """Raises StoreRefused for a newer format, and OSError if the directory cannot be read."""
+        """`has_run` says that the directory is known to have held a store. Raises StoreRefused for a
+        newer format, StoreIncomplete, and OSError if the directory cannot be read."""
         self._path = directory
         self._flag = IN_PERSISTENT if durable else IN_TRANSIENT
         self._engine = engine = Engine(
@@ -69,13 +81,25 @@ class StoreService:
             embed_below=embed_below,
             file_size_limit=max(1, file_size_limit),
         )
+        tally = TallyFile(disk or Disk(directory.parent), directory.name)
         try:
             with engine.directory.disk.skipping_unreadable() if skip_unreadable else nullcontext():
-                replay_from = recover(engine.directory, engine.index)
+                recovered = recover(engine.directory, engine.index)
+                audit = Audit(engine, recovered, tally.read() if durable else None, live_queues)
+                if durable:
+                    audit.check_history(has_run=has_run or tally.existed)
+                audit.check_files()
+            if audit.lacks_journal and not may_lack_journal(engine.directory.losses):
+                raise StoreIncomplete(engine.directory.losses)
+            engine.directory.disk.make_directory()
         except BaseException:
             engine.close()
             raise
-        self._upkeep = Upkeep(engine, replay_from, max(1, max_journal_entries))
+        engine.directory.unheeded = engine.directory.damaged
+        self._upkeep = Upkeep(engine, recovered.replay_from, max(1, max_journal_entries))
+        is_new = audit.is_empty and not audit.lacks_journal
+        self._tally = TallyKeeper(tally, engine, self._upkeep.trimmer, is_new_store=is_new)
+        self._accepting: list[tuple[int, Future[None]]] = []  # Each waits for a checkpoint after that one.
         self._owed: dict[RecordSink, int] = {}  # The sequence number that the next SAFE is to carry.
         self._appending: set[RecordSink] = set()  # Those with entries that are not saved yet.
         self._has_barrier = False
@@ -88,9 +112,6 @@ class StoreService:
         self._remind_at = 0.0
         # False if the journals that we found could not be synced: only a trim can then replace them.
         self._is_history_safe = False
-        if live_queues is not None:
-            for queue in engine.index.queues() - live_queues:
-                engine.delete(queue)
         try:
             sync_journals(engine.directory)
             engine.directory.sync_own_name()
@@ -99,6 +120,8 @@ class StoreService:
             engine.journal.open()
         except OSError as error:
             self._fail(error)
+        else:
+            self._tally.step(-math.inf)
 
     def handle(
         self, sink: RecordSink, operation: int, a: int, b: int, c: int, d: int, payload: bytes, entries: Batch
@@ -152,6 +175,19 @@ class StoreService:
         self._engine.directory.unheeded = 0
         self._upkeep.want_checkpoint()
 
+    @property
+    def losses(self) -> Losses:
+        return self._engine.directory.losses
+
+    def accept_losses(self) -> Future[None]:
+        """Resolves once no later start will report them. Fails with ResourceError."""
+        if self._failure:
+            raise ResourceError(CANNOT_ACCEPT.format(self._path, self._failure))
+        self._engine.directory.losses = Losses()
+        self._upkeep.want_checkpoint()
+        self._accepting.append((self._upkeep.trimmer.checkpoint, Future()))
+        return self._accepting[-1][1]
+
     def commit(self) -> None:
         if not self._owed:
             return
@@ -166,8 +202,11 @@ class StoreService:
 
     def work(self, now: float) -> float | None:
         wait = self._work(now)
-        self._tell_of_damage()
-        return wait
+        while self._accepting and self._accepting[0][0] < self._upkeep.trimmer.checkpoint:
+            self._accepting.pop(0)[1].resolve(None)
+        if self._failure is None and (tally_in := self._tally.step(now)) is not None:
+            wait = tally_in if wait is None else min(wait, tally_in)
+        return 0 if self._tell_of_damage() else wait
 
     def _work(self, now: float) -> float | None:
         if self._failure or self._unanswered:
@@ -204,6 +243,9 @@ class StoreService:
                 self._save()
         except OSError as error:
             logger.error("%s: the last changes could not be saved: %s", self._path, error)
+        if self._is_history_safe:
+            with suppress(OSError):
+                self._tally.write(is_final=True)
         self._engine.close()
 
     def statistics(self) -> StoreStatistics:
@@ -222,6 +264,7 @@ class StoreService:
             garbage_bytes=sum(file.size for file in data) - live,
             failing=self._failure,
             damaged=directory.damaged,
+            has_losses=bool(directory.losses),
         )
 
     def _save(self) -> None:
@@ -251,6 +294,8 @@ class StoreService:
         logger.error("%s: %s. Publishes are refused until writing works again.", self._path, self._failure)
         self._engine.reserve.in_use = True
         self._upkeep.abort()
+        while self._accepting:
+            self._accepting.pop()[1].fail(ResourceError(CANNOT_ACCEPT.format(self._path, self._failure)))
         for sink in self._sinks:
             sink.send(FromStore.FAILING)
 
@@ -321,13 +366,17 @@ class StoreService:
         self._tell_of_damage()
         sink.send(FromStore.OPENED, request, payload=summaries)
 
-    def _tell_of_damage(self) -> None:
+    def _tell_of_damage(self) -> bool:
         """Upkeep finds it too, and a replica must hear of it before it next says what it has."""
         found = self._engine.directory.damaged_logs
+        if not found:
+            return False
+        self._upkeep.want_checkpoint()  # It records the loss.
         while found:
             self._damaged_logs.add(log := found.pop())
             for sink in self._sinks:
                 sink.send(FromStore.DAMAGED, log)
+        return True
 
 
 def _whole_items(payload: bytes, item_size: int) -> bytes:

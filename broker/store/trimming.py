@@ -17,6 +17,7 @@ from broker.store.chunk import CHUNK_SIZE, SEGMENT_ENTRIES, SMALL_CHUNK_SIZE, Ch
 from broker.store.directory import File, Role
 from broker.store.engine import Engine
 from broker.store.index import merge_logs
+from broker.store.manifest import Manifest, manifest_of
 from broker.store.reserve import RESERVE_FILE_SIZE_MIN, RESERVE_FILES
 
 LOGS_PER_STEP: Final = 128
@@ -32,7 +33,11 @@ Job = Iterator[float]
 class Trimmer:
     def __init__(self, engine: Engine, replay_from: int) -> None:
         self._engine = engine
-        self._replay_from = replay_from
+        self.replay_from = replay_from
+        # Of the last checkpoint that this process wrote.
+        self.checkpoint = 0
+        self.manifest = Manifest()
+        self.fresh: list[Chunk] = []  # Written since.
         self.progress = 0.0  # Of the running trim. It stays below 1.
 
     def trim(self, *, busy: bool) -> Job:
@@ -70,7 +75,7 @@ class Trimmer:
             engine.segments.writer.open(engine.reserve.take())
             yield from self.trim(busy=False)
         elif self.dead_files():
-            self._checkpoint(self._replay_from, busy=False)
+            self._checkpoint(self.replay_from, busy=False)
 
     def dead_files(self) -> list[File]:
         index = self._engine.index
@@ -93,12 +98,16 @@ class Trimmer:
         if busy:
             dead = [file for file in dead if file not in (segments.writer.file, engine.bodies.writer.file)]
         released = {file.number: file.released for file in directory.having(Role.BODIES) if file.released}
+        manifest = manifest_of(directory, replay_from, set(dead))
         written = write_checkpoint(
             directory,
             engine.reserve,
-            Checkpoint(replay_from, segments.chunks(), released, directory.unheeded),
+            Checkpoint(
+                replay_from, segments.chunks(), released, directory.unheeded, manifest, directory.losses
+            ),
         )
-        self._replay_from = replay_from
+        self.replay_from, self.checkpoint, self.manifest = replay_from, written.number, manifest
+        self.fresh = []
         for file in dead:
             if file.role is Role.BODIES:
                 engine.bodies.seal(file)
@@ -136,6 +145,7 @@ class Trimmer:
                 break
         for chunk, count in zip(segments.write(pieces), counts, strict=True):
             segments.add(chunk)
+            self.fresh.append(chunk)
             outgoing[chunk.log].drop(count)
             if not outgoing[chunk.log]:
                 del outgoing[chunk.log]

@@ -35,7 +35,7 @@ class Upkeep:
         self._merge: Job | None = None
         self._review_at: float | None = None
         self._held = self._measured_at_size = 0
-        self._is_trim_wanted = bool(engine.directory.files)
+        self._is_trim_wanted = bool(engine.directory.files or engine.directory.losses)
         self.has_news = True  # Set for each change, and cleared by each review.
         self._is_busy = False
 

@@ -38,13 +38,14 @@ class Writer:
             self.file.size = max(self.file.size, size)
         if sync and size > self._synced:
             self._directory.sync(self.appender.sync)
-            self._synced = size
+            self._synced = self.file.synced_size = size
             self.sync_name()
         self._kept = size
 
     def sync_name(self) -> None:
         if not self._is_listed:
             self._directory.sync(self._directory.disk.sync_directory)
+            self._directory.synced_below = self._directory.next_number
             self._is_listed = True
 
     def close(self) -> None:
@@ -59,6 +60,6 @@ class Writer:
         them, so a file is never written again after an error."""
         file = self.file
         self.close()
-        if file is not None and self._kept == FILE_HEAD_SIZE:
+        if file is not None and self._kept == FILE_HEAD_SIZE and not file.is_in_manifest:
             with suppress(OSError):
                 self._reserve.retire(file)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from broker.ipc.store_protocol import ToStore, log_id
 from broker.native.batch import ALL
+from broker.store.errors import StoreIncomplete
 from tests.store.client import Client, batch_of, bodies_of, body_for
 from tests.store.simulated_disk import Faults, SimulatedDisk
 
@@ -32,6 +33,7 @@ ACTIONS = {
     "step": 3,
     "rest": 1.5,
     "crash": 1.5,
+    "stop": 0.5,
     "change_weather": 2,
 }
 
@@ -51,13 +53,6 @@ class Promises:
 
     def copy(self):
         return Promises(*map(set, vars(self).values()))
-
-
-class LossCounter(logging.Handler):
-    count = 0
-
-    def emit(self, record):
-        self.count += " lost " in record.msg
 
 
 class Simulation:
@@ -80,14 +75,12 @@ class Simulation:
         self.client = None
         self.crashes = 0
         self.crashed_in = set()
-        self.losses = LossCounter()
         self.disk = SimulatedDisk(self.faults)
 
     def run(self, script=None):
         """Takes the actions that the script names, or a random mix."""
         logger = logging.getLogger("leveret.store")
-        logger.addHandler(self.losses)
-        logger.propagate = False
+        logger.disabled = True
         try:
             self._start()
             for action in script or self.random.choices(list(ACTIONS), list(ACTIONS.values()), k=TURNS):
@@ -95,8 +88,7 @@ class Simulation:
                 self._raise_bug()
             self._finish()
         finally:
-            logger.removeHandler(self.losses)
-            logger.propagate = True
+            logger.disabled = False
         return self
 
     def _start(self):
@@ -214,8 +206,10 @@ class Simulation:
         is_kill = not self.durable or self.random.random() < 0.25
         calm = Faults(self.random)
         crashed = self.disk.after_kill(calm) if is_kill else self.disk.after_power_loss(calm)
-        losses = self.losses.count
-        client = Client(crashed.directory, disk=crashed, **self.options)
+        try:
+            client = Client(crashed.directory, disk=crashed, **self.options)
+        except StoreIncomplete as refusal:
+            raise BrokenPromise(f"refused to start: {refusal.losses}") from None
         found = {}
         for log in LOGS:
             entries = client.read_all(log)
@@ -225,8 +219,8 @@ class Simulation:
         client.store.close()
         assert not crashed.open_files
         self._check(found, LOGS, self.promises.gone_after_kill if is_kill else self.promises.gone)
-        if self.losses.count > losses and not self.fails:
-            raise BrokenPromise("a crash alone left an entry without its record")
+        if client.store.losses:
+            raise BrokenPromise(f"a false alarm: {client.store.losses}")
 
     def _crash(self):
         """Picks a step of the coming work, of a merge or a recovery as likely as any, and dies there."""
@@ -248,6 +242,15 @@ class Simulation:
             self.disk, self.unsafe = self.disk.after_power_loss(self.faults), []
         if is_power_loss or self.disk.has_lost_writes:
             # Settles that were only written may be lost, and then no later barrier covers them.
+            self.promises.gone_after_kill = set(self.promises.gone)
+        self._start()
+
+    def _stop(self):
+        self.client.store.close()
+        self._crash_a_copy()
+        self._raise_bug()
+        self.disk = self.disk.after_kill(self.faults)
+        if self.disk.has_lost_writes:
             self.promises.gone_after_kill = set(self.promises.gone)
         self._start()
 
