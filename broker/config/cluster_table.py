@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from broker.config.compound_kinds import ListOf
+from broker.config.compound_kinds import ListOf, Named
 from broker.config.conf_file import Entry
 from broker.config.kinds import Choice, Host, Integer, Name, Only, Size, Text
 from broker.config.rows import FLAG, PATH, row
@@ -67,6 +67,11 @@ class _Url(Text):
 
 CLUSTER = [
     row("cluster_name", Name(), "Sent to clients; by default the node's name."),
+    row("cluster_tags", Named(Text()), "Become the global parameter ``cluster_tags``.", "cluster_tags.<tag>"),
+    row("node_tags", Named(Text()), "Shown in the HTTP API's overview.", "node_tags.<tag>"),
+    row("product_name", Text(str), "Shown there and in ``status``, in place of Leveret's.", "product.name"),
+    row("product_version", Text(str), "Likewise.", "product.version"),
+    row("motd_file", PATH, "Its text is logged at each start."),
     row(
         "~cluster_nodes",
         _ClusterNodes(),
@@ -87,6 +92,13 @@ CLUSTER = [
             *("classic_config", "classic", "config", "rabbit_peer_discovery_classic_config"),
         ),
         "Nodes are found only from the list.",
+    ),
+    row(
+        "cluster.target_size_hint",
+        Integer(1),
+        "For the health check ``reached-target-cluster-size``.",
+        "cluster_formation.target_cluster_size_hint",
+        "rabbit.cluster_formation.target_cluster_size_hint",
     ),
     row(
         "~cluster_partition_handling",

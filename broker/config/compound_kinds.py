@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar
-
-from msgspec.structs import asdict
+from typing import Any
 
 from broker.config.conf_file import Entry
 from broker.config.errors import ConfigError
@@ -14,17 +12,16 @@ from broker.config.kinds import (
     Kind,
     Name,
     Pattern,
-    Secret,
     Text,
     located,
     term_list,
     term_text,
 )
 from broker.config.limits import Limit, parse_disk_free_limit, parse_memory_watermark
-from broker.config.settings import DefaultUser, Permissions
+from broker.config.settings import Permissions
 from broker.config.terms import Atom, Binary, Term
 
-_PERMISSIONS = ("configure", "write", "read")
+PERMISSIONS = ("configure", "write", "read")
 
 
 def _by_last_word(entries: Sequence[Entry]) -> dict[str, Entry]:
@@ -39,7 +36,7 @@ def _says_none(entries: Sequence[Entry], bare_key: str, item_hint: str) -> bool:
     return bare is not None
 
 
-def _pairs(term: Term) -> list[tuple[str, Term]]:
+def pairs(term: Term) -> list[tuple[str, Term]]:
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in term_list(term)):
         raise ValueError("expected a list of {name, value} pairs")
     return [(Name().from_term(name), value) for name, value in term]
@@ -150,54 +147,39 @@ class PermissionSet(Kind):
         return Permissions(**{entry.words[-1]: located(entry, Pattern().parse) for entry in entries})
 
     def from_term(self, term: Term) -> Permissions:
-        if len(term_list(term)) != len(_PERMISSIONS):
+        if len(term_list(term)) != len(PERMISSIONS):
             raise ValueError("expected three patterns: [Configure, Write, Read]")
         return Permissions(*map(Pattern().from_term, term))
 
     def to_term(self, value: Permissions) -> Term:
-        return [Binary(getattr(value, name)) for name in _PERMISSIONS]
+        return [Binary(getattr(value, name)) for name in PERMISSIONS]
 
 
-class _Tags(ListOf):
-    def parse(self, text: str) -> tuple[str, ...]:
-        return tuple(self._item.parse(tag.strip()) for tag in text.split(",") if tag.strip())
+class Named(Kind):
+    """`key.<name> = value` lines, as a dictionary."""
+
+    def __init__(self, item: Kind, spelling: type[str] = Binary) -> None:
+        self._item, self._spelling = item, spelling
+        self.description = item.description
+
+    def from_entries(self, entries: Sequence[Entry]) -> dict[str, Any]:
+        return {entry.words[-1]: located(entry, self._item.parse) for entry in entries}
+
+    def from_term(self, term: Term) -> dict[str, Any]:
+        return {name: self._item.from_term(value) for name, value in pairs(term)}
+
+    def to_term(self, value: dict[str, Any]) -> Term:
+        return [(self._spelling(name), self._item.to_term(item)) for name, item in value.items()]
 
 
-class DefaultUsers(Kind):
-    FIELDS: ClassVar[dict[str, Kind]] = {
-        "password": Secret(),
-        "tags": _Tags(Name(Atom)),
-        "vhost_pattern": Pattern(),
-        **dict.fromkeys(_PERMISSIONS, Pattern()),
-    }
+class Prefetch(Kind):
+    description = "{global, count}"
 
-    def from_entries(self, entries: Sequence[Entry]) -> tuple[DefaultUser, ...]:
-        users: dict[str, dict[str, Any]] = {}
-        for entry in entries:
-            _, name, field = entry.words
-            users.setdefault(name, {})[field] = located(entry, self.FIELDS[field].parse)
-        return tuple(self._user(name, fields) for name, fields in users.items())
-
-    def from_term(self, term: Term) -> tuple[DefaultUser, ...]:
-        users = []
-        for name, fields in _pairs(term):
-            given = dict(_pairs(fields))
-            if not given.keys() <= self.FIELDS.keys():
-                raise ValueError(f"a user has only {', '.join(self.FIELDS)}")
-            users.append(self._user(name, {key: self.FIELDS[key].from_term(given[key]) for key in given}))
-        return tuple(users)
-
-    def to_term(self, value: Sequence[DefaultUser]) -> Term:
-        def fields(user: DefaultUser) -> Term:
-            values = asdict(user) | asdict(user.permissions)
-            kinds = self.FIELDS.items()
-            return [(Atom(key), kind.to_term(values[key])) for key, kind in kinds if values[key] is not None]
-
-        return [(Binary(user.name), fields(user)) for user in value]
-
-    def _user(self, name: str, fields: dict[str, Any]) -> DefaultUser:
-        patterns = {key: fields.pop(key) for key in _PERMISSIONS if key in fields}
-        return DefaultUser(Name().parse(name), permissions=Permissions(**patterns), **fields)
+    def from_term(self, term: Term) -> tuple[bool, int]:
+        match term:
+            case tuple((is_global, count)):
+                return Flag().from_term(is_global), Integer(0, 65535).from_term(count)
+        raise ValueError("expected {false, Count} or {true, Count}")
 
 
 class Properties(Kind):
@@ -209,7 +191,7 @@ class Properties(Kind):
         untyped = [
             item[::2] if isinstance(item, tuple) and len(item) == 3 else item for item in term_list(term)
         ]
-        return {name: self._value(value) for name, value in _pairs(untyped)}
+        return {name: self._value(value) for name, value in pairs(untyped)}
 
     def to_term(self, value: dict[str, Any]) -> Term:
         return [

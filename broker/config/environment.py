@@ -26,6 +26,7 @@ _NAMES = (
     *("CONFIG_FILE", "CONFIG_FILES", "ADVANCED_CONFIG_FILE", "ENABLED_PLUGINS_FILE", "ENABLED_PLUGINS"),
     *("MNESIA_BASE", "MNESIA_DIR", "LOG_BASE", "LOGS", "PID_FILE"),
     *("DEFAULT_USER", "DEFAULT_PASS", "DEFAULT_VHOST"),
+    *("DEFAULT_USER_FILE", "DEFAULT_PASS_FILE", "DEFAULT_VHOST_FILE"),
     *ERLANG_ARGUMENT_NAMES,
 )
 _CONFIG_DIR_ENTRIES = (
@@ -48,6 +49,7 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True):
     node_ip_address: str = ""  # "" is every interface.
     data_dir: str
     log_file: str | None  # None is standard output. Settings can override it: see `broker.logs.log_file`.
+    log_base: str = ""
     pid_file: str
     config_file: str = ""  # With or without its extension.
     config_files: str = ""  # A directory of *.conf files, or a glob pattern.
@@ -101,6 +103,7 @@ def read_environment(process_variables: Mapping[str, str]) -> Environment:
         node_ip_address="" if setting("NODE_IP_ADDRESS") == "auto" else setting("NODE_IP_ADDRESS"),
         data_dir=data_dir,
         log_file=None if setting("LOGS") in ("-", "-stderr") else log_file,
+        log_base=log_base,
         pid_file=path("PID_FILE", f"{data_dir}.pid"),
         config_file=path("CONFIG_FILE", f"{config_dir}/rabbitmq"),
         config_files=path("CONFIG_FILES", f"{config_dir}/conf.d"),

@@ -4,6 +4,7 @@ from broker.config.compound_kinds import (
     ListOf,
 )
 from broker.config.kinds import (
+    INT32_MAX,
     PORT,
     Choice,
     HeaderValue,
@@ -11,15 +12,41 @@ from broker.config.kinds import (
     Integer,
     Kind,
     Only,
+    Pattern,
     Size,
     UrlPath,
 )
-from broker.config.rows import FLAG, INTERNAL_BACKEND, Setting, row, tls_rows
+from broker.config.rows import FLAG, INTERNAL_BACKEND, PATH, Setting, row, tls_rows
 
 
 def _plugin_row(field: str, kind: Kind, meaning: str, classic: str = "", keys: str | None = None) -> Setting:
     plugin, _, name = field.lstrip("~").partition(".")
     return row(field, kind, meaning, keys, f"rabbitmq_{plugin}.{classic or name}")
+
+
+def _limit_rows(plugin: str, listener: str, key: str, classic: str) -> list[Setting]:
+    """Under a field of their own, since none of them asks for a listener."""
+    timeout = Integer(1, unit="milliseconds", infinity=INT32_MAX)
+    limits = (
+        (
+            "request_timeout",
+            timeout,
+            f"How long a connection waits for a request. ``{plugin}.ssl.*`` has these too.",
+        ),
+        ("idle_timeout", timeout, "How long the client may send nothing."),
+        ("inactivity_timeout", timeout, "The same; the lower counts."),
+        ("max_keepalive", Integer(infinity=INT32_MAX), "Requests on one connection."),
+    )
+    return [
+        _plugin_row(
+            f"~{plugin}.limits.{listener}.{name}",
+            kind,
+            meaning if listener == "tcp" else "",
+            f"{classic}.cowboy_opts.{name}",
+            f"{plugin}.{key}.{name}",
+        )
+        for name, kind, meaning in limits
+    ]
 
 
 def _http_rows(plugin: str, offset: int) -> list[Setting]:
@@ -37,6 +64,8 @@ def _http_rows(plugin: str, offset: int) -> list[Setting]:
         ),
         _plugin_row(f"~{plugin}.ssl.ip", Host(), "By default every interface.", "ssl_config.ip"),
         *tls_rows(f"~{plugin}.ssl.options", f"{plugin}.ssl", f"{tls} {tls}.ssl_opts"),
+        *_limit_rows(plugin, "tcp", "tcp", "tcp_config"),
+        *_limit_rows(plugin, "ssl", "ssl", "ssl_config"),
     ]
 
 
@@ -58,6 +87,8 @@ MANAGEMENT = [
         "management.listener.ssl_opts",
         "rabbitmq_management.listener.ssl_opts",
     ),
+    *_limit_rows("management", "listener", "listener.server", "listener"),
+    _plugin_row("management.http_log_dir", PATH, "Gets an access log, with a file for each hour."),
     _plugin_row("management.path_prefix", UrlPath(str), "Goes before every path."),
     _plugin_row(
         "management.max_body_size",
@@ -88,10 +119,18 @@ MANAGEMENT = [
     _plugin_row("~management.disable_basic_auth", _NO_LOGIN_CHANGE, "Password login cannot be turned off."),
     _plugin_row("~management.oauth_enabled", _NO_LOGIN_CHANGE, "OAuth 2 is not supported."),
     _plugin_row("~management.enable_uaa", _NO_LOGIN_CHANGE, ""),
-    _plugin_row(
-        "~management.restrictions.operator_policy_changes.disabled",
-        Only("Leveret cannot keep administrators from changing operator policies", "false"),
-        "Not supported.",
+    *(
+        _plugin_row(
+            f"management.{field}_disabled",
+            FLAG,
+            f"Refuse changes to {what} over HTTP, with 405.",
+            f"restrictions.{key}.disabled",
+            f"management.restrictions.{key}.disabled",
+        )
+        for field, key, what in (
+            ("operator_policy_changes", "operator_policy_changes", "operator policies"),
+            ("replica_operations", "quorum_queue_replica_operations", "the replicas of quorum queues"),
+        )
     ),
     row(
         "~management.auth_backends",
@@ -107,6 +146,15 @@ PROMETHEUS = [
     row("~prometheus.tcp.listener", Choice("none"), "Turns the plain listener off.", classic=""),
     _plugin_row("prometheus.path", UrlPath(str), "Where the metrics are."),
     _plugin_row("prometheus.return_per_object_metrics", FLAG, "Label them by queue rather than sum them."),
+    _plugin_row(
+        "prometheus.filter_aggregated_queue_metrics_pattern",
+        Pattern(),
+        "Queues whose names match are left out of the sums.",
+        "filter_aggregated_queue_metrics_pattern",
+        " ".join(
+            f"{name}.filter_aggregated_queue_metrics_pattern" for name in ("prometheus", "management_agent")
+        ),
+    ),
     _plugin_row(
         "~prometheus.authentication.enabled",
         Only(

@@ -7,6 +7,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import regex
@@ -20,6 +21,9 @@ from broker.config.terms import Atom, Binary, Term, format_term
 
 INT32_MAX = 2**31 - 1
 HIDDEN = "********"
+_DAY_MS = 86_400_000
+_UNITS_MS = {"": 1, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
+_UNITS_MS |= {"d": _DAY_MS, "w": 7 * _DAY_MS, "f": 14 * _DAY_MS}
 
 
 class Kind:
@@ -99,6 +103,20 @@ class FrameSize(Size):
 
     def parse(self, text: str) -> int | None:
         return 0 if text == "0" else super().parse(text)
+
+
+class Duration(Integer):
+    """Milliseconds, written as in 1h30m."""
+
+    def __init__(self, low: int, high: int) -> None:
+        super().__init__(low, high, "milliseconds")
+        self.description = "duration"
+
+    def _number(self, text: str) -> int:
+        part = r"([0-9]{1,20}(?:\.[0-9]{1,20})?)(ms|[fwdhms]|$)"
+        if not re.fullmatch(f"(?:{part}){{1,7}}", text):
+            raise ValueError(f"{quoted(text)} is not a duration, such as 500ms, 30s, 1h30m or 2d")
+        return int(sum(Decimal(count) * _UNITS_MS[unit] for count, unit in re.findall(part, text)))
 
 
 class Ratio(Kind):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 
 import msgspec
 
@@ -16,6 +17,7 @@ from broker.config.settings import Settings
 from broker.config.terms import parse_file
 
 _INERT_VARIABLES = ("SASL_LOGS", "PLUGINS_DIR", "PLUGINS_EXPAND_DIR")
+_CONF_SYNTAX = re.compile(r"(?:\s|[#%].*)*+[\w.\\-]+[ \t]*=")  # After any comments.
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -34,7 +36,7 @@ def load_settings(environment: Environment) -> Loaded:
     reader = ConfReader({PREFIX + "NODENAME": environment.node_name} | environment.variables)
     files = []
     if main_file.lower().endswith(".config"):
-        files += _read_classic(main_file, choices)
+        files += _read_classic(main_file, choices, is_main=True)
     else:
         reader.read(main_file)
     for path in _further_files(environment.config_files):
@@ -82,21 +84,38 @@ def _further_files(location: str) -> list[str]:
     return [os.path.join(location, name) for name in names if name.endswith(".conf") and name[0] != "."]
 
 
-def _read_classic(path: str, choices: Choices) -> list[str]:
+def _read_classic(path: str, choices: Choices, *, is_main: bool = False) -> list[str]:
     """The path in a list, if there was such a file."""
     text = read_text(path)
     if text is None:
         return []
+    if _CONF_SYNTAX.match(text):
+        advice = f"rename it to {os.path.splitext(path)[0]}.conf" if is_main else "move them to rabbitmq.conf"
+        raise ConfigError(f"holds 'key = value' lines, where Erlang terms belong; {advice}", Origin(path))
     if (term := parse_file(text, path)) is not None:
         choices.add_applications(term, path)
     return [path]
+
+
+def _value_or_file(environment: Environment, name: str) -> str | None:
+    """A container gets its secrets as files, which NAME_FILE names."""
+    path, origin = environment.get(f"{name}_FILE"), Origin(f"{PREFIX}{name}_FILE")
+    if not path:
+        return environment.get(name)
+    if environment.get(name):
+        raise ConfigError(f"{PREFIX}{name} is set too; set only one of them", origin)
+    if (text := read_text(path)) is None:
+        raise ConfigError(f"there is no file {path}", origin)
+    if not (value := text.strip()) or "\n" in value:
+        raise ConfigError(f"{path} must hold one line, and {'has more' if value else 'is empty'}", origin)
+    return value
 
 
 def _read_variables(environment: Environment, choices: Choices) -> None:
     for name in ERLANG_ARGUMENT_NAMES:
         choices.add_arguments(environment.get(name) or "", PREFIX + name)
     for name in ("DEFAULT_VHOST", "DEFAULT_USER", "DEFAULT_PASS"):
-        if value := environment.get(name):
+        if value := _value_or_file(environment, name):
             choices.add_term(("rabbit", name.lower()), value, Origin(PREFIX + name))
     if port := environment.get("DIST_PORT"):
         number = int(port) if port.isascii() and port.isdigit() and len(port) < 6 else port

@@ -13,6 +13,7 @@ from broker.config.terms import Atom, format_term, parse_file
 
 MANAGEMENT = "rabbitmq_management"
 PROMETHEUS = "rabbitmq_prometheus"
+TRUST_STORE = "rabbitmq_trust_store"
 _HTTP = ("rabbitmq_management_agent", "rabbitmq_web_dispatch")
 
 # These work whether or not they are enabled.
@@ -25,7 +26,7 @@ BUILT_IN = (
 AVAILABLE: dict[str, tuple[str, ...]] = {
     MANAGEMENT: _HTTP,
     PROMETHEUS: _HTTP,
-    **dict.fromkeys((*_HTTP, *BUILT_IN), ()),
+    **dict.fromkeys((*_HTTP, *BUILT_IN, TRUST_STORE), ()),
 }
 # Plugins that Leveret lacks, but through which RabbitMQ users get one that it has.
 _BRINGS = {

@@ -64,6 +64,7 @@ def tls_rows(field: str, key: str, classic: str, *, documented: bool = False) ->
             "OpenSSL's names, best first. Naming any TLS 1.3 suite allows all of OpenSSL's.",
         ),
         ("honor_cipher_order", FLAG, "Prefer the server's order to the client's."),
+        ("reuse_sessions", FLAG, "Let a TLS 1.2 client resume its session."),
         ("dhfile", PATH, "Parameters for the DHE ciphers."),
         ("crl_check", revocation, "Revocation lists are not supported."),
         *((name, inline, "") for name in ("cert", "key.<type>", "dh", "cacerts.<n>")),

@@ -4,9 +4,9 @@ Parsing, validation, `environment` and the reference in docs/configuration.rst a
 Defaults are those of `Settings`.
 """
 
+from broker.config import vhost_defaults
 from broker.config.cluster_table import CLUSTER
 from broker.config.compound_kinds import (
-    DefaultUsers,
     DiskLimit,
     Linger,
     ListOf,
@@ -22,23 +22,29 @@ from broker.config.kinds import (
     Endpoint,
     FrameSize,
     Integer,
-    LogFile,
     Name,
     Only,
+    Pattern,
     Ratio,
-    RotationTime,
     Secret,
     Size,
+    Text,
 )
+from broker.config.limits_table import DEFAULTS, LIMITS
+from broker.config.log_table import LOG, SYSTEM_LOG
 from broker.config.rows import FLAG, INTERNAL_BACKEND, PATH, TLS_VERSIONS, row, tls_rows
-from broker.config.settings import LOG_LEVELS, MESSAGE_SIZE_MAX, MIB, WORKERS_MAX
+from broker.config.settings import (
+    ACCEPT_EVERYTHING,
+    FRAME_SIZE_MAX,
+    MESSAGE_SIZE_MAX,
+    MIB,
+    MIN_PASSWORD_LENGTH,
+    PASSWORD_REGEXP,
+    WORKERS_MAX,
+)
 from broker.config.terms import Atom, Binary
 
-_LEVEL = Choice(*LOG_LEVELS)
-_LEVEL.description = "level"
-_FORMAT = Choice("plaintext", "json")
 _MILLISECONDS = Integer(1, unit="milliseconds", infinity=INT32_MAX)
-_LOG_CATEGORIES = ("connection", "channel", "queue", "store", "node")
 
 
 _NETWORK = [
@@ -79,6 +85,14 @@ _NETWORK = [
         "``SO_LINGER`` on client sockets.",
         "tcp_listen_options.linger.on tcp_listen_options.linger.timeout",
     ),
+    row(
+        "tcp_listen_options.send_timeout",
+        Integer(1, unit="milliseconds", infinity=None),
+        "Drop a client that takes none of what is sent to it for this long.",
+    ),
+    row("tcp_listen_options.tos", Integer(0, 255), "``IP_TOS`` on client sockets."),
+    row("tcp_listen_options.priority", Integer(), "``SO_PRIORITY``."),
+    row("tcp_listen_options.dontroute", FLAG, "``SO_DONTROUTE``."),
     row("proxy_protocol", FLAG, "Every AMQP connection must begin with a PROXY header."),
     row("connection_handoff", FLAG, "Move a connection to the worker that owns its queue."),
     row("reverse_dns_lookups", FLAG, "Show peers by host name."),
@@ -104,11 +118,26 @@ _TLS = [
         "Which alternative name.",
     ),
     row("ssl_cert_login_san_index", Integer(0, 65535), "Which of several of that type."),
+    row(
+        "trust_store_directory",
+        PATH,
+        "The clients' certificates that ``rabbitmq_trust_store`` lets in.",
+        "trust_store.directory",
+        "rabbitmq_trust_store.directory",
+    ),
+    row(
+        "~trust_store.providers",
+        ListOf(Text(Atom)),
+        "With the plugin, only ``file``.",
+        "trust_store.providers.<n>",
+        "rabbitmq_trust_store.providers",
+    ),
 ]
 
 _PROTOCOL = [
     row("heartbeat", Integer(0, 65535, "seconds"), "Offered to clients; 0 is off."),
     row("frame_max", FrameSize(), "Offered to clients; 4 KiB to 16 MiB. With 0 they choose, up to 16 MiB."),
+    row("initial_frame_max", Size(512, FRAME_SIZE_MAX, binary=True), "The largest frame before the login."),
     row("channel_max", Integer(0, 65535), "Channels on a connection; 0 is no limit."),
     row("max_message_size", Size(1, MESSAGE_SIZE_MAX), "The largest body; at most 512 MiB."),
     row("handshake_timeout", _MILLISECONDS, "Time allowed for the AMQP handshake."),
@@ -127,6 +156,21 @@ _PROTOCOL = [
         "For a queue declared without ``x-queue-type``.",
     ),
     row("server_properties", Properties(), "Added to ``connection.start``. Erlang terms only.", keys=""),
+    row(
+        "timestamp_overwrites",
+        FLAG,
+        "If set, each message gets ``timestamp`` and the header ``timestamp_in_ms``; "
+        "with ``true``, in place of its own.",
+        "message_interceptors.incoming.set_header_timestamp.overwrite",
+        "",
+    ),
+    row(
+        "routing_node_overwrites",
+        FLAG,
+        "Likewise the header ``x-routed-by``, with the node's name.",
+        "message_interceptors.incoming.set_header_routing_node.overwrite",
+        "",
+    ),
     row("trace_vhosts", ListOf(Name()), "Vhosts that start with tracing on. Erlang terms only.", keys=""),
 ]
 
@@ -163,7 +207,11 @@ _RESOURCES = [
 _ACCESS = [
     row("default_vhost", Name(), "Made at the first start, unless definitions are loaded."),
     row("default_user", Name(), "Likewise."),
-    row("default_pass", Secret(), "The default user's password; ``guest`` unless set."),
+    row(
+        "default_pass",
+        Secret(),
+        "The default user's password. Unless set, ``guest`` has ``guest``, and another user none.",
+    ),
     row("default_user_tags", NameSet(Atom), "The default user's tags.", "default_user_tags.<tag>"),
     row(
         "default_permissions",
@@ -173,9 +221,9 @@ _ACCESS = [
     ),
     row(
         "default_users",
-        DefaultUsers(),
+        vhost_defaults.Users(),
         "Further users, made with each vhost that matches. Tags are separated by commas.",
-        " ".join(f"default_users.<name>.{field}" for field in DefaultUsers.FIELDS),
+        vhost_defaults.Users.keys(),
     ),
     row(
         "loopback_users",
@@ -186,9 +234,15 @@ _ACCESS = [
     row(
         "auth_mechanisms",
         ListOf(Choice("PLAIN", "AMQPLAIN", "EXTERNAL", "ANONYMOUS")),
-        "Offered in this order. ANONYMOUS is accepted here but not offered.",
+        "Offered in this order.",
         "auth_mechanisms.<n>",
     ),
+    row(
+        "anonymous_login_user",
+        Name(),
+        "Whom ANONYMOUS logs in. Setting it adds ANONYMOUS to the default mechanisms; ``none`` turns it off.",
+    ),
+    row("anonymous_login_pass", Secret(), "That user's password; ``guest`` unless set."),
     row(
         "~auth_backends",
         INTERNAL_BACKEND,
@@ -201,16 +255,37 @@ _ACCESS = [
         "For passwords set from now on.",
     ),
     row(
-        "~credential_validator.validation_backend",
-        Only("Leveret cannot enforce rules for passwords", "rabbit_credential_validator_accept_everything"),
-        "Rules for passwords are not supported.",
+        "credential_validator.validation_backend",
+        Choice(ACCEPT_EVERYTHING, MIN_PASSWORD_LENGTH, PASSWORD_REGEXP),
+        "The rule for each password that is set. A hash is not checked.",
     ),
+    row("credential_validator.min_length", Integer(unit="bytes"), "For the second."),
+    row("credential_validator.regexp", Pattern(), "For the third."),
     row(
         "load_definitions",
         PATH,
         "A JSON export, or a directory of them, imported at every start.",
         "load_definitions definitions.local.path management.load_definitions",
         "rabbit.load_definitions rabbit.definitions.local_path rabbitmq_management.load_definitions",
+    ),
+    row(
+        "skip_unchanged_definitions",
+        FLAG,
+        "Import them only if they differ from those imported last.",
+        "definitions.skip_if_unchanged",
+        "rabbit.definitions.skip_if_unchanged",
+    ),
+    row(
+        "definitions_hashing_algorithm",
+        Choice("sha", "sha224", "sha256", "sha384", "sha512"),
+        "How they are compared.",
+        "definitions.hashing.algorithm",
+        "rabbit.definitions.hashing_algorithm",
+    ),
+    row(
+        "~prevent_startup_if_node_was_reset",
+        FLAG,
+        "Refuse to start blank if ``node_initialized.marker`` in the data directory shows an earlier start.",
     ),
     row(
         "~definitions.import_backend",
@@ -225,79 +300,16 @@ _ACCESS = [
     ),
 ]
 
-_LOG = [
-    row(
-        "log.file",
-        LogFile(),
-        "By default ``<node>.log``. Relative to the log directory.",
-        None,
-        "rabbit.log.file.file",
-    ),
-    row("~log.dir", PATH, "The log directory, unless ``RABBITMQ_LOG_BASE`` is set.", None, "rabbit.log_root"),
-    row("log.console", FLAG, "Log to the console.", None, "rabbit.log.console.enabled"),
-    row(
-        "log.console_stream",
-        Choice("stdout", "stderr"),
-        "Which stream.",
-        "log.console.stdio",
-        "rabbit.log.console.stdio",
-    ),
-    row("log.exchange", FLAG, "Publish to ``amq.rabbitmq.log``.", None, "rabbit.log.exchange.enabled"),
-    row(
-        "log.level",
-        _LEVEL,
-        "Where no other is set.",
-        "log.default.level",
-        "rabbit.log.categories.default.level",
-    ),
-    *(
-        row(f"log.{name}_level", _LEVEL, "For this output.", f"log.{name}.level", f"rabbit.log.{name}.level")
-        for name in ("file", "console", "exchange")
-    ),
-    *(
-        row(
-            f"log.categories.{name}",
-            _LEVEL,
-            "For this category.",
-            f"log.{name}.level",
-            f"rabbit.log.categories.{name}.level rabbit.log_levels.{name}",
-        )
-        for name in _LOG_CATEGORIES
-    ),
-    *(
-        row(f"log.{name}_formatter", _FORMAT, "One record a line in either.", f"log.{name}.formatter", "")
-        for name in ("file", "console")
-    ),
-    row(
-        "log.rotation_size",
-        Size(),
-        "Rotate at this size; 0 is never.",
-        "log.file.rotation.size",
-        "rabbit.log.file.size",
-    ),
-    row(
-        "log.rotation_date",
-        RotationTime(str),
-        "Rotate daily (``$D0``), weekly (``$W0D23``), monthly (``$M1D0``) or hourly (``$H00``).",
-        "log.file.rotation.date",
-        "rabbit.log.file.date",
-    ),
-    row(
-        "log.rotation_count",
-        Integer(0, 10_000),
-        "Old files to keep; ``.0`` is the newest.",
-        "log.file.rotation.count",
-        "rabbit.log.file.count",
-    ),
-]
-
 SECTIONS = {
     "Listeners": _NETWORK,
     "TLS": _TLS,
     "Protocol": _PROTOCOL,
+    "Limits": LIMITS,
+    "Defaults for vhosts, queues and channels": DEFAULTS,
     "Processes, memory and disk": _RESOURCES,
     "Users and definitions": _ACCESS,
-    "Logging": _LOG,
+    "Logging": LOG,
+    "Syslog and journald": SYSTEM_LOG,
     "Management": MANAGEMENT,
     "Prometheus": PROMETHEUS,
     "Cluster": CLUSTER,

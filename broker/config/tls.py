@@ -1,49 +1,78 @@
-"""Turns ssl_options into a server's TLS context."""
+"""Turns ssl_options, and what their files hold, into TLS contexts."""
 
+import contextlib
 import hashlib
 import ssl
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
-from broker.config.errors import ConfigError
+from broker.config import certificates
 from broker.config.settings import SslOptions
+from broker.config.tls_files import OptionError, TlsFiles, read_files
 
 VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
 _REMEMBERED_CLIENTS_MAX = 32_768  # More than the sessions that OpenSSL keeps.
-
-
-class OptionError(ConfigError):
-    def __init__(self, key: str, cause: str) -> None:
-        super().__init__(f"{key}: {cause}")
-        self.option = key.rpartition(".")[2]
 
 
 def is_tls13_suite(cipher: str) -> bool:
     return cipher.startswith(("TLS_AES_", "TLS_CHACHA20_"))
 
 
-def server_context(options: SslOptions, section: str = "ssl_options") -> ssl.SSLContext:
-    """Raises ConfigError naming the key, under `section`, that is at fault.
+def server_context(files: TlsFiles | SslOptions, section: str = "ssl_options") -> ssl.SSLContext:
+    """Raises OptionError naming the key, under `section`, that is at fault.
 
     `depth` is enforced on connections made with `wrap_bio`, as the broker's and trio's are.
     """
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    files = read_files(files, section) if isinstance(files, SslOptions) else files
+    options, context = files.options, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     # Each process has its own ticket key, so a ticket would seldom be of use.
     context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
     context.num_tickets = 0
     if not options.honor_cipher_order:
         context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE
     _choose_protocols(context, options, section)
-    _load_identity(context, options, section)
-    _trust_clients(context, options, section)
+    _load_identity(context, files, section)
+    _trust_clients(context, files, section)
     if options.dhfile:
-        _require_readable(options.dhfile, f"{section}.dhfile")
         try:
-            context.load_dh_params(options.dhfile)
+            with files.opened(options.dhfile) as path:
+                context.load_dh_params(path)
         except ssl.SSLError as error:
             raise OptionError(
                 f"{section}.dhfile", f"{options.dhfile} holds no usable DH parameters"
             ) from error
     return context
+
+
+def client_context(options: SslOptions, section: str) -> ssl.SSLContext:
+    """From the files as they are now. Raises OptionError."""
+    files, context = read_files(options, section), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    _choose_protocols(context, options, section)
+    if options.certfile:
+        _load_identity(context, files, section)
+    if options.verify != "verify_peer":
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif options.cacertfile:
+        _load_certificates(context, files, options.cacertfile, f"{section}.cacertfile")
+    else:
+        context.load_default_certs()
+    return context
+
+
+def verified_chain(connection: Any) -> list[Any]:
+    """Of an SSLObject or SSLSocket, from the peer to the authority. Empty for a resumed session."""
+    return connection._sslobj.get_verified_chain() or []  # Public from Python 3.13.
+
+
+def check_depth(chain: list[Any], depth: int) -> None:
+    """Python has no setting for it. Neither the peer's own certificate nor the root counts."""
+    if len(chain) - 2 > depth:
+        raise _refusal(f"the peer's certificate chain is longer than depth {depth} allows")
+
+
+def _refusal(cause: str) -> ssl.SSLError:
+    return ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, cause)
 
 
 def _choose_protocols(context: ssl.SSLContext, options: SslOptions, section: str) -> None:
@@ -69,13 +98,14 @@ def _choose_protocols(context: ssl.SSLContext, options: SslOptions, section: str
     context.maximum_version = max(versions)
 
 
-def _load_identity(context: ssl.SSLContext, options: SslOptions, section: str) -> None:
+def _load_identity(context: ssl.SSLContext, files: TlsFiles, section: str) -> None:
+    options = files.options
     if not options.certfile:
         raise OptionError(f"{section}.certfile", "a TLS listener needs a certificate and its key")
     keyfile = options.keyfile or options.certfile
-    _require_readable(options.certfile, f"{section}.certfile")
-    _require_readable(keyfile, f"{section}.keyfile")
-    _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), options.certfile, f"{section}.certfile")
+    _load_certificates(
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), files, options.certfile, f"{section}.certfile"
+    )
     key_is_encrypted = False
 
     # Without a callback, OpenSSL would wait for a password on the terminal.
@@ -87,7 +117,8 @@ def _load_identity(context: ssl.SSLContext, options: SslOptions, section: str) -
         return options.password
 
     try:
-        context.load_cert_chain(options.certfile, keyfile, password)
+        with files.opened(options.certfile) as chain, files.opened(keyfile) as key:
+            context.load_cert_chain(chain, key, password)
     except (OSError, ValueError) as error:
         reason = getattr(error, "reason", None)
         if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
@@ -101,56 +132,68 @@ def _load_identity(context: ssl.SSLContext, options: SslOptions, section: str) -
         raise OptionError(f"{section}.{option}", cause) from error
 
 
-def _trust_clients(context: ssl.SSLContext, options: SslOptions, section: str) -> None:
+def _trust_clients(context: ssl.SSLContext, files: TlsFiles, section: str) -> None:
+    options = files.options
     # OpenSSL also completes the server's own chain from these.
     if options.cacertfile:
-        _require_readable(options.cacertfile, f"{section}.cacertfile")
-        _load_certificates(context, options.cacertfile, f"{section}.cacertfile")
-    if options.verify != "verify_peer":
-        return
-    if not options.cacertfile:
-        raise OptionError(f"{section}.verify", f"verify_peer needs {section}.cacertfile")
-    context.verify_mode = ssl.CERT_REQUIRED if options.fail_if_no_peer_cert else ssl.CERT_OPTIONAL
-    context.sslobject_class = _limiting_depth(options.depth)
+        _load_certificates(context, files, options.cacertfile, f"{section}.cacertfile")
+    if files.trust_store is not None:
+        _trust_listed_clients(context, files)
+    elif options.verify == "verify_peer":
+        if not options.cacertfile:
+            raise OptionError(f"{section}.verify", f"verify_peer needs {section}.cacertfile")
+        context.verify_mode = ssl.CERT_REQUIRED if options.fail_if_no_peer_cert else ssl.CERT_OPTIONAL
+        context.sslobject_class = _checking_chains(lambda chain: check_depth(chain, options.depth))
 
 
-def _limiting_depth(depth: int) -> type[ssl.SSLObject]:
-    """Python has no setting for the depth, so it is checked once the handshake is done."""
+def _trust_listed_clients(context: ssl.SSLContext, files: TlsFiles) -> None:
+    """As in RabbitMQ, each client needs a certificate that is listed, or else signed by an authority."""
+    options = files.options
+    authorities = {one.der for one in certificates.in_pem(files.contents.get(options.cacertfile or "", b""))}
+    for content in (files.trust_store or {}).values():
+        # A stray file must not keep a removal from taking effect.
+        with contextlib.suppress(ValueError, ssl.SSLError):
+            for listed in certificates.in_pem(content)[:1]:
+                context.load_verify_locations(cadata=listed.der)
+
+    def check(chain: list[Any]) -> None:
+        check_depth(chain, options.depth)
+        # To OpenSSL a listed certificate is an authority, but it vouches only for itself.
+        if len(chain) > 1 and ssl.PEM_cert_to_DER_cert(chain[-1].public_bytes()) not in authorities:
+            raise _refusal("the client's certificate is not in the trust store, and its authority is unknown")
+
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.sslobject_class = _checking_chains(check)
+
+
+def _checking_chains(check: Callable[[list[Any]], None]) -> type[ssl.SSLObject]:
+    """Python has no hook within the handshake, so `check` comes right after it."""
     # A resumed session comes with no chain, and may be one that was refused here.
     accepted: OrderedDict[bytes, None] = OrderedDict()
 
-    class DepthLimited(ssl.SSLObject):
+    class Checked(ssl.SSLObject):
         def do_handshake(self) -> None:
             super().do_handshake()
             certificate = self.getpeercert(binary_form=True)
             if certificate is None:
                 return
             fingerprint = hashlib.sha256(certificate).digest()
-            chain = self._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # Public from 3.13.
-            # Neither the client's own certificate nor the root counts.
-            is_allowed = len(chain) - 2 <= depth if chain else fingerprint in accepted
-            if not is_allowed:
-                raise ssl.SSLCertVerificationError(
-                    ssl.SSL_ERROR_SSL, f"the client's certificate chain is longer than depth {depth} allows"
-                )
+            if chain := verified_chain(self):
+                check(chain)
+            elif fingerprint not in accepted:
+                raise _refusal("the client resumes a session that was refused")
             accepted[fingerprint] = None
             accepted.move_to_end(fingerprint)
             if len(accepted) > _REMEMBERED_CLIENTS_MAX:
                 accepted.popitem(last=False)
 
-    return DepthLimited
+    return Checked
 
 
-def _require_readable(path: str, key: str) -> None:
+def _load_certificates(context: ssl.SSLContext, files: TlsFiles, path: str, key: str) -> None:
     try:
-        with open(path, "rb"):
-            pass
-    except OSError as error:
-        raise OptionError(key, f"cannot read {path}: {error.strerror}") from error
-
-
-def _load_certificates(context: ssl.SSLContext, path: str, key: str) -> None:
-    try:
-        context.load_verify_locations(path)
+        with files.opened(path) as copy:
+            context.load_verify_locations(copy)
     except ssl.SSLError as error:
         raise OptionError(key, f"{path} holds no certificate in PEM format") from error

@@ -1,13 +1,13 @@
 """SASL mechanisms: who a client is."""
 
-from typing import Final
+from typing import Any, Final
 
 from broker.amqp import tables
 from broker.amqp.errors import AmqpError, CommandInvalid
-from broker.config.settings import Settings
+from broker.config.settings import GUEST, Settings
 from broker.definitions.catalog import Catalog
 from broker.definitions.passwords import is_password_of
-from broker.front.transport import Transport, distinguished_name
+from broker.front.transport import Transport
 
 _ALTERNATIVE_NAME_KINDS: Final = {"dns": "DNS", "ip": "IP Address", "email": "email", "uri": "URI"}
 
@@ -31,7 +31,7 @@ def authenticate(
         if name not in catalog.users:
             raise LoginFailed(f"there is no user '{name}'")
     else:
-        name, password = _credentials(mechanism, response)
+        name, password = _credentials(settings, mechanism, response)
         if not is_password_of(catalog.users.get(name), password):
             raise LoginFailed(f"user '{name}' - invalid credentials")
     if name in settings.loopback_users and not transport.peer.is_loopback:
@@ -39,7 +39,9 @@ def authenticate(
     return name
 
 
-def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
+def _credentials(settings: Settings, mechanism: str, response: bytes) -> tuple[str, bytes]:
+    if mechanism == "ANONYMOUS":
+        return settings.anonymous_login_user, (settings.anonymous_login_pass or GUEST).encode()
     try:
         if mechanism == "PLAIN":
             _, name, password = response.split(b"\0", 2)
@@ -60,15 +62,20 @@ def _string(field: tables.Field) -> bytes:
 
 
 def _certified_name(settings: Settings, transport: Transport) -> str:
-    if not (certificate := transport.certificate):
+    if not (transport.tls and (certificate := transport.certificate)):
         raise LoginFailed("it has no verified client certificate")
-    subject = certificate.get("subject", ())
-    if settings.ssl_cert_login_from == "distinguished_name":
-        return distinguished_name(subject)
-    if settings.ssl_cert_login_from == "common_name":
-        return ",".join(value for part in subject for name, value in part if name == "commonName")
-    kind = _ALTERNATIVE_NAME_KINDS.get(settings.ssl_cert_login_san_type)
-    names: list[str] = [value for name, value in certificate.get("subjectAltName", ()) if name == kind]
-    if settings.ssl_cert_login_san_index >= len(names):
+    try:
+        if settings.ssl_cert_login_from == "distinguished_name":
+            return certificate.subject
+        if settings.ssl_cert_login_from == "common_name":
+            return ",".join(certificate.common_names)
+        if kind := _ALTERNATIVE_NAME_KINDS.get(settings.ssl_cert_login_san_type):
+            listed: Any = (transport.tls.getpeercert() or {}).get("subjectAltName", ())
+            names: list[str | None] = [value for name, value in listed if name == kind]
+        else:
+            names = certificate.other_names
+    except ValueError:
+        raise LoginFailed("the names in its certificate are malformed") from None
+    if not (name := next(iter(names[settings.ssl_cert_login_san_index :]), None)):
         raise LoginFailed("its certificate has no such subject alternative name")
-    return names[settings.ssl_cert_login_san_index]
+    return name

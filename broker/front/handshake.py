@@ -38,6 +38,7 @@ def on_protocol_header(connection: "Connection", header: bytes) -> None:
         connection.hang_up()
         return
     context = connection.context
+    connection.socket.set_limits(context.settings.initial_frame_max, 0)
     connection.expected = commands.Connection.StartOk
     connection.send(
         commands.Connection.Start,
@@ -86,6 +87,7 @@ def _log_in(connection: "Connection", method: Any) -> None:
             catalog, settings, connection.transport, method.mechanism, method.response
         )
     except LoginFailed as reason:
+        context.counters.logins_failed += 1
         log.warning("%s login refused on %s: %s", method.mechanism, connection, reason)
         if not connection.can("authentication_failure_close"):
             return connection.hang_up()
@@ -93,6 +95,7 @@ def _log_in(connection: "Connection", method: Any) -> None:
             f"Login was refused using authentication mechanism {method.mechanism}. "
             "For details see the broker logfile."
         ) from None
+    context.counters.logins_succeeded += 1
     connection.expected = commands.Connection.TuneOk
     return connection.send(
         commands.Connection.Tune,

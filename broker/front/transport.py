@@ -3,34 +3,18 @@
 import contextlib
 import functools
 import ipaddress
-import re
 import socket
 import ssl
 import struct
-import time
-from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
+from broker.config.certificates import Certificate
 from broker.native.client import ClientSocket
 from broker.reports import TlsReport
 
 _V2_SIGNATURE: Final = b"\r\n\r\n\0\r\nQUIT\n"
 _V2_ADDRESSES: Final = {1: struct.Struct(">4s4sHH"), 2: struct.Struct(">16s16sHH")}
 _V1_SIZE_MAX: Final = 107
-_ATTRIBUTE_NAMES: Final = {
-    "commonName": "CN",
-    "organizationName": "O",
-    "organizationalUnitName": "OU",
-    "countryName": "C",
-    "stateOrProvinceName": "ST",
-    "localityName": "L",
-    "domainComponent": "DC",
-    "userId": "UID",
-    "emailAddress": "EMAILADDRESS",
-    "streetAddress": "STREET",
-    "surname": "SN",
-    "givenName": "GIVENNAME",
-}
 
 
 class Address(NamedTuple):
@@ -139,22 +123,23 @@ class Transport:
         return len(line) + 2 if ended else 0
 
     @property
-    def certificate(self) -> dict[str, Any]:
-        """The client's, and empty unless it was verified."""
-        return dict(self.tls.getpeercert() or {}) if self.tls and self.is_secured else {}
+    def certificate(self) -> Certificate | None:
+        """The client's. One is asked for only where it is verified."""
+        der = self.tls.getpeercert(binary_form=True) if self.tls and self.is_secured else None
+        try:
+            return Certificate(der) if der else None
+        except ValueError:
+            return None
 
     def tls_report(self) -> TlsReport | None:
         if not (self.tls and self.is_secured):
             return None
-        subject, issuer = (
-            distinguished_name(self.certificate.get(part, ())) for part in ("subject", "issuer")
-        )
         protocol, suite = (self.tls.version() or "").lower(), (self.tls.cipher() or [""])[0]
         key_exchange, mac = _suites(self.tls.context).get(suite, ("", ""))
-        return TlsReport(protocol, suite, key_exchange, mac, subject, issuer, _validity(self.certificate))
+        return TlsReport(protocol, suite, key_exchange, mac, *_description(self.certificate))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=8)
 def _suites(context: ssl.SSLContext) -> dict[str, tuple[str, str]]:
     """Each one's key exchange and hash, in RabbitMQ's words: "ecdhe_rsa" or "any", "sha256" or "aead"."""
 
@@ -165,15 +150,11 @@ def _suites(context: ssl.SSLContext) -> dict[str, tuple[str, str]]:
     return {one["name"]: (key_exchange(one), one["digest"] or "aead") for one in context.get_ciphers()}
 
 
-def _validity(certificate: dict[str, Any]) -> str:
-    ends = (ssl.cert_time_to_seconds(certificate[end]) for end in ("notBefore", "notAfter") if certificate)
-    return " - ".join(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(end)) for end in ends)
-
-
-def distinguished_name(parts: Sequence[Sequence[tuple[str, str]]]) -> str:
-    """As in RFC 4514."""
-
-    def attribute(name: str, value: str) -> str:
-        return _ATTRIBUTE_NAMES.get(name, name) + "=" + re.sub(r'[,+"\\<>;]|^[ #]| $', r"\\\g<0>", value)
-
-    return ",".join("+".join(attribute(*pair) for pair in part) for part in reversed(parts))
+def _description(certificate: Certificate | None) -> tuple[str, str, str]:
+    if not certificate:
+        return "", "", ""
+    try:
+        validity = " - ".join(f"{end:%Y-%m-%dT%H:%M:%SZ}" for end in certificate.validity)
+        return certificate.subject, certificate.issuer, validity
+    except ValueError:
+        return "", "", ""

@@ -24,7 +24,9 @@ async def run(boot: protocol.Boot, connected: socket.socket) -> None:
         sockets = [socket.socket(fileno=fd) for fd in fds]
         for one in sockets:
             one.setblocking(False)
-        acceptor = _Acceptor(boot.number, LoadTable(table_fd), sockets[: boot.workers])
+        acceptor = _Acceptor(
+            boot.number, LoadTable(table_fd), sockets[: boot.workers], boot.settings.ranch_connection_max
+        )
         for listener, tls in zip(sockets[boot.workers :], call.tls, strict=True):
             nursery.start_soon(acceptor.serve, listener, tls)
 
@@ -35,8 +37,11 @@ async def run(boot: protocol.Boot, connected: socket.socket) -> None:
 
 
 class _Acceptor:
-    def __init__(self, number: int, loads: LoadTable, inboxes: list[socket.socket]) -> None:
+    def __init__(
+        self, number: int, loads: LoadTable, inboxes: list[socket.socket], sockets_max: int | None
+    ) -> None:
         self._number, self._loads, self._inboxes = number, loads, inboxes
+        self._sockets_max = sockets_max
 
     async def serve(self, listener: socket.socket, tls: bool) -> None:
         while True:
@@ -54,6 +59,8 @@ class _Acceptor:
                     await trio.sleep(RETRY_S)  # The rest wait in the kernel's backlog.
 
     def _hand_over(self, client: socket.socket, tls: bool) -> bool:
+        if self._sockets_max is not None and sum(self._loads.loads()) >= self._sockets_max:
+            return False
         for worker in self._loads.least_loaded_first():
             try:
                 socket.send_fds(self._inboxes[worker], [b"%c" % tls], [client.fileno()])

@@ -15,7 +15,7 @@ from setproctitle import setproctitle
 
 from broker import logs
 from broker.ipc.control import ControlChannel
-from broker.node import protocol
+from broker.node import protocol, served_tls
 
 log = logging.getLogger("leveret.node")
 
@@ -48,6 +48,7 @@ def blocking_channel(connected: socket.socket) -> ControlChannel:
 
 def serve_common_calls(channel: ControlChannel) -> None:
     channel.serve(protocol.SetLogLevel, lambda call: logs.set_level(call.level))
+    channel.serve(served_tls.UseTls, lambda call: served_tls.use(call.served))
 
 
 def main(control_fd: int, supervisor_pid: int) -> NoReturn:
@@ -63,6 +64,7 @@ def main(control_fd: int, supervisor_pid: int) -> NoReturn:
     except BaseException:
         log.exception("this process failed")
     finally:
+        logs.flush()
         os._exit(status)  # A forked child must not run the supervisor's clean-up.
 
 

@@ -11,13 +11,13 @@ from typing import Final
 
 import msgspec
 
-from broker.config.tls import server_context
 from broker.front.connection import Connection
 from broker.front.context import FrontContext
 from broker.front.moving import ConnectionState
 from broker.front.transport import Transport
 from broker.native.client import ClientSocket
 from broker.native.poller import Poller
+from broker.node import served_tls
 from broker.node.loads import LoadTable
 
 log = logging.getLogger("leveret.node")
@@ -39,7 +39,6 @@ class Doorway:
         self._inbox, *self._inboxes = (socket.socket(fileno=fd) for fd in fds[1:])
         for inbox in (self._inbox, *self._inboxes):
             inbox.setblocking(False)
-        self._tls = server_context(front.settings.ssl_options) if front.settings.ssl_listeners else None
         self._connections_max = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS)
         front.on_connections_changed = lambda: self._loads.set_open(front.worker, len(front.connections))
         front.on_connections_changed()
@@ -76,9 +75,9 @@ class Doorway:
         # The client may have gone already.
         with contextlib.suppress(OSError), socket.socket(fileno=fd) as accepted:
             accepted.setblocking(False)
-            transport = Transport.of(
-                accepted, self._tls if uses_tls else None, self._front.settings.proxy_protocol
-            )
+            settings = self._front.settings
+            tls = served_tls.context(served_tls.AMQP, settings.ssl_options) if uses_tls else None
+            transport = Transport.of(accepted, tls, settings.proxy_protocol)
             Connection(
                 self._front, transport, functools.partial(ClientSocket, self._poller, accepted.detach())
             )

@@ -56,6 +56,15 @@ def _set_options(listener: socket.socket, options: TcpOptions) -> None:
     for option, size in ((socket.SO_SNDBUF, options.sndbuf), (socket.SO_RCVBUF, options.recbuf)):
         if size:
             listener.setsockopt(socket.SOL_SOCKET, option, size)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_DONTROUTE, options.dontroute)
+    if options.send_timeout:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, options.send_timeout)
+    if options.tos is not None:
+        listener.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, options.tos)
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, options.tos)
+    if options.priority is not None:  # After the type of service, which sets it too.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, options.priority)
     if options.linger is not None:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", True, options.linger))
 

@@ -10,6 +10,7 @@ import pytest
 from broker import logs
 from broker.config.errors import ConfigError
 from broker.config.schedule import parse_schedule
+from broker.logs.formats import MESSAGE_LENGTH_MAX
 
 connection = logging.getLogger("leveret.connection")
 queue = logging.getLogger("leveret.queue.paging")
@@ -95,7 +96,7 @@ def test_a_name_cannot_forge_a_line_or_reach_the_terminal(configure):
 
 def test_a_huge_message_is_cut(configure):
     path = configure()
-    connection.info("x" * (logs.MESSAGE_LENGTH_MAX + 5))
+    connection.info("x" * (MESSAGE_LENGTH_MAX + 5))
     assert path.read_text().endswith("x... (5 more characters)\n")
 
 

@@ -49,7 +49,7 @@ def test_units_spacing_and_repeated_keys_are_read(load):
 
 def test_each_key_with_no_effect_gets_one_notice(load):
     notices = load("conf/tuning.conf").notices
-    assert len(notices) == 4
+    assert len(notices) == 3
     assert notices[1] == f"{SAMPLES}/conf/tuning.conf:25: hipe_compile has no effect in Leveret"
 
 

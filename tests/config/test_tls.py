@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from broker.config.errors import ConfigError
 from broker.config.settings import SslOptions
 from broker.config.tls import server_context
+from broker.config.tls_files import read_files
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def context(certificates):
         paths = {
             key: name and str(certificates.directory / name) for key, name in files.items() if "file" in key
         }
-        return server_context(SslOptions(**options | paths))
+        return server_context(read_files(SslOptions(**options | paths), "ssl_options"))
 
     return context
 
