@@ -23,15 +23,15 @@ UNREAD_BODY_WAIT_S: Final = 2.0
 _ERRORS: Final = {
     400: "bad_request",
     401: "not_authorised",
-    404: "Object Not Found",
+    404: "not_found",
     405: "method_not_allowed",
     408: "request_timeout",
+    412: "precondition_failed",
     413: "payload_too_large",
     500: "internal_server_error",
     503: "service_unavailable",
 }
 _STATUSES: Final = {
-    errors.AccessRefused: 401,
     errors.NotFound: 404,
     errors.InternalError: 500,
     errors.ResourceError: 503,
@@ -41,34 +41,43 @@ _STATUSES: Final = {
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, reason: str, headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, status: int, reason: str, headers: dict[str, str] | None = None, *, error: str | None = None
+    ) -> None:
         super().__init__(reason)
         self.status, self.reason, self.headers = status, reason, headers
+        self.error = error or _ERRORS[status]
+
+    def response(self) -> Response:
+        reason = self.reason.encode(errors="backslashreplace").decode()
+        return as_json({"error": self.error, "reason": reason}, self.status, self.headers)
+
+
+def not_found() -> Refusal:
+    """Clients compare both fields with these words."""
+    return Refusal(404, "Not Found", error="Object Not Found")
 
 
 def as_json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def _refusal(status: int, reason: str, headers: dict[str, str] | None = None) -> Response:
-    reason = reason.encode(errors="backslashreplace").decode()
-    return as_json({"error": _ERRORS[status], "reason": reason}, status, headers)
-
-
 async def _response(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
     try:
         return await respond(request)
     except Refusal as refusal:
-        return _refusal(refusal.status, refusal.reason, refusal.headers)
+        return refusal.response()
+    except errors.AccessRefused as error:
+        return Refusal(401, f"Access refused. {error.reason}").response()
     except errors.AmqpError as error:
-        return _refusal(_STATUSES.get(type(error), 400), error.reason)
+        return Refusal(_STATUSES.get(type(error), 400), error.reason).response()
     except ClientDisconnect:
-        return _refusal(400, "the request was cut short")
+        return Refusal(400, "the request was cut short").response()
     except PeerGone:
-        return _refusal(503, "the node is stopping")
+        return Refusal(503, "the node is stopping").response()
     except Exception:
         log.exception("%s %s failed", request.method, request.scope["raw_path"].decode("latin-1"))
-        return _refusal(500, "the node's log has the cause")
+        return Refusal(500, "the node's log has the cause").response()
 
 
 async def answer(

@@ -23,9 +23,10 @@ class Sum:
 class _Series:
     """A point is added only when a figure changes, so an idle object holds one."""
 
-    __slots__ = ("ticks", "values")
+    __slots__ = ("changed_ms", "ticks", "values")
 
     def __init__(self) -> None:
+        self.changed_ms = 0
         self.ticks = array("q")
         self.values = array("q")  # The figures of each point, one point after another.
 
@@ -53,12 +54,14 @@ class History:
         width, point = len(figures), array("q", figures)
         if not (series := self._series.get(key)):
             series = self._series[key] = _Series()
+            series.changed_ms = self.time_ms(0)
             if self.tick:  # It is new, so it began at nothing.
                 series.ticks.append(self.tick - 1)
                 series.values.extend([0] * width)
                 self._points += 1
         if series.values[-width:] == point:
             return
+        series.changed_ms = self.time_ms(0)
         series.ticks.append(self.tick)
         series.values.extend(point)
         depth = SHORT_DEPTH if self._points > POINTS_BUDGET else USUAL_DEPTH
@@ -69,6 +72,21 @@ class History:
     def forget(self, key: Hashable) -> None:
         if series := self._series.pop(key, None):
             self._points -= len(series.ticks)
+
+    def forget_past(self) -> None:
+        """Of every key. Only the latest sample stays."""
+        self._times_ms = deque(list(self._times_ms)[-1:], LONG_DEPTH)
+
+    def idle_since_ms(self, key: Hashable, figures: Sequence[int]) -> int | None:
+        """When its figures became these. None unless a whole interval has passed since."""
+        series = self._series.get(key)
+        if (
+            not series
+            or series.ticks[-1] == self.tick
+            or series.values[-len(figures) :] != array("q", figures)
+        ):
+            return None
+        return series.changed_ms
 
     def depth(self, key: Hashable) -> int:
         """How many samples are known, counting back from the latest."""

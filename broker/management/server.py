@@ -2,14 +2,18 @@
 
 import logging
 import socket
+from http import HTTPStatus
 from typing import Any, Final, cast
 
+import h11
+import hypercorn.protocol
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
+from hypercorn.typing import ConnectionState, H11SendableEvent
 from starlette.types import ASGIApp
 
 from broker.config.settings import HttpListener
@@ -32,6 +36,7 @@ HEAD_SIZE_MAX: Final = 64 << 10  # The request line and headers.
 async def serve(
     boot: Boot, call: ServeHttp, sockets: list[socket.socket], perform: Performer, monitor: Monitor
 ) -> None:
+    vars(hypercorn.protocol)["H11Protocol"] = _WithReasonPhrases  # It offers no other way to choose one.
     sessions = Sessions(call.management.login_session_timeout * 60)
     backend = Backend(boot.settings, call.management, boot.environment.node_name, perform, monitor, sessions)
     management, metrics = site.Site(backend), Exporter(call.prometheus, perform, monitor)
@@ -42,6 +47,16 @@ async def serve(
             nursery.start_soon(
                 _Listener(listener, app, boot.settings.ssl_handshake_timeout / 1000).serve, listening
             )
+
+
+class _WithReasonPhrases(H11Protocol):
+    """Hypercorn leaves the phrase out of a status line, and probes look for "200 OK"."""
+
+    async def _send_h11_event(self, event: H11SendableEvent) -> None:
+        if isinstance(event, h11.Response | h11.InformationalResponse):
+            phrase = HTTPStatus(event.status_code).phrase
+            event = type(event)(headers=event.headers, status_code=event.status_code, reason=phrase)
+        await super()._send_h11_event(event)
 
 
 class _Listener:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from broker.management.answering import Refusal, answer
+from broker.management.answering import Refusal, answer, not_found
 from broker.management.api import dispatch
 from broker.management.api.call import Backend
 
@@ -39,7 +39,7 @@ def _console_files() -> dict[str, Path]:
 
 def _console_file(request: Request, path: str) -> Response:
     if not (file := _console_files().get(path)):
-        raise Refusal(404, "Not Found")
+        raise not_found()
     if request.method not in ("GET", "HEAD"):
         raise Refusal(405, "use GET", {"allow": "GET, HEAD"})
     content = file.read_bytes()

@@ -45,6 +45,7 @@ def connection_row(node: str, report: ConnectionReport, typed: bool = False) -> 
         "state": report.state,
         "vhost": report.vhost,
         "user": report.user,
+        "user_who_performed_action": report.user,
         "auth_mechanism": report.mechanism,
         "host": report.host,
         "port": report.port,
@@ -72,20 +73,21 @@ def connection_row(node: str, report: ConnectionReport, typed: bool = False) -> 
     }
 
 
+def connection_details(report: ConnectionReport) -> Row:
+    return {"name": report.name, "peer_host": report.peer_host, "peer_port": report.peer_port}
+
+
 def channel_row(node: str, connection: ConnectionReport, report: ChannelReport) -> Row:
     publishes, deliveries = report.publishes, report.deliveries
     return {
         "pid": process_id(node, connection.id, report.number),
         "connection": process_id(node, connection.id),
-        "connection_details": {
-            "name": connection.name,
-            "peer_host": connection.peer_host,
-            "peer_port": connection.peer_port,
-        },
+        "connection_details": connection_details(connection),
         "name": f"{connection.name} ({report.number})",
         "number": report.number,
         "node": node,
         "user": connection.user,
+        "user_who_performed_action": connection.user,
         "vhost": connection.vhost,
         "state": "flow" if connection.state == "flow" else "running",
         "transactional": report.transactional,

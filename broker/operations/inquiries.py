@@ -4,7 +4,7 @@ import hashlib
 from typing import Literal
 
 from broker.amqp.errors import AccessRefused
-from broker.definitions import access, plain, queue_settings
+from broker.definitions import access, plain, queue_settings, topology
 from broker.definitions.records import Binding
 from broker.node.application import Application
 from broker.operations.table import Row, operation
@@ -48,6 +48,23 @@ async def require_access(
 
 
 @operation
+async def require_unlocked(app: Application, *, vhost: str, name: str) -> None:
+    """An exclusive queue is its connection's alone."""
+    topology.require_exclusive_access(app.registry.catalog.vhost(vhost).queue(name), 0)
+
+
+@operation
+async def has_vhost(app: Application, *, name: str) -> bool:
+    return name in app.registry.catalog.vhosts
+
+
+@operation
+async def has_object(app: Application, *, vhost: str, kind: Literal["queue", "exchange"], name: str) -> bool:
+    found = app.registry.catalog.vhost(vhost)
+    return name in (found.queues if kind == "queue" else found.exchanges)
+
+
+@operation
 async def explain_queue(app: Application, *, vhost: str, name: str) -> list[Row]:
     found = app.registry.catalog.vhost(vhost)
     queue = found.queue(name)
@@ -69,7 +86,8 @@ async def list_bindings_of(
 ) -> list[Row]:
     """Those from an exchange, or to a queue or an exchange. The default exchange's are among them."""
     found = app.registry.catalog.vhost(vhost)
-    found.queue(name) if end == "queue" else found.exchange(name)
+    if name not in (found.queues if end == "queue" else found.exchanges):
+        return []
     implied = [name] if end == "queue" else found.queues if (end, name) == ("source", "") else []
     made = found.bindings_from.get(name, ()) if end == "source" else found.bindings_to.get((end, name), ())
     bindings = [*(Binding(vhost, "", "queue", queue, queue.encode()) for queue in implied), *made]

@@ -11,6 +11,8 @@ from broker.node import protocol
 from broker.node.application import Application
 from broker.operations.across import ask_all_workers, ask_owner
 from broker.operations.clients import process_id
+from broker.operations.members import other_node
+from broker.operations.protocol import Perform
 from broker.operations.replication import placement_row, worker_of
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
@@ -55,12 +57,16 @@ def queue_row(
             if (option := queue_settings.OPTIONS.get(key)) and option.lowest_wins:
                 effective[key] = min(effective[key], policy.definition[key], key=lambda n: n % 2**64)
     capacity = report.consumers_with_room / report.consumers if report.consumers else 0.0
+    body_size = report.ready_body_size + report.unacknowledged_body_size
     placement = placement_row(app, queue)
     node = placement["node"]
     if report is not _NO_REPORT and placement["stalled"]:
         state = "minority"
     if not (app.member or typed or queue.type == QUORUM):
         placement = {"node": node, "pid": placement["pid"]}
+    if queue.type == QUORUM:
+        limit = queue_settings.effective_settings(vhost, queue).delivery_limit
+        placement["delivery_limit"] = "unlimited" if limit is None else limit
     return plain.queue(queue, typed=typed) | {
         **placement,
         "id": queue.id,
@@ -68,6 +74,8 @@ def queue_row(
         "state": state,
         "exclusive": bool(queue.exclusive_to),
         "owner_pid": process_id(node, queue.exclusive_to) if queue.exclusive_to else None,
+        "internal": False,
+        "internal_owner": False,
         "policy": policy and policy.name,
         "operator_policy": operator_policy and operator_policy.name,
         "effective_policy_definition": effective,
@@ -77,10 +85,12 @@ def queue_row(
         "messages_ready_ram": report.ready_in_memory,
         "messages_unacknowledged_ram": report.unacknowledged,
         "messages_ram": report.ready_in_memory + report.unacknowledged,
-        "message_bytes": report.ready_body_size + report.unacknowledged_body_size,
+        "message_bytes": body_size,
         "message_bytes_ready": report.ready_body_size,
         "message_bytes_unacknowledged": report.unacknowledged_body_size,
         "message_bytes_ram": report.body_size_in_memory,
+        "messages_paged_out": report.ready - report.ready_in_memory,
+        "message_bytes_paged_out": body_size - report.body_size_in_memory,
         "messages_persistent": report.persistent,
         "message_bytes_persistent": report.persistent_body_size,
         "head_message_timestamp": report.head_timestamp,
@@ -135,7 +145,12 @@ async def declare_queue(
     durable: bool = True,
     auto_delete: bool = False,
     arguments: dict[str, Any] | None = None,
+    node: str | None = None,
 ) -> bool:
+    """With a `node`, it is as if a client of that node had declared it."""
+    if node and (other := other_node(app, node)):
+        given = {"vhost": vhost, "name": name, "durable": durable, "auto_delete": auto_delete}
+        return bool(await other.ask(Perform("declare_queue", given | {"arguments": arguments})))
     queue = Queue(
         vhost, name, durable=durable, auto_delete=auto_delete, arguments=plain.encoded_table(arguments)
     )

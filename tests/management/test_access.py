@@ -51,7 +51,8 @@ def test_a_user_sees_only_its_own_vhosts_and_connections(api, vhost, channel, us
     assert user.read("overview", lengths_age=60)["queue_totals"]["messages"] == 0
     assert user.read("connections") == user.read("channels") == []
     assert user.get(f"queues/%2F/{vhost}").status_code == 401
-    assert monitor.read(f"queues/%2F/{vhost}")["messages"] == 1
+    assert monitor.read("vhosts/%2F")["messages"] >= 1
+    assert monitor.get(f"queues/%2F/{vhost}").status_code == 401
     assert monitor.get(f"queues/%2F/{vhost}/messages").status_code == 401
     path = "connections/" + quote(monitor.read(f"vhosts/{vhost}/connections")[0]["name"])
     assert [one.status_code for one in (user.get(path), user.delete(path), monitor.delete(path))] == [401] * 3
@@ -78,7 +79,8 @@ def test_a_user_sees_only_its_own_vhosts_and_connections(api, vhost, channel, us
 def test_amqp_permissions_hold_even_for_an_administrator(api, vhost, user_with, lacking, method, path, body):
     api.make(f"queues/{vhost}/q")
     refused = user_with("administrator", **{lacking: ""}).request(method, path.format(vhost), json=body)
-    assert (refused.status_code, f"{lacking} access" in refused.json()["reason"]) == (401, True)
+    assert refused.status_code == (400 if path.endswith("publish") else 401)
+    assert f"{lacking} access" in refused.json()["reason"]
     assert user_with().request(method, path.format(vhost), json=body).is_success
 
 
@@ -107,7 +109,7 @@ def test_a_session_lasts_until_logout_or_a_new_password(api, user_with):
     assert status() == 401
     browser.cookies.clear()
     browser.ask("login", username=browser.name, password="pässword")
-    api.make(f"users/{browser.name}", tags="monitoring")
+    api.make(f"users/{browser.name}", **api.read(f"users/{browser.name}") | {"tags": "monitoring"})
     assert status() == 200
     api.make(f"users/{browser.name}", password="another")
     assert status() == 401

@@ -53,7 +53,7 @@ def test_booleans_may_come_as_strings(api, vhost):
         (b"[]", 400, "not a JSON object"),
         (b'{"a": "\xff"}', 400, "not a JSON object"),
         (b'{"durable": "maybe"}', 400, "durable"),
-        (b'{"durable": false}', 400, "inequivalent"),
+        (b'{"durable": true}', 400, "inequivalent"),
         (b'{"arguments": {"a": 99999999999999999999999}}', 400, "64 bits"),
         (b'{"arguments": ' + b'{"a":' * 500 + b"1" + b"}" * 501, 400, "nested"),
         (b'{"a":' * 100_000, 400, "nested"),
@@ -69,7 +69,7 @@ def test_a_bad_body_is_refused_with_its_cause(api, vhost, content, status, cause
 
 
 def test_a_wrong_method_or_path_is_told_apart(api):
-    assert api.post("overview").headers["allow"] == "GET"
+    assert api.post("overview").headers["allow"] == "HEAD, GET, OPTIONS"
     assert [api.get(path).status_code for path in ("nothing", "queues/none", "vhosts/%FF")] == [404, 404, 400]
 
 
@@ -128,8 +128,13 @@ def test_lists_are_filtered_sorted_and_paged(api, vhost, channel):
     assert names(page=1, sort="messages", sort_reverse="true") == ["Job6", "Job5", "Job4"]
     assert names(page=1, sort="arguments.x-max-length") == ["other", "Job6", "Job5"]
     assert names(page=1, sort="", name="[25]$", use_regex="true") == ["Job2", "Job5"]
-    assert names(page=9) == []
-    for query in ({"page": 0}, {"page": 1, "page_size": 501}, {"page": 1, "name": "(", "use_regex": "true"}):
+    assert names(page=1, name="none") == []
+    for query in (
+        {"page": 0},
+        {"page": 9999},
+        {"page": 1, "page_size": 501},
+        {"page": 1, "name": "(", "use_regex": "true"},
+    ):
         assert api.get("queues", params=query).status_code == 400
 
 
@@ -180,7 +185,7 @@ def test_limits_and_topic_permissions_are_set_one_by_one(api, vhost, user_with):
 
 @pytest.mark.parametrize("as_form", [False, True])
 def test_exported_definitions_can_be_imported(api, vhost, as_form):
-    api.make(f"queues/{vhost}/q")
+    api.make(f"queues/{vhost}/q", durable=True)
     exported = json.dumps(api.read(f"definitions/{vhost}"), indent=1)
     api.delete(f"queues/{vhost}/q")
     sent = {"files": {"file": ("d.json", exported)}} if as_form else {"content": exported}

@@ -1,7 +1,7 @@
 """One request to the API: who asks, what they sent, and the way to the node."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -11,7 +11,8 @@ from starlette.responses import Response
 
 from broker.config.settings import Management, Settings
 from broker.definitions.access import Right
-from broker.management.answering import Refusal
+from broker.management.answering import Refusal, not_found
+from broker.management.api.attempts import Attempts
 from broker.management.api.sessions import Sessions
 from broker.management.monitor import Monitor, Performer
 
@@ -24,6 +25,7 @@ MONITORING: Final = "monitoring"
 ADMINISTRATOR: Final = "administrator"
 BODY_TIMEOUT_S: Final = 120.0
 DEPTH_MAX: Final = 100
+_EMPTY_BODIES: Final = (b"", b"null", b"undefined")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Backend:
     perform: Performer
     monitor: Monitor
     sessions: Sessions
+    attempts: Attempts = field(default_factory=Attempts)
 
 
 class User(msgspec.Struct, frozen=True):
@@ -48,13 +51,24 @@ class User(msgspec.Struct, frozen=True):
         return any(one in self.tags for one in (tag, ADMINISTRATOR, *higher))
 
     def sees(self, vhost: str) -> bool:
-        return vhost in self.vhosts or self.has(MONITORING)
-
-    def governs(self, vhost: str) -> bool:
+        """Its queues, exchanges, bindings and policies."""
         return vhost in self.vhosts or self.has(ADMINISTRATOR)
+
+    governs = sees
+
+    def watches(self, vhost: str) -> bool:
+        """Its name, totals and limits."""
+        return vhost in self.vhosts or self.has(MONITORING)
 
     def sees_client(self, user: str) -> bool:
         return user == self.name or self.has(MONITORING)
+
+
+STRANGER: Final = User("", (), frozenset(), "", False)  # Whoever asks an endpoint that needs no login.
+
+
+def not_theirs() -> Refusal:
+    return Refusal(401, "User not authorised to access object")
 
 
 def converted(value: Any, shape: type[T]) -> T:
@@ -82,7 +96,8 @@ async def read_body(request: Request, size_max: int) -> bytes:
 def parse_object(body: bytes) -> Row:
     too_deep = Refusal(400, f"the body is nested more than {DEPTH_MAX} deep")
     try:
-        parsed = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8).strip() or b"{}", type=Row)
+        text = body.removeprefix(codecs.BOM_UTF8).strip()
+        parsed = {} if text in _EMPTY_BODIES else msgspec.json.decode(text, type=Row)
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise Refusal(400, f"the body is not a JSON object: {error}") from None
     except RecursionError:
@@ -130,4 +145,4 @@ def only(rows: list[Row], **wanted: str) -> Row:
     for row in rows:
         if wanted.items() <= row.items():
             return row
-    raise Refusal(404, "Not Found")
+    raise not_found()

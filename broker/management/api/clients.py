@@ -6,9 +6,10 @@ from typing import Any, Final
 from starlette.responses import Response
 
 from broker.amqp.errors import NotFound
+from broker.management import figures
 from broker.management.answering import Refusal
 from broker.management.api import details, listing
-from broker.management.api.call import ADMINISTRATOR, Call, Row, only
+from broker.management.api.call import ADMINISTRATOR, Call, Row, User, not_theirs, only
 from broker.management.api.details import Details
 from broker.management.api.routes import endpoint
 from broker.management.mirror import Mirror, SeenConnection, channel_name
@@ -41,7 +42,7 @@ async def _connection(call: Call, name: str) -> SeenConnection:
     if not (seen := (await call.monitor.refresh()).connections.get(name)):
         raise NotFound(f"no connection '{name}'")
     if not call.user.sees_client(seen.report.user):
-        raise Refusal(401, "that is another user's connection")
+        raise not_theirs()
     return seen
 
 
@@ -56,8 +57,12 @@ async def _connection_rows(call: Call, chosen: list[SeenConnection], adding: Det
     return rows
 
 
-@endpoint("GET", "connections", "vhosts/{vhost}/connections", "connections/username/{user}")
+@endpoint("GET", "connections", "connections/username/{user}")
+@endpoint("GET", "vhosts/{vhost}/connections", may_enter=User.watches)
 async def list_connections(call: Call, vhost: str | None = None, user: str | None = None) -> Response:
+    if user is not None and not call.user.sees_client(user):
+        raise not_theirs()
+
     def field(name: str) -> Callable[[SeenConnection], Any]:
         return lambda seen: getattr(seen.report, name)
 
@@ -80,9 +85,15 @@ async def get_connection(call: Call, name: str) -> Row:
     )
 
 
+@endpoint("GET", "connections/{name}/sessions")
+async def list_sessions(call: Call, name: str) -> None:
+    await _connection(call, name)
+    raise Refusal(400, "connection does not use AMQP 1.0")
+
+
 def _reason_to_close(call: Call, owner: str) -> str:
     if owner != call.user.name and not call.user.has(ADMINISTRATOR):
-        raise Refusal(401, "only an administrator may close another user's connection")
+        raise not_theirs()
     given = call.request.headers.get("x-reason", "").encode("latin-1").decode(errors="replace")
     return given[:REASON_LENGTH_MAX] or "Closed via management plugin"
 
@@ -100,7 +111,10 @@ async def close_connections(call: Call, user: str) -> None:
 
 def _channel_row(seen: SeenConnection, channel: ChannelReport, adding: Details) -> Row:
     row = channel_row(*seen, channel)
-    adding.add(row["message_stats"], ("channel", row["name"]), details.CHANNEL)
+    key = ("channel", row["name"])
+    adding.add(row["message_stats"], key, details.CHANNEL)
+    both = figures.of_publishes(channel.publishes) + figures.of_deliveries(channel.deliveries)
+    adding.add_idle_since(row, key, both)
     return row
 
 
@@ -117,7 +131,7 @@ async def _list_channels(call: Call, connections: list[SeenConnection]) -> Respo
     return await listing.of_items(call, channels, keys, rows_of)
 
 
-@endpoint("GET", "channels", "vhosts/{vhost}/channels")
+@endpoint("GET", "channels", "vhosts/{vhost}/channels", may_enter=User.watches)
 async def list_channels(call: Call, vhost: str | None = None) -> Response:
     return await _list_channels(call, await _connections(call, vhost))
 
@@ -133,9 +147,9 @@ async def get_channel(call: Call, name: str) -> Row:
     for channel in seen.report.channels:
         if channel_name(seen.report, channel) == name:
             consumers = [_consumer_row(call.monitor.mirror, seen, channel, one) for one in channel.consumers]
-            return _channel_row(seen, channel, Details(call, with_samples=True)) | {
-                "consumer_details": consumers
-            }
+            row = _channel_row(seen, channel, Details(call, with_samples=True))
+            row |= dict.fromkeys(("publishes", "deliveries"), details.NO_FLOWS)
+            return row | {"consumer_details": consumers}
     raise NotFound(f"no channel '{name}'")
 
 
@@ -155,6 +169,7 @@ def consumer_rows(mirror: Mirror, vhost: str | None, queue: str | None = None) -
     ]
 
 
-@endpoint("GET", "consumers", "consumers/{vhost}")
+@endpoint("GET", "consumers", "consumers/{vhost}", may_enter=User.watches)
 async def list_consumers(call: Call, vhost: str | None = None) -> list[Row]:
-    return call.visible(consumer_rows(await current(call, vhost), vhost))
+    rows = consumer_rows(await current(call, vhost), vhost)
+    return [row for row in rows if call.user.sees_client(row["channel_details"]["user"])]

@@ -1,6 +1,7 @@
 """Adds rates, and samples for charts, to the figures in a row."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from datetime import UTC, datetime
 from typing import Annotated, Final, NamedTuple
 
 import msgspec
@@ -56,6 +57,8 @@ EXCHANGE: Final = Group("msg_rates", {"publish_in": 0, "publish_out": 1})
 TRAFFIC: Final = Group("data_rates", {"recv_oct": 0, "send_oct": 1})
 CHURN: Final = _group("msg_rates", ChurnFigures._fields, ChurnFigures._fields)
 NODE: Final = Group("node_stats", {"mem_used": 0, "disk_free": 1, "fd_used": 2}, are_levels=True)
+# Who sends how much to whom. It is empty in RabbitMQ too, unless rates_mode is "detailed".
+NO_FLOWS: Final = ()
 _STILL: Final = {"rate": 0.0}
 
 
@@ -80,6 +83,12 @@ class Details:
                 details = details | _samples(*points, position, group)
             row[name + "_details"] = details
         return row
+
+    def add_idle_since(self, row: Row, key: Hashable, figures: Sequence[int]) -> None:
+        if since_ms := self._history.idle_since_ms(key, figures):
+            row["idle_since"] = datetime.fromtimestamp(since_ms / 1000, UTC).isoformat(
+                timespec="milliseconds"
+            )
 
     def _points(self, key: Hashable, group: Group) -> tuple[list[_Point], _Point | None] | None:
         """Newest first, and the one before the oldest if that is known."""

@@ -18,6 +18,7 @@ from broker.management.api.call import MANAGEMENT, Backend, Row, User, converted
 log = logging.getLogger("leveret.connection")
 
 LOGIN_SIZE_MAX: Final = 64 << 10
+_NO_CREDENTIALS: Final = "Not_Authorized"
 _SCRIPTED: Final = "x-requested-with"  # Another site's page cannot send it without our consent.
 
 
@@ -38,7 +39,7 @@ def _origin(request: Request) -> tuple[str, str]:
 def refuse_cross_site(backend: Backend, request: Request) -> None:
     """A browser sends a remembered password along with a form that any site submits."""
     headers, allowed = request.headers, backend.management.cors_allow_origins
-    if request.method in ("GET", "HEAD") or headers.get("origin") in allowed:
+    if request.method in ("GET", "HEAD", "OPTIONS") or headers.get("origin") in allowed:
         return
     # JSON needs a preflight, and ours lets "*" send only a password that its script knows.
     if "*" in allowed and headers.get("content-type", "").startswith("application/json"):
@@ -82,14 +83,16 @@ def _is_local(backend: Backend, request: Request) -> bool:
     return request.client is not None and all(map(_is_loopback, [request.client.host, *relayed]))
 
 
-def _unknown(request: Request, reason: str) -> Refusal:
+def _unknown(request: Request, reason: str = _NO_CREDENTIALS) -> Refusal:
     challenge = (
         {} if _SCRIPTED in request.headers else {"www-authenticate": 'Basic realm="Leveret Management"'}
     )
-    return Refusal(401, reason, challenge)
+    # RabbitMQ spells it with a z for credentials that fail, and with an s for every other refusal.
+    return Refusal(401, reason, challenge, error="not_authorized" if reason == _NO_CREDENTIALS else None)
 
 
 async def _identify(backend: Backend, request: Request, name: str, **proof: str) -> User:
+    user = None
     try:
         user = msgspec.convert(await backend.perform("identify_user", name=name, **proof), User)
     except AccessRefused:
@@ -100,11 +103,13 @@ async def _identify(backend: Backend, request: Request, name: str, **proof: str)
         elif not user.has(MANAGEMENT):
             problem = "Not management user"
         else:
+            backend.attempts.count(succeeded=True)
             return user
+    backend.attempts.count(succeeded=False)
     log.warning(
         "HTTP access denied to user %r from %s: %s", name, request.client and request.client.host, problem
     )
-    raise _unknown(request, problem)
+    raise _unknown(request, problem if user or _SCRIPTED in request.headers else _NO_CREDENTIALS)
 
 
 def _cookie_name(request: Request) -> str:
@@ -122,7 +127,7 @@ async def authenticate(backend: Backend, request: Request) -> User:
         return await _identify(backend, request, name, password=password)
     session = backend.sessions.find(request.cookies.get(_cookie_name(request), ""))
     if not session or _SCRIPTED not in request.headers:
-        raise _unknown(request, "Not_Authorized")
+        raise _unknown(request)
     return await _identify(backend, request, session.user, stamp=session.stamp)
 
 

@@ -1,8 +1,9 @@
 """Filtering, sorting, paging and columns."""
 
+import operator
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Annotated, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -15,6 +16,17 @@ T = TypeVar("T")
 PAGE_SIZE_MAX: Final = 500
 COLUMNS_MAX: Final = 200
 FILTER_SECONDS_MAX: Final = 1.0
+# A list is in the order of those of these fields that its rows have.
+_ORDER: Final = (
+    "priority",
+    "vhost",
+    "source",
+    "destination",
+    "routing_key",
+    "properties_key",
+    "user",
+    "name",
+)
 
 
 class _Wishes(msgspec.Struct):
@@ -22,8 +34,8 @@ class _Wishes(msgspec.Struct):
     sort: str = ""
     sort_reverse: bool = False
     disable_stats: bool = False
-    page: Annotated[int, msgspec.Meta(ge=1, le=2**31)] | None = None
-    page_size: Annotated[int, msgspec.Meta(ge=1, le=PAGE_SIZE_MAX)] = 100
+    page: int | None = None
+    page_size: int = 100
     name: str = ""
     use_regex: bool = False
 
@@ -34,13 +46,15 @@ def _paths(text: str) -> list[list[str]]:
     return [name.strip().split(".") for name in text.split(",") if name]
 
 
-def _select(row: Row, paths: list[list[str]]) -> Row:
+def _select(row: Any, paths: list[list[str]]) -> Any:
+    if not isinstance(row, dict):
+        return [_select(item, paths) for item in row] if isinstance(row, list) else row
     chosen: Row = {}
     inner: dict[str, list[list[str]]] = {}
     for first, *rest in paths:
         if first in row and not rest:
             chosen[first] = row[first]
-        elif isinstance(row.get(first), dict):
+        elif isinstance(row.get(first), dict | list):
             inner.setdefault(first, []).append(rest)
     return {name: _select(row[name], rests) for name, rests in inner.items()} | chosen
 
@@ -85,12 +99,25 @@ def _named(items: list[T], name_of: Callable[[T], str], wishes: _Wishes) -> list
     return kept
 
 
+def _page(wishes: _Wishes, count: int) -> slice:
+    if wishes.page is None:
+        return slice(None)
+    if wishes.page < 1 or not 1 <= wishes.page_size <= PAGE_SIZE_MAX:
+        reason = f"Invalid pagination parameters: pages begin at 1, and hold 1 to {PAGE_SIZE_MAX} items"
+        raise Refusal(400, reason, error="invalid_pagination_parameters")
+    if (first := (wishes.page - 1) * wishes.page_size) > count:
+        reason = f"Page out of range, page: {wishes.page} page size: {wishes.page_size}, len: {count}"
+        raise Refusal(400, reason, error="page_out_of_range")
+    return slice(first, first + wishes.page_size)
+
+
 async def of_rows(call: Call, rows: list[Row]) -> Response:
     async def same(chosen: list[Row]) -> list[Row]:
         return chosen
 
-    keys = {"vhost": lambda row: row.get("vhost", ""), "name": lambda row: row.get("name", "")}
-    return await of_items(call, rows, keys, same)
+    if fields := [name for name in _ORDER if rows and name in rows[0]]:
+        rows = sorted(rows, key=operator.itemgetter(*fields))
+    return await of_items(call, rows, {"name": lambda row: row.get("name", "")}, same)
 
 
 async def of_items(
@@ -99,17 +126,15 @@ async def of_items(
     keys: Mapping[str, Callable[[T], Any]],
     rows_of: Callable[[list[T]], Awaitable[list[Row]]],
 ) -> Response:
-    """`keys` read fields from an item without making its row, so that a page of a long list is cheap."""
+    """`keys` read fields from an item without making its row, so that a page of a long list is cheap.
+
+    Without a key for the vhost, the items are in order already."""
     wishes, total = call.query(_Wishes), len(items)
     if wishes.page:
         items = _named(items, keys["name"], wishes)
-    page = (
-        slice((wishes.page - 1) * wishes.page_size, wishes.page * wishes.page_size)
-        if wishes.page
-        else slice(None)
-    )
-    vhost_of, name_of = keys["vhost"], keys["name"]
-    items = sorted(items, key=lambda item: (vhost_of(item), name_of(item)))
+    page = _page(wishes, len(items))
+    if vhost_of := keys.get("vhost"):
+        items = sorted(items, key=lambda item: (vhost_of(item), keys["name"](item)))
     if not wishes.sort or wishes.sort in keys:
         if key := keys.get(wishes.sort):
             items.sort(key=lambda item: _order(key(item)))

@@ -2,17 +2,18 @@
 
 import base64
 import codecs
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Final, Literal
 
 import msgspec
 from starlette.responses import Response
 
+from broker.amqp.errors import AccessRefused, PreconditionFailed
 from broker.amqp.properties import NAMES, Properties
 from broker.definitions import plain
 from broker.management.answering import Refusal, as_json
 from broker.management.api.call import Call, Row, converted
+from broker.management.api.declaring import Table, exchange_named, require_existing
 from broker.management.api.routes import endpoint
-from broker.management.api.topology import exchange_named
 from broker.native.client import ACK, DISCARD, REQUEUE
 from broker.node import message_calls as calls
 
@@ -21,7 +22,6 @@ BROWSED_COUNT_MAX: Final = 500
 EVERYTHING: Final = 2**63 - 1
 Count = Annotated[int, msgspec.Meta(ge=0, le=EVERYTHING)]
 Encoding = Literal["auto", "base64"]
-_Table = dict[str, Any] | tuple[()]
 _NUMBERS: Final = ("delivery_mode", "priority", "timestamp")
 _OUTCOMES: Final = {
     "ack_requeue_true": REQUEUE,
@@ -35,12 +35,12 @@ class _Publish(msgspec.Struct):
     routing_key: str
     payload: str
     payload_encoding: Literal["string", "base64"] = "string"
-    properties: _Table = ()
+    properties: Table = ()
 
 
 class _Route(msgspec.Struct):
     routing_key: str = ""
-    headers: _Table = ()
+    headers: Table = ()
 
 
 class _Get(msgspec.Struct):
@@ -118,8 +118,9 @@ def _message_row(message: calls.ShownMessage, encoding: Encoding) -> Row:
     }
 
 
-@endpoint("POST", "exchanges/{vhost}/{name}/publish")
-async def publish(call: Call, vhost: str, name: str) -> Row:
+@endpoint("POST", "exchanges/{vhost}/{exchange}/publish")
+async def publish(call: Call, vhost: str, exchange: str) -> Row:
+    await require_existing(call, vhost, "exchange", exchange := exchange_named(exchange))
     given = await call.body(_Publish)
     body = given.payload.encode()
     if given.payload_encoding == "base64":
@@ -128,30 +129,42 @@ async def publish(call: Call, vhost: str, name: str) -> Row:
         except ValueError as error:
             raise Refusal(400, f"the payload is not base64: {error}") from None
     key, properties = _routing_key(given.routing_key), _encoded_properties(dict(given.properties))
-    message = calls.Publish(vhost, call.user.name, exchange_named(name), key, properties, body)
-    return {"routed": await call.perform("publish_message", call=message)}
+    message = calls.Publish(vhost, call.user.name, exchange, key, properties, body)
+    try:
+        return {"routed": await call.perform("publish_message", call=message)}
+    except (AccessRefused, PreconditionFailed) as error:
+        if vhost not in call.user.vhosts:
+            raise
+        # RabbitMQ publishes on a channel, and passes on the words with which that is closed.
+        raise Refusal(400, f"{error.reply_code} {error.reply_text}") from None
 
 
-@endpoint("POST", "exchanges/{vhost}/{name}/route")
-async def route(call: Call, vhost: str, name: str) -> Row:
+@endpoint("POST", "exchanges/{vhost}/{exchange}/route")
+async def route(call: Call, vhost: str, exchange: str) -> Row:
     given = await call.body(_Route)
     # A delay changes when a message arrives, and not where.
     headers = {key: value for key, value in dict(given.headers).items() if key != "x-delay"}
     properties = _encoded_properties({"headers": headers})
-    question = calls.TryRoute(vhost, exchange_named(name), _routing_key(given.routing_key), properties)
+    question = calls.TryRoute(vhost, exchange_named(exchange), _routing_key(given.routing_key), properties)
     queues = await call.perform("try_route", call=question)
     return {"routed": bool(queues), "queues": queues}
 
 
 @endpoint("POST", "queues/{vhost}/{name}/get")
 async def get(call: Call, vhost: str, name: str) -> Response:
+    await require_existing(call, vhost, "queue", name)
     given = await call.body(_Get)
     mode = given.ackmode or f"ack_requeue_{str(given.requeue).lower()}"
     if mode not in _OUTCOMES:
         raise Refusal(400, f"ackmode must be one of {', '.join(_OUTCOMES)}")
     count = min(given.count, GOT_COUNT_MAX)
     question = calls.GetMessages(vhost, call.user.name, name, count, given.truncate, _OUTCOMES[mode])
-    shown = msgspec.convert(await call.perform("get_messages", call=question), calls.Shown)
+    try:
+        shown = msgspec.convert(await call.perform("get_messages", call=question), calls.Shown)
+    except AccessRefused as error:
+        if vhost not in call.user.vhosts:
+            raise
+        raise Refusal(401, error.reply_text) from None
     behind = range(shown.ready + len(shown.messages) - 1, shown.ready - 1, -1)
     pairs = zip(shown.messages, behind, strict=True)
     return as_json([_message_row(one, given.encoding) | {"message_count": left} for one, left in pairs])

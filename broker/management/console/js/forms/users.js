@@ -8,7 +8,7 @@ import { checkbox, commaList, sideBySide, text } from "../widgets/fields.js";
 const TAGS = {
   management: "Uses the console for their own virtual hosts.",
   policymaker: "Also sets policies in them.",
-  monitoring: "Also sees nodes, and every virtual host and connection.",
+  monitoring: "Also sees nodes, every connection, and the totals of every virtual host.",
   administrator: "Does everything.",
 };
 

@@ -17,7 +17,9 @@ const features = (consumer) =>
   ]);
 
 export const CONSUMER_CHANNEL = column("Channel", (consumer) =>
-  channelLink(consumer.channel_details?.name ?? ""),
+  consumer.channel_details.name
+    ? channelLink(consumer.channel_details.name)
+    : html`<span class="muted">Another user’s</span>`,
 );
 export const CONSUMER_QUEUE = column("Queue", ({ queue }) => queueLink(queue.vhost, queue.name));
 
@@ -34,7 +36,7 @@ export function consumersCard(consumers, firstColumn, query) {
       "number",
     ),
   ];
-  const key = (consumer) => JSON.stringify([consumer.channel_details?.name, consumer.consumer_tag]);
+  const key = (consumer) => JSON.stringify([consumer.channel_pid, consumer.consumer_tag]);
   return card(
     "Consumers",
     inPages(consumers ?? [], query, "consumers", (rows) =>

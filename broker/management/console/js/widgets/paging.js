@@ -29,9 +29,12 @@ export async function loadPage(where, query, fields) {
     });
   const page = pageNumber(query.page);
   try {
-    const found = await ask(page);
+    const found = await ask(page).catch((error) => {
+      if (page === 1 || error.status !== 400) throw error;
+      return ask(1);
+    });
     // The list has shrunk since the page was chosen.
-    return found.page > found.page_count && found.page_count ? await ask(found.page_count) : found;
+    return page > found.page_count && found.page_count ? await ask(found.page_count) : found;
   } catch (error) {
     // A half-typed pattern must not take away the field in which it is typed.
     if (error.status === 400) return { items: [], problem: error.message };

@@ -1,4 +1,4 @@
-"""The overview, nodes and findings."""
+"""The overview, and what else is said of the broker as a whole."""
 
 import platform
 from typing import Final
@@ -12,17 +12,13 @@ from broker.definitions.topology import EXCHANGE_TYPES
 from broker.management import monitor
 from broker.management.answering import as_json
 from broker.management.api import details
-from broker.management.api.call import ADMINISTRATOR, MONITORING, Call, Row, only
+from broker.management.api.call import ADMINISTRATOR, MONITORING, Call, Row, User
 from broker.management.api.clients import current
 from broker.management.api.details import Details
 from broker.management.api.routes import endpoint
 from broker.management.figures import PublishFigures, QueueFigures, summed
-from broker.management.findings import Finding
 from broker.management.mirror import Mirror
 from broker.management.series import Sum
-from broker.node import protocol
-from broker.node.application import DRAINED
-from broker.node.samples import NodeSample, ProcessSample
 
 _EXCHANGE_TYPES: Final = [
     {"name": name, "description": f"{name} exchange", "enabled": True}
@@ -63,7 +59,7 @@ async def _object_totals(call: Call, mirror: Mirror) -> Row:
     user = call.user
     connections = [seen.report for seen in mirror.connections.values() if user.sees_client(seen.report.user)]
     exchanges = await call.perform("count_exchanges")
-    vhosts = set(filter(user.sees, exchanges))
+    vhosts = set(filter(user.watches, exchanges))
     queues = [seen.sample for (vhost, _), seen in mirror.queues.items() if vhost in vhosts]
     return {
         "connections": len(connections),
@@ -112,6 +108,21 @@ async def overview(call: Call) -> Row:
     }
 
 
+@endpoint("GET", "version", tag=None)
+async def get_version(call: Call) -> Response:
+    return as_json(RABBITMQ_VERSION)
+
+
+@endpoint("GET", "auth", tag=None)
+async def get_ways_to_log_in(call: Call) -> Row:
+    return {"oauth_enabled": False}
+
+
+@endpoint("GET", "config/effective", tag=ADMINISTRATOR)
+async def get_settings(call: Call) -> Response:
+    return Response(await call.perform("environment") + "\n", media_type="text/plain")
+
+
 @endpoint("GET", "cluster-name")
 async def get_cluster_name(call: Call) -> Row:
     return {"name": await call.perform("get_cluster_name")}
@@ -124,67 +135,7 @@ async def put_cluster_name(call: Call) -> None:
     )
 
 
-def _process_row(call: Call, node: NodeSample, process: ProcessSample) -> Row:
-    rates, is_worker = (
-        call.monitor.history.rates(("cpu", node.name, process.pid)),
-        process.role == protocol.WORKER,
-    )
-    load = call.monitor.mirror.load_of(node.name, int(process.name.split()[1])) if is_worker else (None, None)
-    row = msgspec.structs.asdict(process)
-    del row["cpu_s"]
-    return row | {
-        "cpu": round(rates[0] / 1000, 3) if rates else 0.0,
-        "connections": load[0],
-        "queues": load[1],
-    }
-
-
-def _node_row(call: Call, node: NodeSample, adding: Details) -> Row:
-    mirror = call.monitor.mirror
-    row = {
-        "name": node.name,
-        "running": True,
-        "being_drained": DRAINED in node.suspensions,
-        "partitions": [],
-        "uptime": round(1000 * node.uptime_s),
-        "os_pid": next((str(process.pid) for process in node.processes), ""),
-        "processors": node.cores,
-        "enabled_plugins": node.plugins,
-        "mem_limit": node.memory_limit,
-        "mem_alarm": "memory" in node.alarms,
-        "memory": {process.name: process.memory for process in node.processes},
-        "disk_free_limit": node.disk_free_limit,
-        "disk_free_alarm": "disk" in node.alarms,
-        "fd_total": node.fd_limit,
-        "sockets_used": sum(seen.node == node.name for seen in mirror.connections.values()),
-        "sockets_total": node.fd_limit,
-        "proc_used": len(node.processes),
-        "proc_total": 1 << 20,  # Nothing limits them. Checks divide by this, so it is Erlang's default.
-        "run_queue": 0,
-        "processes": [_process_row(call, node, process) for process in node.processes],
-    }
-    return adding.add(row, ("node", node.name), details.NODE, (node.memory, node.disk_free, node.fd_used))
-
-
-async def _node_rows(call: Call, adding: Details) -> list[Row]:
-    mirror = await call.monitor.refresh()
-    down = [name for name in mirror.own.members if name not in mirror.nodes]
-    rows = [_node_row(call, node, adding) for node in mirror.nodes.values()]
-    rows += [{"name": name, "running": False, "processes": []} for name in down]
-    return [row | {"type": "ram" if row["name"] in mirror.own.ram_nodes else "disc"} for row in rows]
-
-
-@endpoint("GET", "nodes", tag=MONITORING)
-async def list_nodes(call: Call) -> list[Row]:
-    return await _node_rows(call, Details(call))
-
-
-@endpoint("GET", "nodes/{name}", tag=MONITORING)
-async def get_node(call: Call, name: str) -> Row:
-    return only(await _node_rows(call, Details(call, with_samples=True)), name=name)
-
-
-@endpoint("GET", "feature-flags", tag=MONITORING)
+@endpoint("GET", "feature-flags")
 async def list_feature_flags(call: Call) -> list[Row]:
     return list(await call.perform("list_feature_flags"))
 
@@ -194,27 +145,15 @@ async def enable_feature_flag(call: Call, name: str) -> None:
     await call.perform("enable_feature_flag", name=name)
 
 
-@endpoint("GET", "shovels", "shovels/{vhost}", "federation-links", "federation-links/{vhost}")
+@endpoint(
+    "GET",
+    "shovels",
+    "shovels/{vhost}",
+    "federation-links",
+    "federation-links/{vhost}",
+    may_enter=User.watches,
+)
 @endpoint("GET", "extensions", "deprecated-features", "deprecated-features/used")
 async def list_what_leveret_lacks(call: Call, vhost: str | None = None) -> list[Row]:
     await current(call, vhost)
     return []
-
-
-def _may_see(call: Call, finding: Finding) -> bool:
-    """An alarm stops everyone's publishers, so everyone is told."""
-    subject = finding.object
-    if subject.vhost is None:
-        return finding.kind == "alarm" or call.user.has(MONITORING)
-    if subject.type in ("connection", "channel"):
-        seen = call.monitor.mirror.connections.get(subject.name.partition(" (")[0])
-        return call.user.sees_client(seen.report.user if seen else "")
-    return call.user.sees(subject.vhost)
-
-
-@endpoint("GET", "findings", "findings/{vhost}")
-async def list_findings(call: Call, vhost: str | None = None) -> Response:
-    if vhost is not None:
-        await current(call, vhost)
-    chosen = (one for one in call.monitor.findings if vhost is None or one.object.vhost in (None, vhost))
-    return as_json([one.row() for one in chosen if _may_see(call, one)])
