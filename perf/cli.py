@@ -14,7 +14,7 @@ import msgspec
 from click.core import ParameterSource
 from pamqp.common import FieldTable, FieldValue
 
-from perf import compare, failover, generate, hop, scale, soak, workloads
+from perf import compare, failover, generate, hop, jobs, scale, soak, stalls, workloads
 from perf.address import Address
 from perf.errors import PerfError
 from perf.nodes import BROKERS, Setup
@@ -114,6 +114,16 @@ def leveret_perf(
         raise PerfError("; ".join(faults))
 
 
+def _leveret_options(command: Command) -> Command:
+    for option in (
+        click.option("--directory", type=DIRECTORY, help="Where to keep the brokers' data meanwhile."),
+        click.option("--workers", type=click.IntRange(1, 256), help="Leveret's worker count."),
+        click.option("--leveret", type=DIRECTORY, help="The virtual environment of another Leveret to run."),
+    ):
+        command = option(command)
+    return command
+
+
 def _starts_brokers(command: Command) -> Command:
     """Adds the options that choose brokers, and passes them on as one `setup`."""
 
@@ -121,16 +131,20 @@ def _starts_brokers(command: Command) -> Command:
         "--rabbitmq", type=DIRECTORY, help="Where RabbitMQ is installed. Without it, only Leveret runs."
     )
     @click.option("--only", type=click.Choice(list(BROKERS)), help="Run one broker.")
-    @click.option("--workers", type=click.IntRange(1, 256), help="Leveret's worker count.")
-    @click.option("--directory", type=DIRECTORY, help="Where to keep the brokers' data meanwhile.")
+    @_leveret_options
     @functools.wraps(command)
     def with_setup(
-        rabbitmq: Path | None, only: str | None, workers: int | None, directory: Path | None, **rest: Any
+        rabbitmq: Path | None,
+        only: str | None,
+        workers: int | None,
+        directory: Path | None,
+        leveret: Path | None,
+        **rest: Any,
     ) -> None:
         if only == "rabbitmq" and not rabbitmq:
             raise click.UsageError("--only rabbitmq needs --rabbitmq DIRECTORY")
         brokers = (only,) if only else tuple(BROKERS) if rabbitmq else ("leveret",)
-        command(Setup(brokers, rabbitmq, workers, directory), **rest)
+        command(Setup(brokers, rabbitmq, workers, directory, leveret_home=leveret), **rest)
 
     return with_setup
 
@@ -210,6 +224,35 @@ def scale_command(
     _write_json(json_file, brokers)
     if failed := sum(len(results.failures) for results in brokers.values()):
         raise PerfError(f"{failed} of the rows failed")
+
+
+@leveret_perf.command("stalls", epilog=f"JOBS: all, {', '.join(jobs.JOBS)}.")
+@click.argument("names", nargs=-1, type=click.Choice(["all", *jobs.JOBS]), metavar="[JOBS]...")
+@click.option("--count", type=click.IntRange(10, 10**9), help="Messages or queues for the larger size.")
+@click.option("--nodes", type=click.IntRange(1, 5), default=1, help="Run Leveret as a cluster this large.")
+@_json_option
+@_leveret_options
+def stalls_command(
+    names: tuple[str, ...],
+    count: int | None,
+    nodes: int,
+    json_file: IO[bytes] | None,
+    leveret: Path | None,
+    workers: int | None,
+    directory: Path | None,
+) -> None:
+    """Time how long large jobs hold up other clients. Those that need a cluster run only when named."""
+    chosen = [
+        name
+        for name, job in jobs.JOBS.items()
+        if {name, "all"} & set(names) or (job.nodes == 1 and not names)
+    ]
+    setup = Setup(("leveret",), None, workers, directory, leveret_home=leveret)
+    results = stalls.measure(setup, chosen, count, nodes, _progress)
+    click.echo(stalls.render(results))
+    _write_json(json_file, results)
+    if failed := sum(bool(result.failure) for result in results):
+        raise PerfError(f"{failed} of the runs failed")
 
 
 @leveret_perf.command("soak")

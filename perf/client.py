@@ -72,11 +72,20 @@ class Client:
         close_all([self], politely=error_type is None)
 
     def call(self, method: Frame, reply: type[Reply], channel: int = CHANNEL) -> Reply:
-        self._send(frame.marshal(method, channel))
+        return self.exchange(frame.marshal(method, channel), reply)
+
+    def exchange(self, frames: bytes, reply: type[Reply]) -> Reply:
+        self.send(frames)
         return self._expect(reply)
 
+    def skip_past(self, marker: bytes) -> None:
+        while (found := self.unread.find(marker)) < 0:
+            self.unread = self.unread[-len(marker) :]
+            self._peek(len(self.unread) + 1)
+        self.unread = self.unread[found + len(marker) :]
+
     def _handshake(self) -> None:
-        self._send(b"AMQP\x00\x00\x09\x01")
+        self.send(b"AMQP\x00\x00\x09\x01")
         server = self._expect(Connection.Start).server_properties or {}
         self.product = f"{server.get('product', 'unknown')!s} {server.get('version', '')!s}".strip()
         start_ok = Connection.StartOk(
@@ -86,11 +95,11 @@ class Client:
         tune = self.call(start_ok, Connection.Tune, channel=0)
         self.frame_max = min(tune.frame_max or self.frame_max, self.frame_max)
         # No heartbeats: idle connections are then truly idle, and the traffic loop needs no timers for them.
-        self._send(frame.marshal(Connection.TuneOk(tune.channel_max, self.frame_max, heartbeat=0), 0))
+        self.send(frame.marshal(Connection.TuneOk(tune.channel_max, self.frame_max, heartbeat=0), 0))
         self.call(Connection.Open(self._address.vhost), Connection.OpenOk, channel=0)
         self.call(Channel.Open(), Channel.OpenOk)
 
-    def _send(self, data: bytes) -> None:
+    def send(self, data: bytes) -> None:
         try:
             self.socket.sendall(data)
         except OSError as error:

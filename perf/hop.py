@@ -48,8 +48,7 @@ def _run(node: Node, workload: Workload, seconds: float, near: bool) -> compare.
 def _steered_to(node: Node, worker: int) -> Iterator[None]:
     idle = [Client(node.address) for _ in range(IDLE_CONNECTIONS)]
     try:
-        rows = node.control("list_connections", "--silent", "peer_port", "worker").splitlines()
-        workers = {int(port): int(number) for port, number in map(str.split, rows)}
+        workers = node.workers_by_client_port()
         close_all([client for client in idle if workers[client.socket.getsockname()[1]] == worker])
         yield
     finally:

@@ -1,5 +1,7 @@
 """Throw-away brokers on loopback, and what they cost the machine."""
 
+import http.client
+import json
 import os
 import random
 import shutil
@@ -11,7 +13,7 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,12 +42,13 @@ class Setup:
     workers: int | None = None
     parent_directory: Path | None = None
     handoff: bool = True
+    leveret_home: Path | None = None
 
 
 class Node(ABC):
     def __init__(self, setup: Setup, directory: Path, *, tls: bool, management: bool) -> None:
         self._setup = setup
-        self._directory = directory
+        self.directory = directory
         self._management = management
         self._port = _free_base_port()
         self._server: subprocess.Popen[bytes] | None = None
@@ -77,14 +80,37 @@ class Node(ABC):
 
     def control(self, *arguments: str) -> str:
         """A command of leveretctl or rabbitmqctl. Returns what was printed meanwhile."""
-        output = self._directory / "output"
+        output = self.directory / "output"
         size_before = output.stat().st_size
         if self._launch_control(arguments).wait():
             raise self._failure(f"refused {arguments[0]}")
         return output.read_bytes()[size_before:].decode(errors="replace")
 
+    def request(self, method: str, path: str, body: object = None) -> bytes:
+        """Of the HTTP API, as guest."""
+        headers = {"Authorization": "Basic Z3Vlc3Q6Z3Vlc3Q=", "Content-Type": "application/json"}
+        port = self._port + MANAGEMENT_OFFSET
+        with closing(http.client.HTTPConnection(LOOPBACK, port, START_TIMEOUT_S)) as connection:
+            connection.request(method, f"/api/{path}", None if body is None else json.dumps(body), headers)
+            response = connection.getresponse()
+            answer = response.read()
+        if response.status >= http.client.BAD_REQUEST:
+            raise PerfError(f"{method} /api/{path} gave {response.status}: {answer.decode(errors='replace')}")
+        return answer
+
+    def workers_by_client_port(self) -> dict[int, int]:
+        rows = self.control("list_connections", "--silent", "peer_port", "worker").splitlines()
+        return {int(port): int(number) for port, number in map(str.split, rows)}
+
+    def pids_by_name(self) -> dict[str, int]:
+        """Leveret's, such as "worker 0"."""
+        supervisor, *children = self.processes()
+        titles = {" ".join(child.cmdline()): child.pid for child in children}
+        pids = {title.removeprefix("leveret: ").partition(" (")[0]: pid for title, pid in titles.items()}
+        return pids | {"supervisor": supervisor.pid}
+
     def _failure(self, what: str) -> PerfError:
-        last_lines = (self._directory / "output").read_text(errors="replace").splitlines()[-20:]
+        last_lines = (self.directory / "output").read_text(errors="replace").splitlines()[-20:]
         return PerfError("\n".join([f"{type(self).__name__} {what}. Its last output:", *last_lines]))
 
     def start(self) -> float:
@@ -141,14 +167,14 @@ class Node(ABC):
 
     def disk_bytes(self) -> int:
         blocks = 0
-        for folder, _, names in os.walk(self._directory / "data"):
+        for folder, _, names in os.walk(self.directory / "data"):
             for name in names:
                 with suppress(FileNotFoundError):
                     blocks += Path(folder, name).lstat().st_blocks
         return blocks * 512
 
     def free_disk_bytes(self) -> int:
-        return shutil.disk_usage(self._directory).free
+        return shutil.disk_usage(self.directory).free
 
     def _sum(self, measure: Callable[[psutil.Process], float]) -> float:
         total = 0.0
@@ -170,23 +196,23 @@ class Node(ABC):
         foreign = ("RABBITMQ_", "LEVERET_", "ERL_", "XDG_")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         environment |= {
-            "HOME": str(self._directory),
+            "HOME": str(self.directory),
             "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_NODE_IP_ADDRESS": LOOPBACK,
             "RABBITMQ_NODE_PORT": str(self._port),
-            "RABBITMQ_MNESIA_BASE": str(self._directory / "data"),
-            "RABBITMQ_LOG_BASE": str(self._directory / "log"),
-            "RABBITMQ_CONFIG_FILE": str(self._directory / "rabbitmq.conf"),
-            "RABBITMQ_CONF_ENV_FILE": str(self._directory / "rabbitmq-env.conf"),
-            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self._directory / "advanced.config"),
-            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self._directory / "enabled_plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self.directory / "data"),
+            "RABBITMQ_LOG_BASE": str(self.directory / "log"),
+            "RABBITMQ_CONFIG_FILE": str(self.directory / "rabbitmq.conf"),
+            "RABBITMQ_CONF_ENV_FILE": str(self.directory / "rabbitmq-env.conf"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self.directory / "advanced.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.directory / "enabled_plugins"),
         }
         try:
-            with (self._directory / "output").open("ab") as output:
+            with (self.directory / "output").open("ab") as output:
                 return subprocess.Popen(
                     command,
                     env=environment | self._cookie | variables,
-                    cwd=self._directory,
+                    cwd=self.directory,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -195,7 +221,7 @@ class Node(ABC):
             raise PerfError(f"cannot run {command[0]}: {error.strerror}") from error
 
     def _enable_tls(self) -> dict[str, object]:
-        certificate, key = make_certificate(self._directory)
+        certificate, key = make_certificate(self.directory)
         port = self._port + TLS_OFFSET
         self.tls_address = Address(LOOPBACK, port, tls=tls_context({"cacertfile": str(certificate)}))
         return {
@@ -214,10 +240,14 @@ class Leveret(Node):
         return settings | ({"workers": self._setup.workers} if self._setup.workers else {})
 
     def _launch(self) -> subprocess.Popen[bytes]:
-        return self._spawn([str(Path(sys.executable).with_name("leveret-server"))])
+        return self._spawn([self._find("leveret-server")])
 
     def _launch_control(self, arguments: tuple[str, ...]) -> subprocess.Popen[bytes]:
-        return self._spawn([str(Path(sys.executable).with_name("leveretctl")), *arguments])
+        return self._spawn([self._find("leveretctl"), *arguments])
+
+    def _find(self, script: str) -> str:
+        home = self._setup.leveret_home
+        return str(home / "bin" / script if home else Path(sys.executable).with_name(script))
 
 
 class RabbitMQ(Node):
@@ -229,7 +259,7 @@ class RabbitMQ(Node):
     def _launch(self) -> subprocess.Popen[bytes]:
         server = self._find("rabbitmq-server")
         plugins = "[rabbitmq_management].\n" if self._management else "[].\n"
-        (self._directory / "enabled_plugins").write_text(plugins)
+        (self.directory / "enabled_plugins").write_text(plugins)
         # Left to itself, Erlang would start its port mapper as a daemon that outlives the run.
         if self._founder is self and not self._epmd:
             self._epmd = self._spawn(["epmd"], **self._variables())

@@ -64,6 +64,17 @@ def test_a_hop_is_measured_with_clients_near_the_queue_and_far_from_it(perf, tmp
     assert all(cost[side]["rate"] > 0 for cost in costs for side in ("near", "far"))
 
 
+def test_a_job_is_run_at_two_sizes_beside_bystanders(perf, tmp_path):
+    result = perf("stalls", "requeue", "--count", 2000, "--workers", 2, "--json", tmp_path / "stalls.json")
+
+    assert result.returncode == 0, result.stderr
+    runs = json.loads((tmp_path / "stalls.json").read_text())
+    assert [run["count"] for run in runs] == [200, 2000]
+    for run in runs:
+        assert list(run["waits"]) == ["delivery", "confirm", "declare"]
+        assert all(wait["ms"] > 0 and wait["cpu_ms"] > 0 for wait in run["waits"].values())
+
+
 def test_a_stopped_comparison_leaves_no_process_or_file(start_perf, tmp_path):
     process = start_perf("compare", "pingpong", "main", "--directory", tmp_path, *BRIEFLY)
     assert process.stderr.readline().startswith("leveret pingpong")
