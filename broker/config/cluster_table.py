@@ -71,7 +71,7 @@ CLUSTER = [
     row("node_tags", Named(Text()), "Shown in the HTTP API's overview.", "node_tags.<tag>"),
     row("product_name", Text(str), "Shown there and in ``status``, in place of Leveret's.", "product.name"),
     row("product_version", Text(str), "Likewise.", "product.version"),
-    row("motd_file", PATH, "Its text is logged at each start."),
+    row("motd_file", PATH, "Its text is shown and logged at each start."),
     row(
         "~cluster_nodes",
         _ClusterNodes(),

@@ -21,10 +21,11 @@ import broker.node.worker  # noqa: F401  # Imported before the fork, so that chi
 from broker import PRODUCT, VERSION, logs
 from broker.config.environment import Environment
 from broker.config.errors import ConfigError
+from broker.config.files import read_text
 from broker.config.load import Loaded, load_settings
 from broker.config.settings import Settings
 from broker.definitions.storage import StorageError
-from broker.node import machine
+from broker.node import first_definitions, machine
 from broker.node.application import Application, child_count
 from broker.node.child import SUPERVISOR_SIGNALS
 from broker.node.control_socket import ControlSocket
@@ -366,7 +367,21 @@ class Supervisor:
             log.info("%s: %s", name, value)
         width = max(len(name) for name, _ in rows) + 1
         lines = [f"  {name + ':':<{width}} {value}" for name, value in rows]
+        lines += first_definitions.login_warnings(application.registry.catalog, self.loaded.settings)
+        lines += _message_of_the_day(self.loaded.settings.motd_file)
         return "\n".join([f"{PRODUCT} {VERSION} is running as {self.environment.node_name}", *lines])
+
+
+def _message_of_the_day(path: str | None) -> list[str]:
+    try:
+        text = read_text(path) if path else None
+    except ConfigError as error:
+        log.warning("%s", error)
+        return []
+    lines = (text or "").strip().splitlines()
+    for line in lines:
+        log.info("%s", line)
+    return lines
 
 
 def _write_pid_file(path: Path) -> None:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Literal
 
 from broker import PRODUCT, RABBITMQ_VERSION, VERSION
+from broker.definitions import node_rules
 from broker.operations import node as node_operations
 from broker.operations.policies import get_cluster_name
 from broker.operations.protocol import Failed
@@ -36,6 +37,11 @@ async def _as_member(node: "Supervisor") -> AsyncIterator["Seat"]:
         yield seat
 
 
+def _require_permitted(node: "Supervisor", node_type: str) -> None:
+    if node_type == "ram":
+        node_rules.require_permitted(node.loaded.settings, "ram_node_type")
+
+
 @node_operation
 async def open_link_port(node: "Supervisor") -> int:
     """For a node on this host that wants to join."""
@@ -47,6 +53,7 @@ async def join_cluster(node: "Supervisor", *, target: str, node_type: Literal["d
     from broker.cluster import joining
     from broker.node import formation
 
+    _require_permitted(node, node_type)
     clustering = node.clustering
     with clustering.joining():
         async with clustering.command() as seat:
@@ -108,6 +115,7 @@ async def reset(node: "Supervisor", *, force: bool = False) -> Row:
 async def change_cluster_node_type(node: "Supervisor", *, node_type: Literal["disc", "ram"]) -> Row:
     from broker.cluster import voting
 
+    _require_permitted(node, node_type)
     async with _as_member(node) as seat:
         await voting.change_type(seat, node_type)
         return {"notes": _vote_notes(seat), "warnings": _frailties(seat)}
