@@ -17,12 +17,13 @@ from hypercorn.typing import ConnectionState, H11SendableEvent
 from starlette.types import ASGIApp
 
 from broker.config.settings import HttpListener
-from broker.config.tls import server_context
 from broker.management import site
+from broker.management.access_log import AccessLog
 from broker.management.api.call import Backend
 from broker.management.api.sessions import Sessions
 from broker.management.exporter import Exporter
 from broker.management.monitor import Monitor, Performer
+from broker.node import served_tls
 from broker.node.management_host import ServeHttp
 from broker.node.protocol import Boot
 
@@ -40,7 +41,9 @@ async def serve(
     sessions = Sessions(call.management.login_session_timeout * 60)
     backend = Backend(boot.settings, call.management, boot.environment.node_name, perform, monitor, sessions)
     management, metrics = site.Site(backend), Exporter(call.prometheus, perform, monitor)
-    served: list[tuple[HttpListener, ASGIApp]] = [(one, management) for one in call.management.listeners]
+    log_dir = call.management.http_log_dir
+    logged: ASGIApp = AccessLog(management, log_dir) if log_dir else management
+    served: list[tuple[HttpListener, ASGIApp]] = [(one, logged) for one in call.management.listeners]
     served += [(one, metrics) for one in call.prometheus.listeners]
     async with trio.open_nursery() as nursery:
         for (listener, app), listening in zip(served, sockets, strict=True):
@@ -63,14 +66,19 @@ class _Listener:
     """Hypercorn's own accept loop has no limit, and ends with the first connection that fails."""
 
     def __init__(self, listener: HttpListener, app: ASGIApp, handshake_timeout_s: float) -> None:
-        self._tls = server_context(listener.ssl_options) if listener.ssl_options else None
+        self._tls = listener.ssl_options
         self._app = ASGIWrapper(cast(Any, app))
         self._context = WorkerContext(None)
         self._open = 0
         self._config = config = Config()
         config.errorlog = log
         config.include_server_header = False
-        config.keep_alive_timeout = IDLE_TIMEOUT_S
+        config.keep_alive_timeout = (
+            listener.request_timeout / 1000 if listener.request_timeout else IDLE_TIMEOUT_S
+        )
+        config.read_timeout = cast(Any, listener.idle_timeout and listener.idle_timeout / 1000)
+        if listener.max_keepalive is not None:
+            config.keep_alive_max_requests = listener.max_keepalive
         config.ssl_handshake_timeout = handshake_timeout_s
         config.h11_max_incomplete_size = HEAD_SIZE_MAX
 
@@ -82,9 +90,8 @@ class _Listener:
     async def _answer(self, plain: trio.SocketStream) -> None:
         if self._open >= CONNECTIONS_MAX:
             return log.warning("an HTTP connection is refused: %d are open", CONNECTIONS_MAX)
-        stream = (
-            trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True) if self._tls else plain
-        )
+        tls = served_tls.context(served_tls.HTTP, self._tls) if self._tls else None
+        stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
         self._open += 1
         try:
             await TCPServer(
