@@ -185,7 +185,7 @@ def test_an_alarm_comes_first_and_the_doctor_prints_it(own_api):
 
 def test_a_publisher_held_back_by_a_stalled_store(own_api):
     api = own_api(workers=1)
-    api.make("queues/%2F/q")
+    api.make("queues/%2F/q", durable=True)
     publisher, store = api.node.wire(), api.node.children()["msg_store_persistent"]
     store.suspend()
     publisher.send(wire.publish("", "q", b"m" * (5 << 20), wire.PERSISTENT, chunk=100_000))
