@@ -17,7 +17,7 @@ def examine(nodes: Iterable[tuple[str, list[TlsStatus]]], now_ms: int) -> Iterat
     for node, statuses in nodes:
         subject = Subject("node", None, node)
         if problem := next((one.problem for one in statuses if one.problem), None):
-            summary = f"Node {node} still serves its earlier TLS files, since the present ones do not load: {problem}."
+            summary = f"Node {node} serves its earlier TLS files, as the present ones fail: {problem}."
             remedy = (
                 "Mend the files. They are then taken up within seconds; until then the node cannot restart."
             )
