@@ -3,8 +3,6 @@
  *     socket -> EVENT_FILTER_IN -> client_feed -> scanner
  *     plain -> EVENT_FILTER_OUT -> client_write_wire -> socket */
 #pragma once
-#include <sys/queue.h>
-
 #include "poller.h"
 #include "scanner.h"
 

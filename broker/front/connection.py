@@ -109,6 +109,11 @@ class Connection:
         return self.phase == Phase.OPEN
 
     @property
+    def is_counted(self) -> bool:
+        """Against limits."""
+        return self.vhost is not None and self.phase <= Phase.OPEN
+
+    @property
     def is_about_to_close(self) -> bool:
         return self._when_idle is not None
 
@@ -355,6 +360,12 @@ class Connection:
                     f"number of channels opened for user '{self.user}' has reached "
                     f"the maximum allowed user limit of ({limit})"
                 )
+        node_limit = self.context.settings.channel_max_per_node
+        if node_limit is not None and (await channel.wait(self.context.count_open()))[1] > node_limit:
+            raise NotAllowed(
+                f"number of channels opened on node '{self.context.node_name}' has reached "
+                f"the maximum allowed limit of ({node_limit})"
+            )
         channel.send(commands.Channel.OpenOk)
 
     async def _close_channel(self, number: int, channel: Channel | None, method: Method) -> None:

@@ -43,8 +43,10 @@ class Consumers:
         self.by_tag: dict[bytes, Subscription] = {}
         self.counters = DeliveryCounters()
         self.by_queue: dict[int, DeliveryCounters] = {}  # By id, the newest last.
-        self.prefetch = 0  # For consumers to come.
-        self.shared_prefetch = 0
+        settings = channel.context.settings
+        is_global, count = settings.default_consumer_prefetch
+        self.prefetch = count  # For consumers to come.
+        self.shared_prefetch = count if is_global and settings.permits("global_qos") else 0
         self.unacknowledged = 0  # Of consumers. Gets do not count against a prefetch.
         self._getter: Getter | None = None
         self._granted = 0
@@ -110,8 +112,9 @@ class Consumers:
         tag = tables.to_bytes(method.consumer_tag) or b"amq.ctag-" + secrets.token_urlsafe(16).encode()
         if tag in self.by_tag:
             raise NotAllowed(f"attempt to reuse consumer tag '{method.consumer_tag}'")
-        if len(self.by_tag) >= CONSUMERS_MAX:
-            raise NotAllowed(f"reached maximum ({CONSUMERS_MAX}) of consumers per channel")
+        limit = min(channel.context.settings.consumer_max_per_channel or CONSUMERS_MAX, CONSUMERS_MAX)
+        if len(self.by_tag) >= limit:
+            raise NotAllowed(f"reached maximum ({limit}) of consumers per channel")
         is_reply = method.queue == REPLY_TO
         queue = self._make_reply_queue(method) if is_reply else channel.find_queue(method.queue, "read")
         encoded = channel.arguments(method)
@@ -224,12 +227,13 @@ class Consumers:
         if method.prefetch_size:
             raise Unimplemented(f"prefetch_size!=0 ({method.prefetch_size})")
         count, requests = method.prefetch_count, list[tuple[QueueLink, links.QueueRequest]]()
-        shared = count if method.global_ else 0  # As in RabbitMQ, a count for each consumer ends the sharing.
+        is_global = method.global_ and self._channel.context.settings.permits("global_qos")
+        shared = count if is_global else 0  # As in RabbitMQ, a count for each consumer ends the sharing.
         if bool(shared) != bool(self.shared_prefetch):
             self._wanting.clear()
             requests = [(one.link, links.SharePrefetch(one.id, bool(shared))) for one in self.by_tag.values()]
         self.shared_prefetch = shared
-        if method.global_:
+        if is_global:
             self._channel.context.scheduler.soon(self._grant)
         else:
             self.prefetch = count

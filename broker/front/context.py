@@ -34,6 +34,8 @@ class FrontContext:
     amend: Callable[[Amendment], Future[None]]
     # Over all workers: a vhost's connections, and a user's connections and channels.
     count_usage: Callable[[str, str], Future[tuple[int, int, int]]]
+    count_open: Callable[[], Future[tuple[int, int]]]  # The node's connections and channels.
+    count_sockets: Callable[[], int] = lambda: 0  # The node's, at once.
     on_connections_changed: Callable[[], None] = lambda: None
     # Whether another worker would take a connection, and handing it one with its socket.
     has_room: Callable[[int], bool] = lambda worker: False
@@ -44,6 +46,10 @@ class FrontContext:
     past_publishes: PublishCounters = field(default_factory=PublishCounters)  # Of closed channels.
     # The user and host of the connections that closed last.
     departed: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=32))
+
+    def own_open(self) -> tuple[int, int]:
+        live = [one for one in self.connections.values() if one.is_counted]
+        return len(live), sum(len(one.channels) for one in live)
 
     @property
     def cluster_name(self) -> str:

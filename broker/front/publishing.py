@@ -12,7 +12,7 @@ from broker.bounds import BOUNDS
 from broker.definitions import access
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import DELAYED_EXCHANGE, Exchange
-from broker.front import tracing
+from broker.front import interceptors, tracing
 from broker.front.confirms import Confirms, Run
 from broker.front.switchboard import Target, routing_keys
 from broker.native import batch
@@ -84,7 +84,7 @@ class Publisher:
     __slots__ = (
         *("confirms", "counters", "transaction", "reply_address", "next_tag", "_channel", "_flow"),
         *("_switchboard", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
-        *("_receipts_due", "routes"),
+        *("_receipts_due", "_intercepts", "routes"),
     )
 
     def __init__(self, channel: "Channel") -> None:
@@ -100,6 +100,7 @@ class Publisher:
         self.next_tag = 1
         self._runs_until_sample = 1
         self._receipts_due = 0
+        self._intercepts = interceptors.are_configured(channel.context.settings)
         self._unbilled_size = 0
         self._unbilled_targets: set[Target] = set()
 
@@ -119,6 +120,8 @@ class Publisher:
         """Takes `count` from the front of `messages`, even if it raises."""
         if self.reply_address:
             messages.address_replies(count, self.reply_address)
+        if self._intercepts:
+            interceptors.intercept(self._channel.context, messages, count)
         first = self.next_tag
         placed = self._switchboard.cache.scatter(
             self._scope, messages, count, first, NEEDS_A_LOOK, self.routes

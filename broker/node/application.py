@@ -26,7 +26,9 @@ from broker.node.children import Child
 from broker.node.data_directory import DataDirectory
 from broker.node.errors import StartError
 from broker.node.loads import create_load_table
+from broker.node.persistent_store import open_persistent_store
 from broker.node.processes import Launcher
+from broker.node.tls_watch import TlsWatch
 from broker.scheduling import Future
 
 if TYPE_CHECKING:
@@ -79,6 +81,7 @@ class Application:
         self.acceptors = [Child(protocol.ACCEPTOR, number, self._set_up_acceptor) for number in acceptors]
         self.children = [*self.stores, *self.workers, *self.acceptors]
         self.listeners: list[listeners.Listening] = []
+        self.tls = TlsWatch(settings, lambda call: self.ask(self.children, call))
         self.alarms = Alarms(
             settings,
             directory.path,
@@ -192,6 +195,7 @@ class Application:
         for child in self.children:
             await child.ready.wait()
         self.nursery.start_soon(self.alarms.run)
+        self.nursery.start_soon(self.tls.run)
         if self.member:
             self.nursery.start_soon(self.member.watch_for_partitions)
 
@@ -212,7 +216,13 @@ class Application:
         if self.member and child.role == protocol.WORKER:
             serial = self.member.serial_for(child.number)
         return protocol.Boot(
-            self.settings, self.environment, child.role, child.number, serial, len(self.workers)
+            self.settings,
+            self.environment,
+            child.role,
+            child.number,
+            serial,
+            len(self.workers),
+            self.tls.served,
         )
 
     async def _stop_in_order(self) -> None:
@@ -306,16 +316,10 @@ class Application:
         child.control = child.starting_control
 
     async def _set_up_store(self, child: Child) -> None:
-        directory, live_queues = self.directory.transient_store, None
         if child.role == protocol.PERSISTENT_STORE:
-            directory = self.directory.persistent_store
-            async with self.registry.settled:
-                live_queues = (
-                    self.member.stored_ids() if self.member else set(self.registry.catalog.queues_by_id)
-                )
-        await child.starting_control.ask(protocol.OpenStore(str(directory), live_queues))
-        if self.member and child.role == protocol.PERSISTENT_STORE:
-            await self.member.check_store(child.starting_control)
+            await open_persistent_store(self, child.starting_control)
+        else:
+            await child.starting_control.ask(protocol.OpenStore(str(self.directory.transient_store)))
         child.control = child.starting_control
         for worker in self.workers:
             self._link(child, worker)
@@ -325,6 +329,7 @@ class Application:
         amend = self.member.amend if self.member else self.registry.propose
         control.channel.serve(protocol.Amend, lambda call: amend(call.amendment))
         control.serve(protocol.CountUsage, self._count_usage)
+        control.serve(protocol.CountOpen, self._count_open)
         if self.member:
             await self.stores[0].ready.wait()  # It may have found damage, which the worker must know first.
         async with self.registry.settled:
@@ -389,6 +394,9 @@ class Application:
 
     async def count_own_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
         return _sums(await self.ask_workers(call))
+
+    async def _count_open(self, call: protocol.CountOpen) -> tuple[int, ...]:
+        return tuple(map(sum, zip((0, 0), *await self.ask_workers(call), strict=True)))
 
     async def _count_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
         others = await self.member.links.ask_others(call, OTHERS_USAGE_S) if self.member else {}

@@ -10,6 +10,7 @@ from broker.config.settings import Settings
 from broker.definitions.records import Change, Queue, Record
 from broker.definitions.requests import Amendment
 from broker.ipc.control import Request
+from broker.node.served_tls import Served
 from broker.queues.links import Delete, Purge
 from broker.reports import ConnectionReport, QueueReport, WorkerReport
 from broker.store.service import StoreStatistics
@@ -37,6 +38,7 @@ class Boot(msgspec.Struct, frozen=True):
     number: int
     serial: int  # Differs for every process that the node has started.
     workers: int
+    tls: list[Served] = []
 
 
 def send_boot(connected: socket.socket, boot: Boot) -> None:
@@ -75,7 +77,7 @@ class Accept(Request[None], frozen=True):
 
 class OpenStore(Request[None], frozen=True):
     directory: str
-    live_queues: set[int] | None
+    live_queues: set[int] | None = None
 
 
 class CloseStore(Request[None], frozen=True):
@@ -160,6 +162,10 @@ class CountUsage(Request[tuple[int, int, int]], frozen=True):
 
     vhost: str
     user: str
+
+
+class CountOpen(Request[tuple[int, int]], frozen=True):
+    """This node's connections and channels. The supervisor sums the workers'."""
 
 
 # To the supervisor

@@ -67,6 +67,7 @@ class Worker:
             host=self.host,
             amend=lambda amendment: control.call(protocol.Amend(amendment)),
             count_usage=lambda vhost, user: control.call(protocol.CountUsage(vhost, user)),
+            count_open=lambda: control.call(protocol.CountOpen()),
         )
         self.links = WorkerLinks(self.loop.poller, self.host, self.switchboard, boot.workers)
         self._doorway: Doorway | None = None
@@ -90,6 +91,7 @@ class Worker:
         serve(protocol.Finish, lambda _: spawn(self._finish()))
         serve(protocol.ActOnQueue, lambda call: spawn(self._act_on_queue(call), AmqpError))
         serve(protocol.CountUsage, lambda call: worker_reports.count_usage(front, call.vhost, call.user))
+        serve(protocol.CountOpen, lambda _: front.own_open())
         serve(protocol.ReportQueues, lambda call: worker_reports.report_queues(self.host, call.ids))
         serve_message_calls(self.control, front)
         serve(samples.SampleWorker, Sampler(front, self.links).take)

@@ -15,7 +15,7 @@ from broker.amqp.errors import (
 )
 from broker.definitions import access
 from broker.definitions.records import DELAY
-from broker.front import tracing
+from broker.front import interceptors, tracing
 from broker.front.context import FrontContext
 from broker.front.publishing import check_properties, checked_exchange
 from broker.front.switchboard import routing_keys
@@ -70,6 +70,8 @@ async def _publish(front: FrontContext, call: calls.Publish) -> bool:
             f"message size {len(call.body)} is larger than configured max size {size_max}"
         )
     messages = _one_message(call.exchange, call.key, call.properties, call.body)
+    if interceptors.are_configured(front.settings):
+        interceptors.intercept(front, messages, 1)
     exchange, keys = checked_exchange(vhost, call.user, messages.envelope())
     envelope = check_properties(messages, switchboard.catalog, call.user, exchange)
     if front.alarms:
