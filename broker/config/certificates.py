@@ -153,8 +153,8 @@ def _attribute(attribute: _Value) -> str:
 def _as_erlang_prints(data: bytes) -> str:
     """A binary of numbers, folded as `~p` folds it."""
     lines = ["<<"]
-    for place, number in enumerate(map(str, data), 1):
-        if len(lines[-1]) + len(number) + 1 > 78:
+    for item in (*(f"{number}," for number in data[:-1]), str(data[-1])):
+        if len(lines[-1]) + len(item) > 79:
             lines.append("  ")
-        lines[-1] += number + ("," if place < len(data) else ">>")
-    return "\n".join(lines)
+        lines[-1] += item
+    return "\n".join(lines) + ">>"

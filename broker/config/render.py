@@ -24,6 +24,10 @@ def get_env(settings: Settings, key: str, application: str = "rabbit") -> str:
     return format_term((Atom("ok"), _as_term(pairs[key])) if key in pairs else None)
 
 
+def get_all_env(settings: Settings, application: str) -> str:
+    return _render_pairs(_applications(settings).get(application, {}), indent=0)
+
+
 def evaluate(settings: Settings, expression: str) -> str:
     """Answer application:get_env/2 and get_all_env/1. Raises ValueError for any other code."""
     call = _CALL.fullmatch(re.sub(r"[\s']", "", expression))
@@ -33,7 +37,7 @@ def evaluate(settings: Settings, expression: str) -> str:
             "and application:get_all_env(App)."
         )
     if call[3]:
-        return _render_pairs(_applications(settings).get(call[3], {}), indent=0)
+        return get_all_env(settings, call[3])
     return get_env(settings, call[2], call[1])
 
 

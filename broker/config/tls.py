@@ -19,12 +19,11 @@ def is_tls13_suite(cipher: str) -> bool:
     return cipher.startswith(("TLS_AES_", "TLS_CHACHA20_"))
 
 
-def server_context(files: TlsFiles | SslOptions, section: str = "ssl_options") -> ssl.SSLContext:
+def server_context(files: TlsFiles, section: str = "ssl_options") -> ssl.SSLContext:
     """Raises OptionError naming the key, under `section`, that is at fault.
 
     `depth` is enforced on connections made with `wrap_bio`, as the broker's and trio's are.
     """
-    files = read_files(files, section) if isinstance(files, SslOptions) else files
     options, context = files.options, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     # Each process has its own ticket key, so a ticket would seldom be of use.
     context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET

@@ -1,9 +1,12 @@
 import contextlib
+import logging
 import ssl
+from pathlib import Path
 
 import pytest
 import trustme
 
+from broker import logs
 from broker.config.environment import read_environment
 from broker.config.errors import ConfigError
 from broker.config.load import load_settings
@@ -46,6 +49,24 @@ class Site:
 @pytest.fixture
 def site(tmp_path):
     return Site(tmp_path)
+
+
+@pytest.fixture
+def configure(site):
+    handlers = set(logging.getLogger().handlers)
+
+    def configure(conf="", **variables):
+        settings, environment = site.settings(conf, **variables), site.environment(**variables)
+        logs.configure(settings, environment)
+        path = logs.log_file(settings, environment)
+        return path and Path(path)
+
+    yield configure
+    for handler in set(logging.getLogger().handlers) - handlers:
+        if type(handler).__module__.startswith(("broker.logs", "logging")):
+            logs.remove_output(handler)
+    logging.getLogger(logs.ROOT).setLevel(logging.NOTSET)
+    logging.captureWarnings(False)
 
 
 class Certificates:

@@ -3,7 +3,6 @@ import logging
 import multiprocessing
 import os
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
@@ -14,24 +13,6 @@ from broker.logs.formats import MESSAGE_LENGTH_MAX
 
 connection = logging.getLogger("leveret.connection")
 queue = logging.getLogger("leveret.queue.paging")
-
-
-@pytest.fixture
-def configure(site):
-    handlers = set(logging.getLogger().handlers)
-
-    def configure(conf="", **variables):
-        settings, environment = site.settings(conf, **variables), site.environment(**variables)
-        logs.configure(settings, environment)
-        path = logs.log_file(settings, environment)
-        return path and Path(path)
-
-    yield configure
-    for handler in set(logging.getLogger().handlers) - handlers:
-        if type(handler).__module__ in ("broker.logs", "logging"):
-            logs.remove_output(handler)
-    logging.getLogger(logs.ROOT).setLevel(logging.NOTSET)
-    logging.captureWarnings(False)
 
 
 def messages(text):
