@@ -1,5 +1,7 @@
 """Connections, channels and consumers."""
 
+import trio
+
 from broker.amqp.errors import NotFound
 from broker.definitions import plain
 from broker.front.context import LOCAL_ID_BITS
@@ -203,6 +205,7 @@ async def close_connections(
     vhost: str | None = None,
     user: str | None = None,
     limit: int | None = None,
+    delay_ms: int = 0,
 ) -> int:
     """Returns how many. With neither a vhost nor a user, only this node's are closed."""
     ids = [
@@ -210,5 +213,9 @@ async def close_connections(
         for node, one in await connection_reports(app, vhost)
         if user in (None, one.user) and (vhost or user or node == app.environment.node_name)
     ]
-    answers = await ask_all_workers(app, protocol.CloseConnections(reason, ids[:limit]))
-    return sum(count for _, count in answers)
+    batches, count = [[one] for one in ids[:limit]] if delay_ms else [ids[:limit]], 0
+    for number, batch in enumerate(batches):
+        await trio.sleep(delay_ms / 1000 if number else 0)
+        answers = await ask_all_workers(app, protocol.CloseConnections(reason, batch))
+        count += sum(closed for _, closed in answers)
+    return count

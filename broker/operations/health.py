@@ -58,7 +58,7 @@ async def list_leaderless_queues(
 
 @operation
 async def cluster_size(app: Application) -> Row:
-    return {"online": await count_online_nodes(app), "target": 1}
+    return {"online": await count_online_nodes(app), "target": app.settings.cluster.target_size_hint or 1}
 
 
 @operation

@@ -1,9 +1,11 @@
-"""Which plugins run, and the feature flags that tools ask about."""
+"""Which plugins run, and the feature flags and deprecated features that tools ask about."""
 
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import PreconditionFailed
+from broker.definitions.records import DELAY
 from broker.node.application import Application
+from broker.operations.clients import connection_reports
 from broker.operations.table import Row, node_operation, operation
 
 if TYPE_CHECKING:
@@ -25,6 +27,13 @@ FEATURE_FLAGS: Final = {
     "user_limits": "Connection and channel limits for users",
     "virtual_host_metadata": "Descriptions and tags of vhosts",
 }
+# RabbitMQ means to remove these. They stay here, unless deprecated_features.permit turns them off.
+DEPRECATED_FEATURES: Final = {
+    "global_qos": "A prefetch count that a channel's consumers share",
+    "queue_master_locator": "The older name of queue-leader-locator",
+    "ram_node_type": "Nodes that have no vote",
+    "transient_nonexcl_queues": "Queues that are neither durable nor exclusive",
+}
 
 
 @node_operation
@@ -43,10 +52,44 @@ async def reload_plugins(node: "Supervisor") -> None:
 @operation
 async def list_feature_flags(app: Application) -> list[Row]:
     fixed = {"state": "enabled", "stability": "required", "provided_by": "rabbit", "doc_url": ""}
-    return [{"name": name, "desc": text, **fixed} for name, text in FEATURE_FLAGS.items()]
+    fixed |= {"require_level": "hard", "experiment_level": "supported"}
+    return [{"name": name, "desc": text, "callbacks": [], **fixed} for name, text in FEATURE_FLAGS.items()]
 
 
 @operation
 async def enable_feature_flag(app: Application, *, name: str) -> None:
     if name not in ("all", *FEATURE_FLAGS):
         raise PreconditionFailed(f"the feature flag '{name}' is unsupported")
+
+
+async def _deprecated_features_in_use(app: Application) -> set[str]:
+    catalog = app.registry.catalog
+    queues = catalog.queues_by_id.values()
+    policies = (policy for vhost in catalog.vhosts.values() for policy in vhost.policies.values())
+    channels = (channel for _, one in await connection_reports(app) for channel in one.channels)
+    uses = {
+        "global_qos": any(channel.global_prefetch for channel in channels),
+        "queue_master_locator": any("queue-master-locator" in policy.definition for policy in policies)
+        or any(b"x-queue-master-locator" in queue.arguments for queue in queues),
+        "ram_node_type": app.member and any(one.type == "ram" for one in app.member.view.members.values()),
+        "transient_nonexcl_queues": any(
+            not (queue.durable or queue.exclusive_to or queue.type == DELAY) for queue in queues
+        ),
+    }
+    return {name for name, is_used in uses.items() if is_used}
+
+
+@operation
+async def list_deprecated_features(app: Application, *, used_only: bool = False) -> list[Row]:
+    names = await _deprecated_features_in_use(app) if used_only else DEPRECATED_FEATURES
+    return [
+        {
+            "name": name,
+            "desc": DEPRECATED_FEATURES[name],
+            "state": "permitted" if app.settings.permits(name) else "denied",
+            "deprecation_phase": "permitted_by_default",
+            "provided_by": "rabbit",
+            "doc_url": "",
+        }
+        for name in sorted(names)
+    ]

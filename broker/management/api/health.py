@@ -83,6 +83,8 @@ async def node_serving(call: Call, name: str) -> Response:
 
 
 def _limit_verdict(call: Call, connections: int) -> Response:
+    if (limit := call.backend.settings.connection_max) is not None and connections >= limit:
+        return _verdict("node connection limit is reached", connections=connections)
     return _verdict(None)
 
 

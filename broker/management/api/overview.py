@@ -1,17 +1,12 @@
 """The overview, and what else is said of the broker as a whole."""
 
-import platform
-from typing import Final
-
 import msgspec
 from starlette.responses import Response
 
-from broker import PRODUCT, RABBITMQ_VERSION, VERSION
-from broker.definitions.records import DELAYED_EXCHANGE
-from broker.definitions.topology import EXCHANGE_TYPES
-from broker.management import monitor
+from broker import RABBITMQ_VERSION
+from broker.management import monitor, series
 from broker.management.answering import as_json
-from broker.management.api import details
+from broker.management.api import details, facts
 from broker.management.api.call import ADMINISTRATOR, MONITORING, Call, Row, User
 from broker.management.api.clients import current
 from broker.management.api.details import Details
@@ -19,11 +14,6 @@ from broker.management.api.routes import endpoint
 from broker.management.figures import PublishFigures, QueueFigures, summed
 from broker.management.mirror import Mirror
 from broker.management.series import Sum
-
-_EXCHANGE_TYPES: Final = [
-    {"name": name, "description": f"{name} exchange", "enabled": True}
-    for name in (*EXCHANGE_TYPES, DELAYED_EXCHANGE)
-]
 
 
 class _ClusterName(msgspec.Struct):
@@ -70,39 +60,42 @@ async def _object_totals(call: Call, mirror: Mirror) -> Row:
     }
 
 
+class _Wishes(msgspec.Struct):
+    disable_stats: bool = False
+    enable_queue_totals: bool = False
+
+
+def _retention_s(call: Call, depth: int) -> list[int]:
+    return [(depth - 1) * call.backend.settings.collect_statistics_interval // 1000]
+
+
 @endpoint("GET", "overview")
 async def overview(call: Call) -> Row:
-    listeners = await call.perform("list_listeners") if call.user.has(MONITORING) else []
-    mirror, node = await call.monitor.refresh(), call.backend.node_name
-    prefix = call.backend.management.path_prefix
+    sees_nodes, node, settings = call.user.has(MONITORING), call.backend.node_name, call.backend.settings
+    known = await call.perform("list_node_facts", own_only=not sees_nodes)
+    shown = [known[name] for name in sorted(known)] if sees_nodes else []
+    parameters = {one["name"]: one["value"] for one in await call.perform("list_global_parameters")}
+    mirror = await call.monitor.refresh()
     return {
-        "product_name": PRODUCT,
-        "product_version": VERSION,
-        "rabbitmq_version": RABBITMQ_VERSION,
+        **known[node]["versions"],
         "management_version": RABBITMQ_VERSION,
-        "erlang_version": "none",
-        "erlang_full_version": f"none (Python {platform.python_version()})",
         "cluster_name": mirror.nodes[node].cluster_name,
+        "cluster_tags": tags if isinstance(tags := parameters.get("cluster_tags"), dict) else {},
         "node": node,
-        "rates_mode": "basic",
-        "disable_stats": False,
-        "enable_queue_totals": False,
+        "node_tags": settings.node_tags,
+        "rates_mode": facts.RATES_MODE,
+        "sample_retention_policies": {
+            "global": _retention_s(call, series.LONG_DEPTH),
+            "basic": _retention_s(call, series.USUAL_DEPTH),
+            "detailed": [],
+        },
+        **msgspec.structs.asdict(call.query(_Wishes)),
         "statistics_db_event_queue": 0,
-        "default_queue_type": call.backend.settings.default_queue_type,
-        "exchange_types": _EXCHANGE_TYPES,
-        "listeners": [
-            one | {"ip_address": one["interface"].strip("[]"), "socket_opts": {}} for one in listeners
-        ],
-        "contexts": [
-            {
-                "node": one["node"],
-                "description": one["purpose"],
-                "path": prefix or "/",
-                "port": str(one["port"]),
-            }
-            for one in listeners
-            if one["protocol"] in ("http", "https")
-        ],
+        "default_queue_type": settings.default_queue_type,
+        "is_op_policy_updating_enabled": not call.backend.management.operator_policy_changes_disabled,
+        "exchange_types": facts.EXCHANGES,
+        "listeners": [listener for one in shown for listener in facts.listeners(one)],
+        "contexts": [context for one in shown for context in facts.contexts(one)],
         **_totals(call, mirror),
         "object_totals": await _object_totals(call, mirror),
     }
@@ -140,6 +133,16 @@ async def list_feature_flags(call: Call) -> list[Row]:
     return list(await call.perform("list_feature_flags"))
 
 
+@endpoint("GET", "deprecated-features")
+async def list_deprecated_features(call: Call) -> list[Row]:
+    return list(await call.perform("list_deprecated_features"))
+
+
+@endpoint("GET", "deprecated-features/used")
+async def list_deprecated_features_in_use(call: Call) -> list[Row]:
+    return list(await call.perform("list_deprecated_features", used_only=True))
+
+
 @endpoint("PUT", "feature-flags/{name}/enable", tag=ADMINISTRATOR)
 async def enable_feature_flag(call: Call, name: str) -> None:
     await call.perform("enable_feature_flag", name=name)
@@ -153,7 +156,7 @@ async def enable_feature_flag(call: Call, name: str) -> None:
     "federation-links/{vhost}",
     may_enter=User.watches,
 )
-@endpoint("GET", "extensions", "deprecated-features", "deprecated-features/used")
+@endpoint("GET", "extensions")
 async def list_what_leveret_lacks(call: Call, vhost: str | None = None) -> list[Row]:
     await current(call, vhost)
     return []

@@ -91,6 +91,7 @@ async def _admitted(backend: Backend, request: Request, route: _Route, vhost: st
     if not route.tag:
         return STRANGER
     user = await guard.authenticate(backend, request)
+    request.scope["user"] = user.name  # For the access log.
     if not user.has(route.tag):
         raise Refusal(401, _LACKING_TAG[route.tag]) if route.tag in _LACKING_TAG else not_theirs()
     # Also for a vhost that does not exist, or the answer would tell which do.
