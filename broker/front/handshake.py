@@ -132,10 +132,17 @@ async def _open(connection: "Connection", name: str) -> None:
         raise NotAllowed(f"vhost {name} not found")
     if user not in vhost.permissions:
         raise NotAllowed(f"access to vhost '{name}' refused for user '{user}'")
+    account = catalog.users[user]
     connection.vhost = vhost  # From here on it is counted.
-    limits = [owner.limits.get("max-connections", -1) for owner in (vhost.record, catalog.users[user])]
+    context = connection.context
+    # Sockets are counted at no cost, and include every connection.
+    if (limit := context.settings.connection_max) is not None and context.count_sockets() > limit:
+        of_node, _ = await context.count_open()
+        if of_node > limit:
+            raise NotAllowed(f"connection refused: node connection limit ({limit}) is reached")
+    limits = [owner.limits.get("max-connections", -1) for owner in (vhost.record, account)]
     if max(limits) >= 0:
-        of_vhost, of_user, _ = await connection.context.count_usage(name, user)
+        of_vhost, of_user, _ = await context.count_usage(name, user)
         if 0 <= limits[0] < of_vhost:
             raise NotAllowed(
                 f"access to vhost '{name}' refused for user '{user}': "

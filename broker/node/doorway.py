@@ -42,6 +42,7 @@ class Doorway:
         self._connections_max = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS)
         front.on_connections_changed = lambda: self._loads.set_open(front.worker, len(front.connections))
         front.on_connections_changed()
+        front.count_sockets = lambda: sum(self._loads.loads())
         if front.settings.connection_handoff:
             front.has_room, front.hand_over = self._has_room, self._hand_over
         self._unwatch = poller.watch(self._inbox.fileno(), self._take_sockets)
