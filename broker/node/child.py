@@ -73,6 +73,7 @@ def _run(connected: socket.socket) -> None:
         return
     setproctitle(f"leveret: {protocol.process_name(boot.role, boot.number)} ({boot.environment.node_name})")
     logs.configure(boot.settings, boot.environment)
+    served_tls.use(boot.tls)
     trio.run(pkgutil.resolve_name(ENTRY_POINTS[boot.role]), boot, connected)
 
 

@@ -81,12 +81,23 @@ class ManagementHost:
             return
         wanted = _wanted(call)
         self._open([one for one in wanted if one not in self._sockets])
+        self._stop_child()
+        self._close([one for one in self._sockets if one not in wanted])
+        self._call = call
+        self._start_child()
+
+    def restart(self) -> None:
+        """Its history is in its memory, and goes with it."""
+        self._stop_child()
+        self._start_child()
+
+    def _stop_child(self) -> None:
         if self.child:
             self._app.stop_child(self.child)
             self._app.children.remove(self.child)
-        self._close([one for one in self._sockets if one not in wanted])
-        self._call = call
-        self.child = _ManagementChild(protocol.MANAGEMENT, 0, self._set_up) if wanted else None
+
+    def _start_child(self) -> None:
+        self.child = _ManagementChild(protocol.MANAGEMENT, 0, self._set_up) if _wanted(self._call) else None
         if self.child:
             self._app.children.append(self.child)
             self._app.start_child(self.child)

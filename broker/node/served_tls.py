@@ -12,7 +12,7 @@ import msgspec
 
 from broker.config.settings import SslOptions
 from broker.config.tls import server_context
-from broker.config.tls_files import TlsFiles, read_files
+from broker.config.tls_files import TlsFiles
 from broker.ipc.control import Request
 
 AMQP: Final = "amqp"
@@ -45,8 +45,6 @@ def use(served: Iterable[Served]) -> None:
 def context(protocol: str, options: SslOptions) -> ssl.SSLContext:
     """For one new connection."""
     key = (protocol, options)
-    if key not in _files:
-        _files[key] = read_files(options, "ssl_options")
     # Python cannot turn a context's session cache off, but a new context's is empty.
     if key not in _contexts or not options.reuse_sessions:
         _contexts[key] = server_context(_files[key])

@@ -338,7 +338,7 @@ class Supervisor:
     async def reload_plugins(self) -> None:
         """Only what depends on the plugins changes. Other settings wait for the next start."""
         async with self.changing:
-            if not self.application:
+            if not (application := self.application):
                 return
             try:
                 fresh = load_settings(self.environment).settings
@@ -347,12 +347,17 @@ class Supervisor:
                     plugins=fresh.plugins,
                     management=fresh.management,
                     prometheus=fresh.prometheus,
+                    trust_store_directory=fresh.trust_store_directory,
                 )
+                application.tls.follow(settings)
                 for service in self.services:
                     await service.follow(settings)
             except (ConfigError, StartError) as error:
+                with contextlib.suppress(StartError):
+                    application.tls.follow(self.loaded.settings)
                 raise Failed(str(error)) from None
             self.loaded = msgspec.structs.replace(self.loaded, settings=settings)
+            await application.tls.check(tell_anyway=True)
             log.info("Plugins now running: %s", ", ".join(sorted(settings.plugins.running)) or "none")
 
     def _banner(self, application: Application) -> str:

@@ -1,6 +1,7 @@
 """In the supervisor: reads the listeners' TLS files, and gives the children each version that loads."""
 
 import logging
+import math
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ log = logging.getLogger("leveret.node")
 
 CHECK_INTERVAL_S: Final = 5.0
 PATIENCE_S: Final = 10.0  # For a file system, and for a child that is busy.
+REPEAT_S: Final = 60.0  # A child that is starting has the earlier files, and cannot be called yet.
 
 
 class ServedCertificate(msgspec.Struct, frozen=True):
@@ -70,6 +72,7 @@ class TlsWatch:
         """Raises StartError."""
         self._tell_children = tell_children
         self._checking = trio.Lock()
+        self._repeat_until_s = -math.inf
         self.watched: dict[tuple[str, SslOptions], Watched] = {}
         self.follow(settings)
 
@@ -103,6 +106,8 @@ class TlsWatch:
         """Contents are compared, since a renewal may keep a file's time or only turn a link."""
         async with self._checking:
             if any([await _refresh(one) for one in list(self.watched.values())]) or tell_anyway:
+                self._repeat_until_s = trio.current_time() + REPEAT_S
+            if trio.current_time() < self._repeat_until_s:
                 with trio.move_on_after(PATIENCE_S):
                     await self._tell_children(UseTls(self.served))
 

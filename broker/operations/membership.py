@@ -4,6 +4,7 @@ A single node loads this module with the others, so it imports the cluster's cod
 """
 
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Literal
 
@@ -195,6 +196,7 @@ async def describe_node(node: "Supervisor") -> Row:
         "generation": node.seat and node.seat.membership.generation,
         "cluster_name": node.application and await get_cluster_name(node.application),
         "is_running": node.is_running,
+        "cores": len(os.sched_getaffinity(0)),
         "listeners": await node_operations.list_listeners(node.application) if node.application else [],
     }
 
