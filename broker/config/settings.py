@@ -212,6 +212,7 @@ class Prometheus(_Section, frozen=True):
     listeners: tuple[HttpListener, ...] = ()  # Empty when off.
     path: str = "/metrics"
     return_per_object_metrics: bool = False
+    authentication_enabled: bool = False
     filter_aggregated_queue_metrics_pattern: str | None = None
 
 

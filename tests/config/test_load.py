@@ -352,7 +352,7 @@ NOT_WIRED_YET = set(
     """channel_max_per_node connection_max consumer_max_per_channel default_consumer_prefetch http_log_dir
     idle_timeout max_keepalive request_timeout node_tags operator_policy_changes_disabled product_name
     product_version quorum_cluster_size quorum_relaxed_checks_on_redeclaration replica_operations_disabled
-    target_size_hint filter_aggregated_queue_metrics_pattern motd_file""".split()  # noqa: SIM905
+    target_size_hint filter_aggregated_queue_metrics_pattern authentication_enabled""".split()  # noqa: SIM905
 )
 
 
