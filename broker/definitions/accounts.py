@@ -2,15 +2,15 @@
 
 import base64
 import binascii
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 import msgspec
 
 from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.config.settings import Permissions, Settings
-from broker.definitions import passwords, patterns
-from broker.definitions.catalog import Catalog
+from broker.definitions import node_rules, passwords, patterns
+from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.edit import Edit
 from broker.definitions.queue_settings import QUEUE_TYPES
 from broker.definitions.records import Exchange, Permission, TopicPermission, User, Vhost
@@ -71,6 +71,8 @@ def find_user(catalog: Catalog, name: str) -> User:
 
 
 def new_user(name: str, password: str | None, tags: tuple[str, ...], settings: Settings) -> User:
+    if password:
+        node_rules.check_password(settings, password)
     algorithm = settings.password_hashing_module
     hashed = passwords.hash_password(password.encode(), algorithm) if password else b""
     return User(name, hashed, algorithm, tags)
@@ -123,18 +125,27 @@ def set_user_limits(edit: Edit, name: str, limits: dict[str, Any]) -> None:
 # Permissions
 
 
+def _stored(
+    catalog: Catalog, permission: Permission | TopicPermission
+) -> Permission | TopicPermission | None:
+    vhost = catalog.vhost(permission.vhost)
+    if isinstance(permission, Permission):
+        return vhost.permissions.get(permission.user)
+    return vhost.topic_permissions.get((permission.user, permission.exchange))
+
+
+def permission_problems(catalog: Catalog, permission: Permission | TopicPermission) -> Iterator[str]:
+    yield from patterns.problems(permission, _stored(catalog, permission))
+    if isinstance(permission, TopicPermission) and len(permission.exchange.encode()) > NAME_SIZE_MAX:
+        yield f"the name of a topic exchange may be at most {NAME_SIZE_MAX} bytes long"
+
+
 def grant(edit: Edit, permission: Permission | TopicPermission) -> bool:
     """Returns whether it is new."""
-    vhost = edit.catalog.vhost(permission.vhost)
+    is_new = not _stored(edit.catalog, permission)
     find_user(edit.catalog, permission.user)
-    patterns.check(permission.write)
-    patterns.check(permission.read)
-    if isinstance(permission, Permission):
-        patterns.check(permission.configure)
-        is_new = permission.user not in vhost.permissions
-    else:
-        check_name("topic exchange", permission.exchange)
-        is_new = (permission.user, permission.exchange) not in vhost.topic_permissions
+    for problem in permission_problems(edit.catalog, permission):
+        raise PreconditionFailed(problem)
     edit.put(permission)
     return is_new
 
@@ -148,9 +159,12 @@ def _grant_default(edit: Edit, vhost: str, user: str, rights: Permissions) -> No
 
 def add_vhost(edit: Edit, vhost: Vhost, settings: Settings) -> None:
     """`vhost` is not in the catalog yet."""
-    edit.put(msgspec.structs.replace(vhost, tracing=vhost.name in settings.trace_vhosts))
-    for name, kind in _STANDARD_EXCHANGES.items():
-        edit.put(Exchange(vhost.name, name, kind, internal=name == TRACE_EXCHANGE))
+    node_rules.admit_vhost(settings, edit.catalog, vhost.name)
+    limits = node_rules.default_limits(settings, vhost.name)
+    edit.put(msgspec.structs.replace(vhost, tracing=vhost.name in settings.trace_vhosts, limits=limits))
+    for policy in node_rules.default_policies(settings, vhost.name):
+        edit.put(msgspec.structs.replace(policy, typed=True))
+    add_standard_exchanges(edit, vhost.name)
     if vhost.name == settings.default_vhost:
         add_log_exchange(edit, vhost.name)
     for user in settings.default_users:
@@ -159,6 +173,11 @@ def add_vhost(edit: Edit, vhost: Vhost, settings: Settings) -> None:
             if user.name not in edit.catalog.users:
                 edit.put(new_user(user.name, user.password, user.tags, settings))
             _grant_default(edit, vhost.name, user.name, user.permissions)
+
+
+def add_standard_exchanges(edit: Edit, vhost: str) -> None:
+    for name, kind in _STANDARD_EXCHANGES.items():
+        edit.put(Exchange(vhost, name, kind, internal=name == TRACE_EXCHANGE))
 
 
 def add_log_exchange(edit: Edit, vhost: str) -> None:
@@ -175,6 +194,7 @@ def put_vhost(
     tags: Tags | None = None,
     default_queue_type: str | None = None,
     tracing: bool | None = None,
+    protected: bool | None = None,
 ) -> bool:
     """What is None stays as it is. Returns whether the vhost is new."""
     check_name("vhost", name)
@@ -194,6 +214,7 @@ def put_vhost(
         "tags": None if tags is None else _tags(tags),
         "default_queue_type": default_queue_type,
         "tracing": tracing,
+        "protected": protected,
     }
     if changes := {field: value for field, value in given.items() if value is not None}:
         edit.put(msgspec.structs.replace(edit.catalog.vhosts[name].record, **changes))
@@ -205,8 +226,16 @@ def set_vhost_limits(edit: Edit, name: str, limits: dict[str, Any]) -> None:
     edit.put(msgspec.structs.replace(edit.catalog.vhost(name).record, limits=_limits(limits, VHOST_LIMITS)))
 
 
+def deletable_vhost(catalog: Catalog, name: str) -> VhostCatalog:
+    if (vhost := catalog.vhost(name)).record.protected:
+        raise PreconditionFailed(
+            f"Refusing to delete virtual host '{name}' because it is protected from deletion"
+        )
+    return vhost
+
+
 def delete_vhost(edit: Edit, name: str) -> None:
-    vhost = edit.catalog.vhost(name)
+    vhost = deletable_vhost(edit.catalog, name)
     for record in reversed(list(vhost.records())):
         edit.remove(record)
     edit.remove(vhost.record)

@@ -6,7 +6,8 @@ from typing import TypeVar
 import msgspec
 
 from broker.amqp.errors import NotFound, missing
-from broker.definitions import groups, patterns
+from broker.definitions import groups
+from broker.definitions.policy_choice import PolicyChoice, kind_of
 from broker.definitions.records import (
     DELAY,
     Binding,
@@ -57,6 +58,7 @@ class VhostCatalog:
         self.bindings_to: groups.Groups[tuple[str, str], Binding] = {}  # By type and name.
         self.policies: dict[tuple[str, bool], Policy] = {}  # By name, and whether it is an operator's.
         self.parameters: dict[tuple[str, str], Parameter] = {}  # By component and name.
+        self._choices: dict[tuple[str, bool], PolicyChoice] = {}  # By kind of subject, and as `policies`.
 
     def exchange(self, name: str) -> Exchange:
         if found := self.exchanges.get(name):
@@ -74,16 +76,20 @@ class VhostCatalog:
             yield from from_one
 
     def policy_for(self, subject: Queue | Exchange, *, operator: bool = False) -> Policy | None:
-        kinds = ("exchanges",) if isinstance(subject, Exchange) else ("queues", f"{subject.type}_queues")
-        matching = (
-            policy
-            for policy in self.policies.values()
-            if policy.operator == operator
-            and policy.apply_to in ("all", *kinds)
-            and subject.name
-            and patterns.matches(policy.pattern, subject.name)
+        return (
+            self._choice(subject, operator).choose(subject.name) if self.policies and subject.name else None
         )
-        return min(matching, key=lambda policy: (-policy.priority, policy.name), default=None)
+
+    def policies_for(self, subject: Queue | Exchange, *, operator: bool = False) -> list[Policy]:
+        """All that could apply, best first."""
+        return self._choice(subject, operator).matching(subject.name) if subject.name else []
+
+    def _choice(self, subject: Queue | Exchange, operator: bool) -> PolicyChoice:
+        kind = kind_of(subject)
+        if not (choice := self._choices.get((kind, operator))):
+            among = (policy for policy in self.policies.values() if policy.operator == operator)
+            choice = self._choices[kind, operator] = PolicyChoice(kind, among)
+        return choice
 
     def records(self) -> Iterator[InVhost]:
         """Each comes after those that it refers to."""
@@ -104,7 +110,16 @@ class VhostCatalog:
             msgspec.structs.force_setattr(binding, "source", source.name)
             msgspec.structs.force_setattr(binding, "destination", destination.name)
 
+    def _update_choices(self, record: InVhost, removed: bool) -> None:
+        for (kind, operator), choice in self._choices.items():
+            if isinstance(record, Policy) and record.operator == operator:
+                choice.remove(record.name) if removed else choice.put(record)
+            elif removed and isinstance(record, Queue | Exchange) and kind_of(record) == kind:
+                choice.forget(record.name)
+
     def _apply(self, record: InVhost, removed: bool) -> Record | None:
+        if self._choices and (removed or isinstance(record, Policy)):
+            self._update_choices(record, removed)
         match record:
             case Queue():
                 return _set(

@@ -1,26 +1,36 @@
-"""The shapes of a definitions file, as RabbitMQ 3.5 to 4.x write it and as people do."""
+"""Reads definitions files, as RabbitMQ 3.5 to 4.x write them and as people do."""
 
 import codecs
+import functools
+import hashlib
 import re
-from collections.abc import Iterator
-from typing import Any, Final, Literal, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
-from broker.amqp.errors import PreconditionFailed
 from broker.definitions.accounts import Tags
 
 SIZE_MAX: Final = 128 * 2**20
+DIGEST_PARAMETER: Final = "imported_definition_hash"  # Of the last import that is skipped if unchanged.
 # Erlang writes an empty mapping as [], and some releases write any mapping as pairs.
 Mapping = dict[str, Any] | list[tuple[str, Any]] | None
-E = TypeVar("E")
 
 
 class NotDefinitions(Exception):
     """It is not even a JSON object."""
 
 
-class UserEntry(msgspec.Struct):
+class Document(NamedTuple):
+    name: str  # For messages, where there are several.
+    parts: dict[str, msgspec.Raw]  # Decoded entry by entry, since a large file would take long.
+
+
+class Entry(msgspec.Struct, kw_only=True, gc=False):
+    pass
+
+
+class UserEntry(Entry):
     name: str
     password: str | None = None
     password_hash: str | None = None
@@ -29,10 +39,11 @@ class UserEntry(msgspec.Struct):
     limits: Mapping = None
 
 
-class VhostMetadata(msgspec.Struct, kw_only=True):
+class VhostMetadata(Entry, kw_only=True):
     description: str | None = None
     tags: Tags | None = None
     default_queue_type: str | None = None
+    protected_from_deletion: bool | None = None
 
 
 class VhostEntry(VhostMetadata):
@@ -42,7 +53,7 @@ class VhostEntry(VhostMetadata):
     tracing: bool | None = None
 
 
-class InVhost(msgspec.Struct, kw_only=True):
+class InVhost(Entry, kw_only=True):
     vhost: str
 
 
@@ -60,7 +71,7 @@ class TopicPermissionEntry(InVhost):
     read: str
 
 
-class GlobalParameterEntry(msgspec.Struct):
+class GlobalParameterEntry(Entry):
     name: str
     value: Any
 
@@ -79,38 +90,60 @@ class PolicyEntry(InVhost):
     priority: int = 0
 
 
-class QueueEntry(InVhost):
+class WithArguments(InVhost, kw_only=True):
+    arguments: Mapping = None
+    exact_arguments: bytes | None = None  # See `exact`.
+
+
+class QueueEntry(WithArguments):
     name: str
     type: str | None = None
     durable: bool = True
     auto_delete: bool = False
-    arguments: Mapping = None
 
 
-class ExchangeEntry(InVhost):
+class ExchangeEntry(WithArguments):
     name: str
     type: str
     durable: bool = True
     auto_delete: bool = False
     internal: bool = False
-    arguments: Mapping = None
 
 
-class BindingEntry(InVhost):
+class BindingEntry(WithArguments):
     source: str
     destination: str
     destination_type: Literal["queue", "exchange"]
     routing_key: str = ""
-    arguments: Mapping = None
+    exact_routing_key: bytes | None = None
+
+
+# Each comes after those that it refers to.
+SECTIONS: Final[dict[str, type[Entry]]] = {
+    "users": UserEntry,
+    "vhosts": VhostEntry,
+    "permissions": PermissionEntry,
+    "topic_permissions": TopicPermissionEntry,
+    "global_parameters": GlobalParameterEntry,
+    "exchanges": ExchangeEntry,
+    "queues": QueueEntry,
+    "bindings": BindingEntry,
+    "policies": PolicyEntry,
+    "parameters": ParameterEntry,
+}
 
 
 def parse(data: bytes) -> dict[str, Any]:
+    return {name: msgspec.json.decode(part) for name, part in read(data).parts.items()}
+
+
+def read(data: bytes, name: str = "") -> Document:
     if len(data) > SIZE_MAX:
         raise NotDefinitions(f"definitions may be at most {SIZE_MAX >> 20} MiB")
-    if not data.strip():
+    if not data or data.isspace():
         raise NotDefinitions("the definitions are empty")
     try:
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
+        return Document(name, msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, msgspec.Raw]))
     except UnicodeError:
         raise NotDefinitions("the definitions are not UTF-8 text; save them as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
@@ -118,23 +151,27 @@ def parse(data: bytes) -> dict[str, Any]:
         raise NotDefinitions(f"the definitions are not a JSON object: {cause}") from None
 
 
+def digest(parsed: Iterable[Document], algorithm: str) -> str:
+    content = msgspec.json.encode([document.parts for document in parsed])
+    return hashlib.new("sha1" if algorithm == "sha" else algorithm, content).hexdigest()
+
+
 def _line_at(data: bytes, offset: int) -> int:
     return data.removeprefix(codecs.BOM_UTF8).count(b"\n", 0, offset) + 1
 
 
-def entries(
-    document: dict[str, Any], section: str, kind: type[E], vhost: str | None
-) -> Iterator[tuple[str, E]]:
-    """Each with the words that locate it. `vhost` replaces the vhost that an entry names."""
-    items = document.get(section) or []
-    if not isinstance(items, list):
-        raise PreconditionFailed(f"'{section}' must be a list")
-    for position, item in enumerate(items):
-        name = isinstance(item, dict) and (item.get("name") or item.get("user") or item.get("destination"))
-        place = f"{section}[{position}]" + (f" '{str(name)[:255]}'" if name else "")
-        try:
-            if vhost is not None and isinstance(item, dict):
-                item = item | {"vhost": vhost}
-            yield place, msgspec.convert(item, kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise PreconditionFailed(f"{place}: {str(error).replace('`$.', '`')}") from None
+@functools.cache
+def fields_of(kind: type[Entry]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.encode_name: field for field in msgspec.structs.fields(kind)}
+
+
+def faults(given: dict[str, Any], kind: type[Entry]) -> Iterator[str]:
+    """All that keeps it from being such an entry. A conversion names only the first."""
+    for name, field in fields_of(kind).items():
+        if name in given:
+            try:
+                msgspec.convert(given[name], field.type, strict=False)
+            except msgspec.ValidationError as error:
+                yield f"`{name}`: {str(error).replace('`$.', '`')}"
+        elif field.required:
+            yield f"`{name}` is missing"

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from broker.amqp.errors import PreconditionFailed
+from broker.config.settings import Settings
 from broker.definitions.catalog import Catalog
 from broker.definitions.records import Change, Queue, Record
 
@@ -25,8 +27,9 @@ class Placement:
 class Edit:
     """Changes that stand or fall together. Each is visible in `catalog` as soon as it is made."""
 
-    def __init__(self, catalog: Catalog, placement: Placement) -> None:
+    def __init__(self, catalog: Catalog, placement: Placement, settings: Settings | None = None) -> None:
         self.catalog = catalog
+        self.settings = settings or Settings()  # Of the node that makes the change.
         self.changes: list[Change] = []
         self._undo: list[Change] = []
         self._placement = placement
@@ -53,3 +56,11 @@ class Edit:
         if isinstance(change.record, Queue):
             self._placement.count(change.record, -1 if change.removed else 1)
         return self.catalog.apply(change)
+
+
+def require_encodable(changes: list[Change]) -> None:
+    """What cannot reach the disk and the workers must not be in the catalog either."""
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(changes), type=list[Change])
+    except (msgspec.MsgspecError, UnicodeError, OverflowError, TypeError, RecursionError) as error:
+        raise PreconditionFailed(f"a name or value cannot be stored: {error}") from error

@@ -1,95 +1,61 @@
-"""Users' regular expressions, in permissions and policies, run so that none can hang a process."""
+"""Patterns in permissions and policies.
 
-import functools
-import logging
-import math
-from typing import Final
+One that the first release stored may be no PCRE, and then matches nothing.
+"""
 
-import regex
+from collections.abc import Iterator
+from typing import Final, TypeVar
+
+import msgspec
 
 from broker.amqp.errors import PreconditionFailed
+from broker.definitions.records import Permission, Policy, TopicPermission
+from broker.pcre import escape, matches, problem
 
-log = logging.getLogger("leveret.node")
+__all__ = ["check", "escape", "matches", "problems", "unusable_warning", "usable"]
 
-PATTERN_LENGTH_MAX: Final = 16_384
-# The compiler unrolls counted repeats, so nested ones cost their product.
-REPEATS_MAX: Final = 100_000
-MATCH_SECONDS_MAX: Final = 0.05  # Of processor time.
-_BRACES_MAX: Final = 256
-_TOKEN: Final = regex.compile(
-    r"""(?P<nothing> \(\?\#(?:\\.|[^)\\])*\) | \(\?[a-zA-Z0-9-]*\) )
-      | \{(?P<count>\d+)(?:,\d*)?\}
-      | \[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*+\]
-      | \\. | .""",
-    regex.VERBOSE | regex.DOTALL,
-)
-# Free spacing, nested sets and odd class names, under which _TOKEN cannot tell a group from text.
-_OTHER_SYNTAX: Final = regex.compile(r"\(\?[a-zA-Z0-9-]*[xV]|\[:(?!\^?\w+:\])")
+WithPatterns = Permission | TopicPermission | Policy
+R = TypeVar("R", bound=WithPatterns)
+_FIELDS: Final = {
+    Permission: ("configure", "write", "read"),
+    TopicPermission: ("write", "read"),
+    Policy: ("pattern",),
+}
+_NOTHING: Final = "(?!)"
 
-_too_slow: set[str] = set()
+
+def _refusal(pattern: str) -> str | None:
+    cause = problem(pattern)
+    return cause and f"'{pattern[:200]}' is not a usable regular expression: {cause}"
 
 
 def check(pattern: str) -> None:
     """Raises PreconditionFailed unless the pattern can be used."""
-    if isinstance(problem := _compiled(pattern), str):
-        raise PreconditionFailed(f"'{pattern[:200]}' is not a usable regular expression: {problem}")
+    if refusal := _refusal(pattern):
+        raise PreconditionFailed(refusal)
 
 
-def _times(digits: str) -> int:
-    return int(digits.lstrip("0")[:10] or 1) or 1
+def _patterns(record: WithPatterns) -> dict[str, str]:
+    return {name: getattr(record, name) for name in _FIELDS[type(record)]}
 
 
-def _unrolled_size(pattern: str) -> int:
-    if _OTHER_SYNTAX.search(pattern):  # Each repeat is then taken to hold all the others.
-        if pattern.count("{") > _BRACES_MAX:
-            return REPEATS_MAX + 1
-        counts = (
-            regex.sub(r"\s|#.*", "", text)
-            for text in regex.findall(r"\{((?:[\d\s]|#.*)*)", pattern, overlapped=True)
-        )
-        return len(pattern) * math.prod(map(_times, counts))
-    groups, last = [0], 0  # The size of each open group, and of what a repeat would apply to.
-    for token in _TOKEN.finditer(pattern):
-        if token["count"]:
-            times = _times(token["count"])
-            groups[-1] += last * (times - 1)
-            last *= times
-        elif token[0] == "(":
-            groups.append(0)
-        elif not token["nothing"]:
-            last = groups.pop() if token[0] == ")" and len(groups) > 1 else 1
-            groups[-1] += last
-    return sum(groups)
+def problems(record: R, stored: R | None = None) -> Iterator[str]:
+    """What is stored already passes, since `load_definitions` sets it again at each start."""
+    for name, pattern in _patterns(record).items():
+        if not (stored and getattr(stored, name) == pattern) and (refusal := _refusal(pattern)):
+            yield refusal
 
 
-@functools.lru_cache(maxsize=4096)
-def _compiled(pattern: str) -> regex.Pattern[str] | str:
-    """Or what is wrong with it."""
-    if len(pattern) > PATTERN_LENGTH_MAX:
-        return f"it is longer than {PATTERN_LENGTH_MAX} characters"
-    if _unrolled_size(pattern) > REPEATS_MAX:
-        return f"its counted repeats come to more than {REPEATS_MAX}"
-    try:
-        return regex.compile(pattern)
-    except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
-        return str(error)
+def unusable_warning(record: WithPatterns) -> str | None:
+    if not (causes := "; ".join(dict.fromkeys(problems(record)))):
+        return None
+    owner = (
+        f"policy '{record.name}'" if isinstance(record, Policy) else f"a permission of user '{record.user}'"
+    )
+    return f"{owner} in vhost '{record.vhost}' matches nothing until it is set again: {causes}"
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Unanchored. A match that runs out of time counts as none."""
-    # A pattern that passed `check` can still be spoilt by the name that replaces {username}.
-    if isinstance(compiled := _compiled(pattern), str):
-        return False
-    # Once it has proved slow it gets less time, or 10,000 queues would each cost the whole of it.
-    timeout = MATCH_SECONDS_MAX / 100 if pattern in _too_slow else MATCH_SECONDS_MAX
-    try:
-        return compiled.search(name, timeout=timeout) is not None
-    except (TimeoutError, MemoryError):
-        if pattern not in _too_slow:
-            log.warning("the pattern %r takes too long on %r, which therefore does not match", pattern, name)
-        _too_slow.add(pattern)
-        return False
-
-
-def escape(text: str) -> str:
-    return regex.escape(text)
+def usable(record: R) -> R:
+    """With the same effect, in a form that can be imported."""
+    unusable = {name: _NOTHING + escape(one[:200]) for name, one in _patterns(record).items() if problem(one)}
+    return msgspec.structs.replace(record, **unusable) if unusable else record

@@ -8,6 +8,9 @@ from typing import Any, Final
 from broker.amqp import tables
 from broker.amqp.errors import PreconditionFailed
 from broker.definitions.records import (
+    CLASSIC,
+    DELAY,
+    QUORUM,
     Binding,
     Exchange,
     GlobalParameter,
@@ -22,6 +25,9 @@ from broker.definitions.records import (
 
 Row = dict[str, Any]
 ARGUMENTS_SIZE_MAX: Final = 131_072
+_TYPE_FIELDS: Final = {
+    kind: tables.decode(tables.encode({"x-queue-type": kind})) for kind in (CLASSIC, QUORUM, DELAY)
+}
 
 
 def text(value: bytes | str) -> str:
@@ -57,9 +63,20 @@ def _value(field: tables.Field, typed: bool) -> Any:
     return field.value
 
 
+def _with_timestamps(value: Any) -> Any:
+    """No other type of field holds the largest numbers."""
+    if isinstance(value, dict):
+        return {name: _with_timestamps(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_timestamps, value))
+    return tables.timestamp(value) if isinstance(value, int) and 2**63 <= value < 2**64 else value
+
+
 def encoded_table(values: dict[str, Any] | None) -> bytes:
     try:
-        encoded = tables.encode(values or {})
+        encoded = tables.encode(_with_timestamps(values)) if values else b""
+    except RecursionError:
+        raise PreconditionFailed(f"invalid arguments: {tables.too_deep().reason}") from None
     except ValueError as error:
         raise PreconditionFailed(f"invalid arguments: {error}") from None
     if len(encoded) > ARGUMENTS_SIZE_MAX:
@@ -81,6 +98,8 @@ def vhost(record: Vhost) -> Row:
     metadata = _fields(record, "description", "tags")
     if record.default_queue_type:
         metadata["default_queue_type"] = record.default_queue_type
+    if record.protected:
+        metadata["protected_from_deletion"] = True
     return {"name": record.name, **metadata, "metadata": metadata}
 
 
@@ -107,9 +126,13 @@ def global_parameter(record: GlobalParameter) -> Row:
     return _fields(record, "name", "value")
 
 
+def queue_arguments(record: Queue) -> bytes:
+    """They always name its type, as RabbitMQ's do."""
+    return tables.encode({**tables.decode(record.arguments), "x-queue-type": record.type})
+
+
 def queue(record: Queue, *, typed: bool = False) -> Row:
-    """Its arguments always name its type, as RabbitMQ's do."""
-    fields = tables.decode(record.arguments) | tables.decode(tables.encode({"x-queue-type": record.type}))
+    fields = tables.decode(record.arguments) | _TYPE_FIELDS[record.type]
     return _fields(record, "name", "vhost", "type", "durable", "auto_delete") | {
         "arguments": _table(fields, typed)
     }

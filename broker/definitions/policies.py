@@ -1,15 +1,17 @@
 """The rules for policies, operator policies and parameters."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Final
 
 import msgspec
 
 from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.config.errors import suggestion
-from broker.definitions import accounts, patterns
+from broker.definitions import accounts, node_rules, patterns
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
-from broker.definitions.queue_settings import OPTIONS, Check
+from broker.definitions.queue_settings import OPTIONS, Check, one_of, within_bounds
 from broker.definitions.records import GlobalParameter, Parameter, Policy
 
 APPLY_TO: Final = ("all", "exchanges", "queues", "classic_queues", "quorum_queues", "streams")
@@ -18,6 +20,7 @@ VALUE_DEPTH_MAX: Final = 64
 # RabbitMQ keeps these two kinds of thing as parameters, and so they appear among them.
 VHOST_LIMITS: Final = "vhost-limits"
 OPERATOR_POLICY: Final = "operator_policy"
+OPERATOR_POLICIES_FIXED: Final = "Broker settings disallow editing of operator policies."
 # Kept, so that an export loses nothing, though their plugins are not here.
 IDLE_COMPONENTS: Final = ("federation", "federation-upstream", "federation-upstream-set", "shovel")
 
@@ -33,22 +36,18 @@ def _of_type(kind: Any, expected: str) -> Check:
     return check
 
 
-def _one_of(*words: str) -> Check:
-    return lambda value: None if value in words else f"expected one of {', '.join(words)}, got {value!r}"
-
-
 _TEXT: Final = _of_type(str, "a string")
 _INTEGER: Final = _of_type(int, "an integer")
 _OTHER_KEYS: Final[dict[str, Check]] = {
     "alternate-exchange": OPTIONS["dead-letter-exchange"].check,
-    "ha-mode": _one_of("all", "exactly", "nodes"),
+    "ha-mode": one_of("all", "exactly", "nodes"),
     "ha-params": _of_type(int | list[str], "a count or a list of nodes"),
     "ha-min-in-sync": _of_type(Annotated[int, msgspec.Meta(ge=1)], "a positive count"),
-    "ha-sync-mode": _one_of("manual", "automatic"),
+    "ha-sync-mode": one_of("manual", "automatic"),
     "ha-sync-batch-size": _INTEGER,
-    "ha-promote-on-shutdown": _one_of("always", "when-synced"),
-    "ha-promote-on-failure": _one_of("always", "when-synced"),
-    "queue-master-locator": _one_of("client-local", "min-masters", "random", "balanced"),
+    "ha-promote-on-shutdown": one_of("always", "when-synced"),
+    "ha-promote-on-failure": one_of("always", "when-synced"),
+    "queue-master-locator": one_of("client-local", "min-masters", "random", "balanced"),
     "target-group-size": _INTEGER,
     "federation-upstream": _TEXT,
     "federation-upstream-set": _TEXT,
@@ -64,28 +63,31 @@ _OPERATOR_KEYS: Final = (
 )
 
 
-def _definition_problem(definition: dict[str, Any], operator: bool) -> str | None:
-    checks = _OTHER_KEYS | {key: option.check for key, option in OPTIONS.items() if option.by_policy}
-    known = _OPERATOR_KEYS if operator else tuple(checks)
+_CHECKS: Final = _OTHER_KEYS | {key: option.check for key, option in OPTIONS.items() if option.by_policy}
+
+
+def _definition_problems(definition: dict[str, Any], operator: bool) -> Iterator[str]:
+    known = _OPERATOR_KEYS if operator else _CHECKS
     if not definition:
-        return "its definition is empty"
-    for key, value in definition.items():
+        yield "its definition is empty"
+    for key, value in itertools.islice(definition.items(), len(_CHECKS) + 1):
         if key not in known:
             kind = "an operator policy" if operator else "a policy"
-            return f"'{key}' is not recognised as {kind} setting{suggestion(key, known, 0.8)}"
-        if problem := checks[key](value):
-            return f"{key}: {problem}"
+            yield f"'{key}' is not recognised as {kind} setting{suggestion(key, known, 0.8)}"
+        elif problem := _CHECKS[key](within_bounds(key, value)):
+            yield f"{key}: {problem}"
     mode, count = definition.get("ha-mode"), definition.get("ha-params")
     if mode == "exactly" and not (isinstance(count, int) and count > 0):
-        return "ha-mode 'exactly' needs a positive count in ha-params"
+        yield "ha-mode 'exactly' needs a positive count in ha-params"
     if mode == "nodes" and not (isinstance(count, list) and count):
-        return "ha-mode 'nodes' needs a list of nodes in ha-params"
-    return None
+        yield "ha-mode 'nodes' needs a list of nodes in ha-params"
 
 
 def _check_value(what: str, value: Any) -> None:
     level = [value]
     for _ in range(VALUE_DEPTH_MAX):
+        if not level:
+            break
         nested = [one for one in level if isinstance(one, dict | list)]
         level = [item for one in nested for item in (one.values() if isinstance(one, dict) else one)]
     if level or len(msgspec.json.encode(value)) > VALUE_SIZE_MAX:
@@ -94,18 +96,26 @@ def _check_value(what: str, value: Any) -> None:
         )
 
 
+def problems(vhost: VhostCatalog, policy: Policy) -> Iterator[str]:
+    """It raises PreconditionFailed for a name or definition that is too large to be quoted."""
+    accounts.check_name("policy", policy.name)
+    _check_value(f"policy '{policy.name}'", policy.definition)
+    yield from patterns.problems(policy, vhost.policies.get((policy.name, policy.operator)))
+    failed = f"Validation failed for policy '{policy.name}'"
+    if policy.apply_to not in APPLY_TO:
+        yield f"{failed}: apply-to is '{policy.apply_to}', and must be one of {', '.join(APPLY_TO)}"
+    for problem in _definition_problems(policy.definition, policy.operator):
+        yield f"{failed}: {problem}"
+
+
 def set_policy(edit: Edit, policy: Policy) -> bool:
     """Returns whether it is new."""
     vhost = edit.catalog.vhost(policy.vhost)
-    accounts.check_name("policy", policy.name)
-    _check_value(f"policy '{policy.name}'", policy.definition)
-    patterns.check(policy.pattern)
-    problem = _definition_problem(policy.definition, policy.operator)
-    if policy.apply_to not in APPLY_TO:
-        problem = f"apply-to is '{policy.apply_to}', and must be one of {', '.join(APPLY_TO)}"
-    if problem:
-        raise PreconditionFailed(f"Validation failed for policy '{policy.name}': {problem}")
+    for problem in problems(vhost, policy):
+        raise PreconditionFailed(problem)
     is_new = (policy.name, policy.operator) not in vhost.policies
+    policy = msgspec.structs.replace(policy, typed=True)
+    node_rules.admit_policy(edit.settings, edit.catalog, policy)
     edit.put(policy)
     return is_new
 
@@ -116,22 +126,43 @@ def clear_policy(edit: Edit, vhost: str, name: str, operator: bool) -> None:
     edit.remove(policy)
 
 
+_Pairs = dict[str, Any] | list[tuple[str, Any]]  # Erlang writes a mapping either way.
+
+
 class _OperatorPolicy(msgspec.Struct):
     pattern: str
-    definition: dict[str, Any] | list[tuple[str, Any]]
+    definition: _Pairs
     apply_to: str = msgspec.field(default="all", name="apply-to")
     priority: int = 0
 
 
-def parameters(vhost: VhostCatalog) -> list[Parameter]:
+def parameters(
+    vhost: VhostCatalog, shown: Callable[[Policy], Policy] = lambda policy: policy
+) -> list[Parameter]:
     found = list(vhost.parameters.values())
     if vhost.record.limits:
         found.append(Parameter(vhost.name, VHOST_LIMITS, "limits", vhost.record.limits))
-    for one in vhost.policies.values():
+    for one in map(shown, vhost.policies.values()):
         if one.operator:
             value = _OperatorPolicy(one.pattern, one.definition, one.apply_to, one.priority)
             found.append(Parameter(vhost.name, OPERATOR_POLICY, one.name, msgspec.to_builtins(value)))
     return found
+
+
+def _value_as(kind: Any, parameter: Parameter) -> Any:
+    try:
+        return msgspec.convert(parameter.value, kind)
+    except msgspec.ValidationError as error:
+        raise PreconditionFailed(
+            f"Validation failed for {parameter.component} '{parameter.name}': {error}"
+        ) from None
+
+
+def operator_policy(parameter: Parameter) -> Policy:
+    one = _value_as(_OperatorPolicy, parameter)
+    return Policy(
+        parameter.vhost, parameter.name, one.pattern, dict(one.definition), one.apply_to, one.priority, True
+    )
 
 
 def set_parameter(edit: Edit, parameter: Parameter) -> bool:
@@ -139,23 +170,18 @@ def set_parameter(edit: Edit, parameter: Parameter) -> bool:
     vhost, component, name = edit.catalog.vhost(parameter.vhost), parameter.component, parameter.name
     accounts.check_name("parameter", name)
     _check_value(f"parameter '{name}'", parameter.value)
-    try:
-        if component == OPERATOR_POLICY:
-            one = msgspec.convert(parameter.value, _OperatorPolicy)
-            policy = Policy(
-                vhost.name, name, one.pattern, dict(one.definition), one.apply_to, one.priority, True
-            )
-            return set_policy(edit, policy)
-        if component == VHOST_LIMITS:
-            is_new = not vhost.record.limits
-            accounts.set_vhost_limits(edit, vhost.name, msgspec.convert(parameter.value, dict[str, Any]))
-            return is_new
-    except msgspec.ValidationError as error:
-        raise PreconditionFailed(f"Validation failed for {component} '{name}': {error}") from None
+    if component == OPERATOR_POLICY:
+        return set_policy(edit, operator_policy(parameter))
+    if component == VHOST_LIMITS:
+        if is_new := not vhost.record.limits:
+            node_rules.admit_parameter(edit.settings, edit.catalog, component)
+        accounts.set_vhost_limits(edit, vhost.name, dict(_value_as(_Pairs, parameter)))
+        return is_new
     if component not in IDLE_COMPONENTS:
         known = ", ".join((VHOST_LIMITS, OPERATOR_POLICY, *IDLE_COMPONENTS))
         raise PreconditionFailed(f"Validation failed: component '{component}' not found; there are {known}")
-    is_new = (component, name) not in vhost.parameters
+    if is_new := (component, name) not in vhost.parameters:
+        node_rules.admit_parameter(edit.settings, edit.catalog, component)
     edit.put(parameter)
     return is_new
 

@@ -7,13 +7,13 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from broker.amqp import tables
-from broker.amqp.errors import PreconditionFailed
 from broker.definitions.catalog import VhostCatalog
-from broker.definitions.records import CLASSIC, DELAY, QUORUM, Queue
+from broker.definitions.records import CLASSIC, DELAY, QUORUM, Policy, Queue
 
 TTL_MS_MAX: Final = 315_360_000_000  # Ten years, as in RabbitMQ.
 QUORUM_DELIVERY_LIMIT: Final = 20
 QUEUE_TYPES: Final = (CLASSIC, QUORUM)
+_REMEMBERED_SIZE_MAX: Final = 1024  # Of arguments.
 
 # Says what is wrong with a value, if anything is.
 Check = Callable[[Any], str | None]
@@ -28,7 +28,7 @@ def _integer(lowest: int, highest: int = 2**63 - 1) -> Check:
     return check
 
 
-def _one_of(*words: str) -> Check:
+def one_of(*words: str) -> Check:
     return lambda value: None if value in words else f"expected one of {', '.join(words)}, got {value!r}"
 
 
@@ -44,37 +44,61 @@ def _boolean(value: Any) -> str | None:
 
 class Option(NamedTuple):
     check: Check
-    queue_types: tuple[str, ...] = QUEUE_TYPES
+    queue_types: tuple[str, ...] = QUEUE_TYPES  # Those that take the argument.
     by_policy: bool = True
     lowest_wins: bool = False  # Otherwise an argument beats a policy.
-    must_match: bool = True  # When the queue is declared again.
+    must_match: tuple[str, ...] = QUEUE_TYPES  # When a queue of such a type is declared again.
+    # How RabbitMQ checks the argument, if it does, and what it says of a value of the right type.
+    takes: type | None = None
+    if_zero: str = ""
+    if_invalid: str = ""
 
 
-# By policy key. The argument is the same with "x-" in front.
+def _count(lowest: int = 0, highest: int = 2**63 - 1, **traits: Any) -> Option:
+    return Option(_integer(lowest, highest), takes=int, **traits)
+
+
+def _word(*words: str, **traits: Any) -> Option:
+    return Option(one_of(*words), takes=str, **traits)
+
+
+_ZERO: Final = "{value_zero,0}"
+_TOO_LARGE: Final = "{value_too_large,%(value)s}"
+# By policy key, in the order in which RabbitMQ finds faults. The argument is the same with "x-" in front.
 OPTIONS: Final = {
-    "message-ttl": Option(_integer(0, TTL_MS_MAX), lowest_wins=True),
-    "expires": Option(_integer(1, TTL_MS_MAX), lowest_wins=True),
-    "max-length": Option(_integer(0), lowest_wins=True),
-    "max-length-bytes": Option(_integer(0), lowest_wins=True),
+    "expires": _count(1, TTL_MS_MAX, lowest_wins=True, if_zero=_ZERO, if_invalid=_TOO_LARGE),
+    "message-ttl": _count(0, TTL_MS_MAX, lowest_wins=True, if_invalid=_TOO_LARGE),
+    "dead-letter-exchange": Option(_short_text, takes=str),
+    "dead-letter-routing-key": Option(_short_text, takes=str),
+    "dead-letter-strategy": _word(
+        "at-most-once", "at-least-once", queue_types=(QUORUM,), if_invalid="invalid_dlx_strategy"
+    ),
+    "max-length": _count(lowest_wins=True),
+    "max-length-bytes": _count(lowest_wins=True),
+    "max-priority": _count(
+        0, 255, queue_types=(CLASSIC,), by_policy=False, if_invalid="{max_value_exceeded,%(value)s}"
+    ),
+    "overflow": _word("drop-head", "reject-publish", "reject-publish-dlx", if_invalid="invalid_overflow"),
+    "queue-mode": _word(
+        "default", "lazy", queue_types=(CLASSIC,), if_invalid="\"unsupported queue mode '%(value)s'\""
+    ),
+    "single-active-consumer": Option(_boolean, by_policy=False, takes=bool),
     "delivery-limit": Option(_integer(-(2**63)), (QUORUM,), lowest_wins=True),
-    "overflow": Option(_one_of("drop-head", "reject-publish", "reject-publish-dlx")),
-    "dead-letter-exchange": Option(_short_text),
-    "dead-letter-routing-key": Option(_short_text),
-    "dead-letter-strategy": Option(_one_of("at-most-once", "at-least-once"), (QUORUM,)),
-    "consumer-timeout": Option(_integer(0), must_match=False),
-    "queue-mode": Option(_one_of("default", "lazy"), (CLASSIC,)),
-    "message-deduplication": Option(_boolean, must_match=False),
-    "max-priority": Option(_integer(0, 255), (CLASSIC,), by_policy=False),
-    "single-active-consumer": Option(_boolean, by_policy=False),
+    "consumer-timeout": Option(_integer(0), must_match=()),
+    "message-deduplication": Option(_boolean, must_match=()),
     # Checked and kept, with no effect on one node.
-    "queue-version": Option(_integer(1, 2), (CLASSIC,)),
-    "queue-leader-locator": Option(_one_of("client-local", "balanced", "random", "least-leaders")),
-    "quorum-initial-group-size": Option(_integer(1), (QUORUM,), by_policy=False),
-    "max-in-memory-length": Option(_integer(0)),
-    "max-in-memory-bytes": Option(_integer(0)),
+    "queue-version": _count(
+        1, 2, queue_types=(CLASSIC,), if_invalid="\"unsupported queue version '%(value)s'\""
+    ),
+    "queue-leader-locator": _word(
+        "client-local", "balanced", "random", "least-leaders", if_invalid="invalid_queue_locator_arg"
+    ),
+    "quorum-initial-group-size": _count(1, queue_types=(QUORUM,), by_policy=False, if_zero=_ZERO),
+    "max-in-memory-length": _count(must_match=(QUORUM,)),
+    "max-in-memory-bytes": _count(must_match=(QUORUM,)),
 }
 # Whoever gives one of these counts on a stream's retention.
-_STREAM_ARGUMENTS: Final = ("x-max-age", "x-stream-max-segment-size-bytes", "x-initial-cluster-size")
+STREAM_ARGUMENTS: Final = ("x-max-age", "x-stream-max-segment-size-bytes", "x-initial-cluster-size")
 
 
 class QueueSettings(msgspec.Struct, frozen=True):
@@ -99,49 +123,64 @@ class Effective(NamedTuple):
     source: str  # argument, policy, operator policy or default
 
 
-def check_arguments(queue: Queue) -> None:
-    arguments = tables.decode(queue.arguments)
-    if name := next(filter(arguments.__contains__, _STREAM_ARGUMENTS), None):
-        raise PreconditionFailed(f"invalid arg '{name}' for {queue}: only a stream takes it")
-    for key, option in OPTIONS.items():
-        if not (field := arguments.get("x-" + key)):
-            continue
-        problem = option.check(field.plain)
-        if queue.type not in option.queue_types:
-            problem = f"a {queue.type} queue does not take it"
-        elif key == "dead-letter-routing-key" and "x-dead-letter-exchange" not in arguments:
-            problem = "routing_key_but_no_dlx_defined"
-        if problem:
-            raise PreconditionFailed(f"invalid arg 'x-{key}' for {queue}: {problem}")
+def within_bounds(key: str, value: Any) -> Any:
+    """A policy may name a longer time than an argument may, which counts as the longest."""
+    return min(value, TTL_MS_MAX) if key in ("expires", "message-ttl") and type(value) is int else value
+
+
+def _policies(vhost: VhostCatalog, queue: Queue) -> tuple[Policy | None, Policy | None]:
+    return vhost.policy_for(queue), vhost.policy_for(queue, operator=True)
 
 
 def explain(vhost: VhostCatalog, queue: Queue) -> dict[str, Effective]:
     """Each setting that is in force, by policy key, with where it comes from."""
+    return _explain(queue.type, queue.arguments, *_policies(vhost, queue))
+
+
+def _explain(
+    kind: str, arguments: bytes, policy: Policy | None, operator_policy: Policy | None
+) -> dict[str, Effective]:
     found: dict[str, Effective] = {}
-    arguments = {name[2:]: f.value for name, f in tables.decode(queue.arguments).items() if name[:2] == "x-"}
-    policy, operator_policy = (vhost.policy_for(queue, operator=operator) for operator in (False, True))
+    given = {name[2:]: field.value for name, field in tables.decode(arguments).items() if name[:2] == "x-"}
+    # On a quorum queue, and for this key alone, RabbitMQ lets a policy beat the argument.
+    if kind == QUORUM and any(
+        one and one.typed and "overflow" in one.definition for one in (policy, operator_policy)
+    ):
+        given.pop("overflow", None)
     for source, values in (
         ("policy", policy.definition if policy else {}),
         ("operator policy", operator_policy.definition if operator_policy else {}),
-        ("argument", arguments),
+        ("argument", given),
     ):
-        for key, value in values.items():
-            option = OPTIONS.get(key)
-            if not option or queue.type not in option.queue_types or option.check(value):
+        for key, asked in values.items():
+            option, value = OPTIONS.get(key), within_bounds(key, asked)
+            if not option or kind not in option.queue_types or option.check(value):
                 continue
             if source != "argument" and not option.by_policy:
                 continue
             # A negative delivery limit means none, so it is the highest.
             if key not in found or not option.lowest_wins or value % 2**64 <= found[key].value % 2**64:
                 found[key] = Effective(value, source)
-    if queue.type == QUORUM:
+    if kind == QUORUM:
         found.setdefault("delivery-limit", Effective(QUORUM_DELIVERY_LIMIT, "default"))
     return found
 
 
 def effective_settings(vhost: VhostCatalog, queue: Queue) -> QueueSettings:
-    found = {} if queue.type == DELAY else explain(vhost, queue)
+    if queue.type == DELAY:
+        return _shared_settings(())
+    work_out = _remembered_settings if len(queue.arguments) <= _REMEMBERED_SIZE_MAX else _settings
+    return work_out(queue.type, queue.arguments, *_policies(vhost, queue))
+
+
+def _settings(
+    kind: str, arguments: bytes, policy: Policy | None, operator_policy: Policy | None
+) -> QueueSettings:
+    found = _explain(kind, arguments, policy, operator_policy)
     return _shared_settings(tuple((key.replace("-", "_"), one.value) for key, one in found.items()))
+
+
+_remembered_settings: Final = functools.lru_cache(maxsize=1024)(_settings)
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,6 +38,7 @@ class Vhost(_Record, frozen=True):
     default_queue_type: str | None = None
     limits: dict[str, int] = {}  # max-connections, max-queues
     tracing: bool = False
+    protected: bool = False  # From deletion.
 
     @property
     def key(self) -> Key:
@@ -154,10 +155,14 @@ class Policy(_Record, frozen=True):
     apply_to: str = "all"  # Or exchanges, queues, classic_queues, quorum_queues, streams.
     priority: int = 0
     operator: bool = False
+    typed: bool = False  # It is kept off queues whose type lacks one of its keys. See `policy_migration`.
 
     @property
     def key(self) -> Key:
         return ("policy", self.vhost, self.name, self.operator)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 class Parameter(_Record, frozen=True):

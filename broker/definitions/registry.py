@@ -6,12 +6,12 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import msgspec
 import trio
 
-from broker.amqp.errors import PreconditionFailed, ResourceError
+from broker.amqp.errors import ResourceError
+from broker.config.settings import Settings
 from broker.definitions.catalog import Catalog
-from broker.definitions.edit import Edit, Placement
+from broker.definitions.edit import Edit, Placement, require_encodable
 from broker.definitions.records import Change
 from broker.definitions.storage import DefinitionStorage, StorageError
 from broker.ipc.trio_control import wait_for
@@ -44,6 +44,7 @@ class BaseRegistry(abc.ABC):
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self.catalog = Catalog()
+        self.settings = Settings()
         self.watchers: list[Watcher] = []
         # Held from a group's first change until the watchers have it: a snapshot needs it.
         self.settled = trio.Lock()
@@ -73,11 +74,11 @@ class BaseRegistry(abc.ABC):
         return [self._proposals.receive_nowait() for _ in range(count)]
 
     def _try(self, proposal: Proposal) -> Edit:
-        edit = Edit(self.catalog, self._placement)
+        edit = Edit(self.catalog, self._placement, self.settings)
         proposal.error = None
         try:
             proposal.result = proposal.rule(edit)
-            _require_encodable(edit.changes)
+            require_encodable(edit.changes)
         except Exception as error:
             edit.roll_back()
             proposal.error = error
@@ -140,11 +141,3 @@ async def _in_thread(work: Callable[[], T]) -> T:
     with trio.CancelScope(shield=True):
         result: T = (await wait_for(outcome)).unwrap()
     return result
-
-
-def _require_encodable(changes: list[Change]) -> None:
-    """What cannot reach the disk and the workers must not be in the catalog either."""
-    try:
-        msgspec.msgpack.decode(msgspec.msgpack.encode(changes), type=list[Change])
-    except (msgspec.MsgspecError, UnicodeError, OverflowError, TypeError, RecursionError) as error:
-        raise PreconditionFailed(f"a name or value cannot be stored: {error}") from error

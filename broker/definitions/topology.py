@@ -4,14 +4,14 @@ Whoever asks has had their permissions checked already. Each rule raises an Amqp
 changes in the Edit.
 """
 
-from collections.abc import Iterable
-from typing import Any, Final
+from collections.abc import Iterable, Iterator
+from typing import Final
 
 import msgspec
 
 from broker.amqp import tables
 from broker.amqp.errors import AccessRefused, PreconditionFailed, ResourceLocked
-from broker.definitions import queue_settings
+from broker.definitions import arguments, node_rules, queue_settings
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
 from broker.definitions.records import CLASSIC, DELAY, DELAYED_EXCHANGE, QUORUM, Binding, Exchange, Queue
@@ -20,10 +20,8 @@ EXCHANGE_TYPES: Final = ("direct", "fanout", "topic", "headers", "x-local-random
 MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 GENERATED_PREFIX: Final = "amq.gen-"
 NAME_SIZE_MAX: Final = 255
-_QUEUE_ARGUMENTS: Final = tuple(
-    "x-" + key for key, option in queue_settings.OPTIONS.items() if option.must_match
-)
-_EXCHANGE_ARGUMENTS: Final = ("alternate-exchange", "x-delayed-type")
+# RabbitMQ has heard of these even while their plugins are off.
+_INVALID_EXCHANGE_TYPES: Final = ("", "x-consistent-hash", "x-random", "x-jms-topic")
 
 
 def refuse_default_exchange(*names: str) -> None:
@@ -36,9 +34,15 @@ def refuse_reserved_name(kind: str, name: str) -> None:
         raise AccessRefused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
 
 
-def _check_size(what: str, value: bytes) -> None:
+def _size_problem(what: str, value: bytes) -> str | None:
     if len(value) > NAME_SIZE_MAX:
-        raise PreconditionFailed(f"the {what} is {len(value)} bytes long; the limit is {NAME_SIZE_MAX}")
+        return f"the {what} is {len(value)} bytes long; the limit is {NAME_SIZE_MAX}"
+    return None
+
+
+def _check_size(what: str, value: bytes) -> None:
+    if problem := _size_problem(what, value):
+        raise PreconditionFailed(problem)
 
 
 def require_exclusive_access(queue: Queue, connection: int) -> None:
@@ -53,87 +57,93 @@ def _locked(queue: Queue) -> ResourceLocked:
     )
 
 
-def _inequivalent(subject: Queue | Exchange, name: str, received: str, current: str) -> PreconditionFailed:
-    return PreconditionFailed(
-        f"inequivalent arg '{name}' for {subject}: received {received} but current is {current}"
-    )
-
-
-def _shown(value: Any) -> str:
-    return f"'{str(value).lower() if isinstance(value, bool) else value}'"
-
-
-def _require_same(
-    existing: Queue | Exchange, wanted: Queue | Exchange, fields: Iterable[str], arguments: Iterable[str]
-) -> None:
+def _require_same(existing: Queue | Exchange, wanted: Queue | Exchange, *fields: str) -> None:
     for name in fields:
-        if getattr(existing, name) != getattr(wanted, name):
-            raise _inequivalent(
-                existing, name, _shown(getattr(wanted, name)), _shown(getattr(existing, name))
+        if (current := getattr(existing, name)) != (received := getattr(wanted, name)):
+            raise arguments.inequivalent(
+                existing, name, *(f"'{arguments.shown(v)}'" for v in (received, current))
             )
-    if existing.arguments == wanted.arguments:
-        return
-    current, received = tables.decode(existing.arguments), tables.decode(wanted.arguments)
-    for name in arguments:
-        old, new = current.get(name), received.get(name)
-        if old and new and type(old.value) is type(new.value):
-            if old.plain != new.plain:
-                raise _inequivalent(existing, name, _shown(new.plain), _shown(old.plain))
-        elif old or new:
-            texts = [
-                f"the value {_shown(field.plain)} of type '{tables.TYPE_NAMES[field.type]}'"
-                if field
-                else "none"
-                for field in (new, old)
-            ]
-            raise _inequivalent(existing, name, *texts)
 
 
-def with_queue_type(vhost: VhostCatalog, queue: Queue, node_default: str) -> Queue:
-    """The queue as it would be made: its type settled, and its arguments checked."""
-    _check_size("queue name", queue.name.encode())
+def _obstacles_to_quorum(queue: Queue) -> list[str]:
     obstacles = {
         "auto-delete": queue.auto_delete,
         "exclusive-owner": bool(queue.exclusive_to),
         "non-durable": not queue.durable,
-        "server-named": queue.name.startswith(GENERATED_PREFIX),
     }
-    obstacle = next((name for name, present in obstacles.items() if present), None)
-    default = CLASSIC if obstacle else vhost.record.default_queue_type or node_default
+    found = [f"invalid property '{name}' for {queue}" for name, present in obstacles.items() if present]
+    if queue.name.startswith(GENERATED_PREFIX):
+        return ["Cannot declare a server-named queue for type rabbit_quorum_queue", *found]
+    return found
+
+
+def typed_queue(vhost: VhostCatalog, queue: Queue, node_default: str) -> Queue:
+    """With its type settled."""
     asked = tables.decode(queue.arguments).get("x-queue-type")
-    kind = asked.plain if asked and asked.value not in (None, "undefined") else default
-    if kind not in queue_settings.QUEUE_TYPES:
-        raise PreconditionFailed(
-            f"invalid arg 'x-queue-type' for {queue}: "
-            f"Leveret has classic and quorum queues, and none of type '{kind}'"
-        )
-    if kind == QUORUM and obstacle:
-        raise PreconditionFailed(f"invalid property '{obstacle}' for {queue}")
-    queue = msgspec.structs.replace(queue, type=kind)
-    queue_settings.check_arguments(queue)
+    if not asked or asked.value in (None, "undefined"):
+        kind = vhost.record.default_queue_type or node_default
+        kind = CLASSIC if kind == QUORUM and _obstacles_to_quorum(queue) else kind
+    elif (kind := asked.plain) not in queue_settings.QUEUE_TYPES:
+        if existing := vhost.queues.get(queue.name):
+            texts = f"'{arguments.shown(kind)}'", f"'{existing.type}'"
+            raise arguments.inequivalent(existing, "x-queue-type", *texts)
+        raise PreconditionFailed(arguments.invalid_queue_type(queue, asked))
+    return msgspec.structs.replace(queue, type=kind)
+
+
+def queue_problems(queue: Queue) -> Iterator[tuple[str, bool]]:
+    """Why it cannot be made, as `arguments.problems` gives them."""
+    if problem := _size_problem("queue name", queue.name.encode()):
+        yield problem, True
+    yield from arguments.problems(queue)
+    if queue.type == QUORUM:
+        yield from ((obstacle, True) for obstacle in _obstacles_to_quorum(queue))
+
+
+def _check_queue(queue: Queue) -> None:
+    for problem, _ in queue_problems(queue):
+        raise PreconditionFailed(problem)
+
+
+def with_queue_type(vhost: VhostCatalog, queue: Queue, node_default: str) -> Queue:
+    """The queue as it would be made. As in RabbitMQ, only a new one is checked; another is just compared."""
+    queue = typed_queue(vhost, queue, node_default)
+    if queue.name not in vhost.queues:
+        _check_queue(queue)
     return queue
 
 
-def require_equivalent_queue(existing: Queue, wanted: Queue) -> None:
+def require_equivalent_queue(existing: Queue, wanted: Queue, *, relaxed: bool = False) -> None:
+    """`relaxed` lets an application go on declaring as classic a queue that has become a quorum queue."""
+    if relaxed and (existing.type, wanted.type) == (QUORUM, CLASSIC):
+        return arguments.require_same(existing, wanted, arguments.MUST_MATCH_IF_RELAXED)
     if existing.exclusive_to != wanted.exclusive_to:
         raise _locked(existing)
     # No exclusive queue outlives its connection, durable or not.
-    fields = ("auto_delete",) if existing.exclusive_to else ("durable", "auto_delete")
-    _require_same(existing, wanted, fields, _QUEUE_ARGUMENTS)
+    _require_same(existing, wanted, *(() if existing.exclusive_to else ("durable",)), "auto_delete")
     if existing.type != wanted.type:
-        raise _inequivalent(existing, "x-queue-type", _shown(wanted.type), _shown(existing.type))
+        raise arguments.inequivalent(existing, "x-queue-type", f"'{wanted.type}'", f"'{existing.type}'")
+    arguments.require_same(existing, wanted, arguments.MUST_MATCH[existing.type])
+
+
+def require_room(vhost: VhostCatalog, queue: Queue) -> None:
+    if 0 <= (limit := vhost.record.limits.get("max-queues", -1)) <= len(vhost.queues):
+        raise PreconditionFailed(
+            f"cannot declare queue '{queue.name}': queue limit in vhost '{vhost.name}' ({limit}) is reached"
+        )
 
 
 def declare_queue(edit: Edit, queue: Queue) -> bool:
     """`queue` comes from `with_queue_type`. Returns whether it is new."""
     vhost = edit.catalog.vhost(queue.vhost)
     if existing := vhost.queues.get(queue.name):
-        require_equivalent_queue(existing, queue)
-        return False
-    if 0 <= (limit := vhost.record.limits.get("max-queues", -1)) <= len(vhost.queues):
-        raise PreconditionFailed(
-            f"cannot declare queue '{queue.name}': queue limit in vhost '{vhost.name}' ({limit}) is reached"
+        require_equivalent_queue(
+            existing, queue, relaxed=edit.settings.quorum_relaxed_checks_on_redeclaration
         )
+        return False
+    _check_queue(queue)  # It may have existed when the worker looked.
+    require_room(vhost, queue)
+    node_rules.admit_queue(edit.settings, edit.catalog, queue)
     edit.put(queue)
     return True
 
@@ -159,33 +169,46 @@ def routing_type(exchange: Exchange) -> str:
 
 
 def require_equivalent_exchange(existing: Exchange, wanted: Exchange) -> None:
-    _require_same(existing, wanted, ("type", "durable", "auto_delete", "internal"), _EXCHANGE_ARGUMENTS)
+    if existing.type != wanted.type:
+        # RabbitMQ quotes a type with a hyphen twice.
+        types = (f"''{one.type}''" if "-" in one.type else f"'{one.type}'" for one in (wanted, existing))
+        raise arguments.inequivalent(existing, "type", *types)
+    _require_same(existing, wanted, "durable", "auto_delete", "internal")
+    own = ("x-delayed-type",) if existing.type == DELAYED_EXCHANGE else ()
+    arguments.require_same(existing, wanted, ("alternate-exchange", *own))
 
 
-def check_exchange(exchange: Exchange) -> None:
-    _check_size("exchange name", exchange.name.encode())
+def check_exchange(exchange: Exchange, vhost: VhostCatalog | None = None) -> None:
+    """As in RabbitMQ, one that exists is only compared."""
     if exchange.type not in (*EXCHANGE_TYPES, DELAYED_EXCHANGE):
-        raise PreconditionFailed(f"invalid exchange type '{exchange.type}'")
+        word = "invalid" if exchange.type in _INVALID_EXCHANGE_TYPES else "unknown"
+        raise PreconditionFailed(f"{word} exchange type '{exchange.type}'")
+    refuse_default_exchange(exchange.name)
+    if vhost and exchange.name in vhost.exchanges:
+        return
+    if vhost:
+        refuse_reserved_name("exchange", exchange.name)
+    _check_size("exchange name", exchange.name.encode())
     if routing_type(exchange) not in EXCHANGE_TYPES:
         raise PreconditionFailed(
             f"invalid arg 'x-delayed-type' for {exchange}: it must be one of {', '.join(EXCHANGE_TYPES)}"
         )
     alternate = tables.decode(exchange.arguments).get("alternate-exchange")
     if alternate and alternate.type != "S":
-        raise PreconditionFailed(f"invalid arg 'alternate-exchange' for {exchange}: expected a string")
+        raise PreconditionFailed(arguments.invalid_exchange_name(exchange, "alternate-exchange", alternate))
 
 
 def declare_exchange(edit: Edit, exchange: Exchange) -> bool:
     """Returns whether it is new."""
-    check_exchange(exchange)
-    refuse_default_exchange(exchange.name)
-    if existing := edit.catalog.vhost(exchange.vhost).exchanges.get(exchange.name):
+    vhost = edit.catalog.vhost(exchange.vhost)
+    check_exchange(exchange, vhost)
+    if existing := vhost.exchanges.get(exchange.name):
         require_equivalent_exchange(existing, exchange)
         return False
-    refuse_reserved_name("exchange", exchange.name)
-    edit.put(exchange)
+    node_rules.admit_exchange(edit.settings, edit.catalog, exchange, routing_type(exchange))
     if exchange.type == DELAYED_EXCHANGE:
         edit.put(Queue(exchange.vhost, exchange.name, type=DELAY, durable=exchange.durable))
+    edit.put(exchange)
     return True
 
 
@@ -197,35 +220,39 @@ def delete_exchange(edit: Edit, vhost_name: str, name: str, if_unused: bool = Fa
     if exchange := vhost.exchanges.get(name):
         if if_unused and name in vhost.bindings_from:
             raise PreconditionFailed(f"{exchange} in use")
-        _remove_bindings(edit, _remove_exchange(edit, vhost, exchange))
+        _remove_bindings(edit, _bindings_of(vhost, name), [exchange])
 
 
-def _remove_exchange(edit: Edit, vhost: VhostCatalog, exchange: Exchange) -> list[Binding]:
-    """Returns the bindings to it, which are still to be removed."""
-    for binding in list(vhost.bindings_from.get(exchange.name, ())):
-        edit.remove(binding)
-    if delay := vhost.delays.get(exchange.name):
-        edit.remove(delay)
-    edit.remove(exchange)
-    return list(vhost.bindings_to.get(("exchange", exchange.name), ()))
+def _bindings_of(vhost: VhostCatalog, exchange: str) -> list[Binding]:
+    return [*vhost.bindings_from.get(exchange, ()), *vhost.bindings_to.get(("exchange", exchange), ())]
 
 
-def _remove_bindings(edit: Edit, bindings: list[Binding]) -> None:
-    """An auto-delete exchange goes with its last binding, which may take others along."""
+def _remove_bindings(edit: Edit, bindings: list[Binding], exchanges: Iterable[Exchange] = ()) -> None:
+    """An auto-delete exchange goes with its last binding, which may take others along.
+
+    The exchanges go last, so that no binding is ever without an end.
+    """
+    doomed = dict.fromkeys(exchanges)
     while bindings:
         binding = bindings.pop()
         vhost = edit.catalog.vhost(binding.vhost)
-        if binding not in vhost.bindings_from.get(binding.source, ()):
+        if not is_bound(vhost, binding):
             continue
         edit.remove(binding)
         source = vhost.exchanges[binding.source]
-        if source.auto_delete and source.name not in vhost.bindings_from:
-            bindings += _remove_exchange(edit, vhost, source)
+        if source.auto_delete and source.name not in vhost.bindings_from and source not in doomed:
+            doomed[source] = None
+            bindings += _bindings_of(vhost, source.name)
+    for exchange in doomed:
+        delay = edit.catalog.vhost(exchange.vhost).delays.get(exchange.name)
+        edit.remove(exchange)
+        if delay:
+            edit.remove(delay)
 
 
-def canonical_arguments(arguments: bytes) -> bytes:
+def canonical_arguments(table: bytes) -> bytes:
     """The same bytes for the same table, whatever its order and the widths of its integers."""
-    fields = sorted(tables.decode(arguments).items())
+    fields = sorted(tables.decode(table).items())
     return tables.encode({name: f.value if f.type in tables.INTEGER_TYPES else f for name, f in fields})
 
 
@@ -251,15 +278,22 @@ def is_bound(vhost: VhostCatalog, stored: Binding) -> bool:
     return stored in vhost.bindings_from.get(stored.source, ())
 
 
+def _invalid_match_mode(mode: tables.Field) -> str:
+    value = arguments.shown(mode.plain)
+    if mode.type in "Sx":
+        value = f'<<"{value}">>' if value else "<<>>"
+    if mode.type == "S":
+        return f"Invalid x-match field value {value}; expected all, any, all-with-x, or any-with-x"
+    return f"Invalid x-match field type {tables.TYPE_NAMES[mode.type]} (value {value}); expected longstr"
+
+
 def bind(edit: Edit, binding: Binding, connection: int = 0) -> None:
     vhost = edit.catalog.vhost(binding.vhost)
     binding = as_stored(vhost, binding, connection)
     _check_size("routing key", binding.routing_key)
     mode = tables.decode(binding.arguments).get("x-match")
     if mode and mode.value not in MATCH_MODES and routing_type(vhost.exchanges[binding.source]) == "headers":
-        raise PreconditionFailed(
-            f"Invalid x-match field value {mode.plain!r}; expected all, any, all-with-x, or any-with-x"
-        )
+        raise PreconditionFailed(_invalid_match_mode(mode))
     if not is_bound(vhost, binding):
         edit.put(binding)
 

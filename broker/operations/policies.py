@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from broker.amqp.errors import NotFound
-from broker.definitions import plain, policies
+from broker.definitions import plain, policies, policy_choice
 from broker.definitions.edit import Edit
 from broker.definitions.records import Parameter, Policy
 from broker.node.application import Application
@@ -35,6 +35,8 @@ async def set_policy(
     policy = Policy(vhost, name, pattern, definition, apply_to, priority, operator)
     is_new = await app.registry.change(lambda edit: policies.set_policy(edit, policy))
     log.info("Set %s '%s' in vhost '%s'", "operator policy" if operator else "policy", name, vhost)
+    if warning := policy_choice.unsuited_warning(name, apply_to, definition):
+        log.warning("in vhost '%s', %s", vhost, warning)
     return is_new
 
 

@@ -1,10 +1,13 @@
 """Vhosts, their limits and their tracing."""
 
+import functools
 import logging
 from typing import Any
 
-from broker.definitions import accounts, plain
+from broker.definitions import accounts, plain, topology
 from broker.definitions.edit import Edit
+from broker.definitions.import_plan import STEP_ENTRIES, WHOLE_ENTRIES_MAX
+from broker.definitions.records import Queue
 from broker.node.application import Application
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
@@ -12,15 +15,27 @@ from broker.operations.table import Row, operation
 log = logging.getLogger("leveret.node")
 
 
+def _cluster_state(app: Application) -> dict[str, str]:
+    """A vhost runs wherever the application does."""
+    states = {}
+    if app.member:
+        view = app.member.view
+        members = (one for one in view.members.values() if not one.witness)
+        states = {one.name: "running" if one.node_id in view.live else "nodedown" for one in members}
+    return states | {app.environment.node_name: "running"}
+
+
 @operation
 async def list_vhosts(app: Application, *, name: str | None = None) -> list[Row]:
+    cluster_state = _cluster_state(app)
     return [
         plain.vhost(vhost.record)
         | {
             "default_queue_type": vhost.record.default_queue_type or app.settings.default_queue_type,
             "tracing": vhost.record.tracing,
+            "protected_from_deletion": vhost.record.protected,
             "limits": vhost.record.limits,
-            "cluster_state": {app.environment.node_name: "running"},
+            "cluster_state": cluster_state,
         }
         for vhost in vhosts_named(app, name)
     ]
@@ -35,6 +50,7 @@ async def put_vhost(
     tags: accounts.Tags | None = None,
     default_queue_type: str | None = None,
     tracing: bool | None = None,
+    protected_from_deletion: bool | None = None,
     exists: bool = False,
 ) -> bool:
     """What is None stays as it is. `exists` is a precondition."""
@@ -50,17 +66,31 @@ async def put_vhost(
             tags=tags,
             default_queue_type=default_queue_type,
             tracing=tracing,
+            protected=protected_from_deletion,
         )
 
     if is_new := await app.registry.change(rule):
         log.info("Added vhost '%s'", name)
     if tracing is not None:
         log.info("Tracing is %s in vhost '%s'", "on" if tracing else "off", name)
+    if protected_from_deletion is not None:
+        log.info("Deletion protection is %s for vhost '%s'", "on" if protected_from_deletion else "off", name)
     return is_new
 
 
 @operation
 async def delete_vhost(app: Application, *, name: str) -> None:
+    """The queues of a large one go first, in steps between which other clients' declares are served."""
+
+    def delete_queues(some: list[Queue], edit: Edit) -> None:
+        accounts.deletable_vhost(edit.catalog, name)
+        for queue in some:
+            topology.delete_queue(edit, queue.id)
+
+    vhost = app.registry.catalog.vhosts.get(name)
+    queues = list(vhost.queues.values()) if vhost and len(vhost.queues) > WHOLE_ENTRIES_MAX else []
+    for start in range(0, len(queues), STEP_ENTRIES):
+        await app.registry.change(functools.partial(delete_queues, queues[start : start + STEP_ENTRIES]))
     await app.registry.change(lambda edit: accounts.delete_vhost(edit, name))
     log.info("Deleted vhost '%s'", name)
 

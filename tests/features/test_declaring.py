@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
         ({"message_ttl": -1}, "x-message-ttl"),
         ({"max_length": "5"}, "x-max-length"),
         ({"dead_letter_routing_key": "key"}, "x-dead-letter-routing-key"),
-        ({"queue_type": "stream"}, "none of type 'stream'"),
+        ({"queue_type": "stream"}, "unsupported queue type 'stream'"),
         ({**QUORUM, "max_priority": 3}, "x-max-priority"),
         ({**QUORUM, "durable": False}, "non-durable"),
         ({**QUORUM, "exclusive": True}, "exclusive-owner"),
@@ -47,7 +47,7 @@ def test_an_exchange_declared_again_differently_is_refused(app):
 
 
 @pytest.mark.parametrize(
-    ("kind", "text"), [("x-unheard-of", "invalid exchange type"), ("x-delayed-message", "x-delayed-type")]
+    ("kind", "text"), [("x-unheard-of", "unknown exchange type"), ("x-delayed-message", "x-delayed-type")]
 )
 def test_an_exchange_of_no_known_type_is_refused(app, kind, text):
     with refused(406, text):

@@ -157,9 +157,9 @@ def test_an_import_keeps_messages_and_warns_of_what_it_leaves(tenant):
     channel = tenant.channel()
     channel.queue_declare("q")
     channel.basic_publish("", "q", b"")
-    drift, misspelt = load(tenant.node, {"queues": [{"name": "q"}], "bindigs": []}, vhost=tenant.name)
+    unknown, drift = load(tenant.node, {"queues": [{"name": "q"}], "shovels": []}, vhost=tenant.name)
     assert "inequivalent arg 'durable'" in drift
-    assert "did you mean 'bindings'" in misspelt
+    assert "the section 'shovels' is not imported" in unknown
     assert tenant.queue("q")["messages"] == 1
 
 

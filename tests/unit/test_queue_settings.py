@@ -2,7 +2,7 @@ import pytest
 
 from broker.amqp import tables
 from broker.amqp.errors import PreconditionFailed
-from broker.definitions import queue_settings
+from broker.definitions import queue_settings, topology
 from broker.definitions.catalog import Catalog
 from broker.definitions.records import Policy, Queue, Vhost
 from broker.routing.delay import delay_ms
@@ -12,6 +12,10 @@ def queue(arguments, kind="classic"):
     return Queue(
         "/", "q", type=kind, arguments=tables.encode({"x-" + key: v for key, v in arguments.items()})
     )
+
+
+def declare(queue):
+    topology.with_queue_type(Catalog([Vhost("/")]).vhost("/"), queue, queue.type)
 
 
 def effective(arguments, policy, operator_policy, kind="classic"):
@@ -24,8 +28,8 @@ def effective(arguments, policy, operator_policy, kind="classic"):
 @pytest.mark.parametrize("key", queue_settings.OPTIONS)
 @pytest.mark.parametrize("value", [None, 1.5, [1], {"a": 1}, b"bytes", "x" * 256])
 def test_a_value_of_the_wrong_kind_is_refused_by_name(key, value):
-    with pytest.raises(PreconditionFailed, match=f"invalid arg 'x-{key}'"):
-        queue_settings.check_arguments(queue({key: value}, queue_settings.OPTIONS[key].queue_types[0]))
+    with pytest.raises(PreconditionFailed, match=f"invalid .*arg 'x-{key}'"):
+        declare(queue({key: value}, queue_settings.OPTIONS[key].queue_types[0]))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ def test_a_value_of_the_wrong_kind_is_refused_by_name(key, value):
 )
 def test_what_a_classic_queue_cannot_honour_is_refused_by_name(key, value):
     with pytest.raises(PreconditionFailed, match=f"invalid arg 'x-{key}'"):
-        queue_settings.check_arguments(queue({key: value}))
+        declare(queue({key: value}))
 
 
 def test_the_lowest_limit_wins_and_otherwise_the_argument():

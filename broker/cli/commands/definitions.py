@@ -7,9 +7,11 @@ from typing import Final
 
 import click
 
+from broker.amqp.errors import AmqpError
 from broker.cli.framework import command
 from broker.cli.output import compact_json, show_message
 from broker.cli.session import Exit, Failure, Session
+from broker.config.errors import printable
 
 SIZE_MAX: Final = 128 * 2**20
 _format_option = click.option("--format", type=click.Choice(["json"], False), hidden=True, expose_value=False)
@@ -21,7 +23,7 @@ _format_option = click.option("--format", type=click.Choice(["json"], False), hi
 def export_definitions(session: Session, path: str) -> None:
     """Write the users, vhosts, policies, queues, exchanges and bindings as JSON."""
     if path == "-":
-        click.echo(compact_json(session.call("export_definitions")))
+        session.say(compact_json(session.call("export_definitions")))
         return
     session.banner(f'Exporting definitions in JSON to a file at "{path}" ...')
     text = json.dumps(session.call("export_definitions"), indent=2, ensure_ascii=False) + "\n"
@@ -46,15 +48,16 @@ def _read(path: str) -> bytes:
 
 @command()
 @click.argument("path", default="-", metavar="[FILE|DIRECTORY]")
-@click.option("--skip-if-unchanged", is_flag=True, hidden=True, expose_value=False)
+@click.option("--dry-run", is_flag=True, help="Name the problems and warnings, and change nothing.")
+@click.option("--skip-if-unchanged", is_flag=True, help="Do nothing if the last such import was the same.")
 @_format_option
-def import_definitions(session: Session, path: str) -> None:
-    """Merge definitions into the node: all of them, or none.
+def import_definitions(session: Session, path: str, dry_run: bool, skip_if_unchanged: bool) -> None:
+    """Merge definitions into the node, unless any of them has a problem.
 
     A directory stands for its *.json files. Without a name, standard input is read.
     """
     source = "standard input" if path == "-" else f'a file at "{path}"'
-    session.banner(f"Importing definitions in JSON from {source} ...")
+    session.banner(f"{'Checking' if dry_run else 'Importing'} definitions in JSON from {source} ...")
     paths = sorted(glob.glob(os.path.join(glob.escape(path), "*.json"))) if os.path.isdir(path) else [path]
     documents = list(map(_read, paths))
     if not documents:
@@ -63,6 +66,33 @@ def import_definitions(session: Session, path: str) -> None:
         raise Failure(Exit.UNAVAILABLE, "no file is named, and standard input is empty")
     if sum(map(len, documents)) > SIZE_MAX:
         raise Failure(Exit.DATA, f"definitions may be at most {SIZE_MAX >> 20} MiB")
-    for warning in session.call("import_definitions", documents=documents):
+    # Each only where it is used, since an older node refuses what it does not know.
+    options: dict[str, object] = {
+        name: True
+        for name, is_set in (("dry_run", dry_run), ("skip_if_unchanged", skip_if_unchanged))
+        if is_set
+    }
+    if len(paths) > 1:
+        options["names"] = [click.format_filename(one, shorten=True) for one in paths]
+    try:
+        warnings = session.call("import_definitions", documents=documents, **options)
+    except AmqpError as error:
+        raise _listed(session, error) from None
+    for warning in warnings:
         session.warn(warning)
-    show_message(session, "Successfully imported the definitions")
+    done = (
+        "The definitions can be imported; nothing is changed"
+        if dry_run
+        else "Successfully imported the definitions"
+    )
+    show_message(session, done, **({"warnings": warnings} if warnings else {}))
+
+
+def _listed(session: Session, error: AmqpError) -> AmqpError:
+    """Prints all its lines but the last, which is returned as the error."""
+    if session.formatter == "json":
+        return error
+    *lines, last = error.reason.split("\n")
+    for line in lines:
+        click.echo(f"Error: {printable(line)}", err=True)
+    return type(error)(last)

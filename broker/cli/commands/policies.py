@@ -32,9 +32,12 @@ def _set_policy(session: Session, kind: str, definition: str, **policy: Any) -> 
         f'Setting {kind} "{policy["name"]}" for pattern "{policy["pattern"]}" to "{definition}" '
         f'with priority "{policy["priority"]}" for vhost "{session.vhost}" ...'
     )
-    session.call(
-        "set_policy", vhost=session.vhost, definition=json_argument(definition, dict[str, Any]), **policy
-    )
+    from broker.definitions.policy_choice import unsuited_warning  # Other commands start sooner without it.
+
+    keys = json_argument(definition, dict[str, Any])
+    session.call("set_policy", vhost=session.vhost, definition=keys, **policy)
+    if warning := unsuited_warning(policy["name"], policy["apply_to"], keys):
+        session.warn(warning)
 
 
 def _with_json(rows: list[Row], column: str) -> list[Row]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from broker.amqp.errors import NotFound
+from broker.amqp.errors import NotFound, PreconditionFailed
 from broker.cli.framework import NO_VHOST, chosen_columns, command, json_argument
 from broker.cli.output import compact_json, show_message, show_rows, show_value
 from broker.cli.session import Exit, Session
@@ -17,7 +17,7 @@ def _name_and_metadata(function: Callable[..., None]) -> Callable[..., None]:
             "--default-queue-type", metavar="classic|quorum", help="For queues declared with no type."
         ),
         click.option("--tags", help="Words with commas between them."),
-        click.option("--description", help="Any text."),
+        click.option("-d", "--description", help="Any text."),
         click.argument("name"),
     ):
         function = parameter(function)
@@ -34,13 +34,36 @@ def add_vhost(session: Session, name: str, **metadata: str | None) -> None:
 
 @command(exits=NO_VHOST)
 @_name_and_metadata
-def update_vhost_metadata(session: Session, name: str, **metadata: str | None) -> None:
-    """Change a vhost's description, tags or default queue type."""
+@click.option("--protected-from-deletion", type=bool, is_flag=False, flag_value=True, metavar="true|false")
+@click.option("--no-protected-from-deletion", "unprotected", is_flag=True, hidden=True)
+def update_vhost_metadata(
+    session: Session, name: str, unprotected: bool, **metadata: str | bool | None
+) -> None:
+    """Change a vhost's description, tags, default queue type or protection from deletion."""
     session.banner(f'Updating metadata of vhost "{name}" ...')
-    session.call("put_vhost", name=name, exists=True, **metadata)
+    if unprotected:
+        metadata["protected_from_deletion"] = False
+    given = {field: value for field, value in metadata.items() if value is not None}
+    session.call("put_vhost", name=name, exists=True, **given)
 
 
 @command(exits=NO_VHOST)
+@click.argument("name")
+def enable_vhost_deletion_protection(session: Session, name: str) -> None:
+    """Refuse to delete a vhost."""
+    session.banner(f'Protecting virtual host "{name}" from removal by updating its metadata...')
+    session.call("put_vhost", name=name, exists=True, protected_from_deletion=True)
+
+
+@command(exits=NO_VHOST)
+@click.argument("name")
+def disable_vhost_deletion_protection(session: Session, name: str) -> None:
+    """Let a vhost be deleted again."""
+    session.banner(f'Removing deletion protection from virtual host "{name}" by updating its metadata...')
+    session.call("put_vhost", name=name, exists=True, protected_from_deletion=False)
+
+
+@command(exits={**NO_VHOST, PreconditionFailed: Exit.DATA})
 @click.argument("name")
 def delete_vhost(session: Session, name: str) -> None:
     """Delete a vhost with all that it holds, and close its connections."""
@@ -53,9 +76,14 @@ def delete_vhost(session: Session, name: str) -> None:
 def list_vhosts(session: Session, columns: tuple[str, ...]) -> None:
     """List vhosts.
 
-    Columns: name. On request: description, tags, default_queue_type, tracing, cluster_state.
+    Columns: name. On request: description, tags, default_queue_type, tracing, cluster_state,
+    protected_from_deletion, metadata.
     """
-    chosen = chosen_columns(columns, "name", "description tags default_queue_type tracing cluster_state")
+    chosen = chosen_columns(
+        columns,
+        "name",
+        "description tags default_queue_type tracing cluster_state protected_from_deletion metadata",
+    )
     session.banner("Listing vhosts ...")
     show_rows(session, session.call("list_vhosts"), chosen)
 
@@ -65,7 +93,8 @@ def trace_on(session: Session) -> None:
     """Copy a vhost's publishes and deliveries to amq.rabbitmq.trace, until the next start."""
     session.banner(f'Starting tracing for vhost "{session.vhost}" ...')
     session.call("put_vhost", name=session.vhost, tracing=True, exists=True)
-    show_message(session, f"Trace enabled for vhost {session.vhost}")
+    text = f"Trace enabled for vhost {session.vhost}"
+    show_message(session, text, value=text)
 
 
 @command(exits={NotFound: Exit.OK})
@@ -73,7 +102,8 @@ def trace_off(session: Session) -> None:
     """Stop tracing a vhost."""
     session.banner(f'Stopping tracing for vhost "{session.vhost}" ...')
     session.call("put_vhost", name=session.vhost, tracing=False, exists=True)
-    show_message(session, f"Trace disabled for vhost {session.vhost}")
+    text = f"Trace disabled for vhost {session.vhost}"
+    show_message(session, text, value=text)
 
 
 @command(exits=NO_VHOST)

@@ -1,8 +1,9 @@
 import * as api from "../api.js";
-import { quoted } from "../format.js";
+import { plural, quoted } from "../format.js";
+import { html } from "../lit.js";
 import { loadSession, session } from "../session.js";
 import { ask, confirm } from "../widgets/dialog.js";
-import { select, text } from "../widgets/fields.js";
+import { checkbox, select, text } from "../widgets/fields.js";
 
 const scopeField = (label) =>
   select("vhost", label, [
@@ -28,17 +29,43 @@ export const exportDefinitions = () =>
     },
   });
 
+const listOf = (lines) =>
+  html`<ul class="lines" tabindex="0">
+    ${lines.map((line) => html`<li>${line}</li>`)}
+  </ul>`;
+
+async function send(file, vhost, dryRun) {
+  try {
+    const where = api.inVhost("definitions", vhost) + (dryRun ? "?dry_run=true" : "");
+    const answer = await api.request("POST", where, file);
+    return answer ? JSON.parse(answer).warnings : [];
+  } catch (error) {
+    const count = error.message.split("\n").length;
+    if (count > 1) error.message = `${quoted(file.name)} has several problems:\n${error.message}`;
+    throw error;
+  }
+}
+
 export const importDefinitions = () =>
   confirm({
     title: "Import definitions",
     explanation:
       "Users, permissions and policies in the file replace those of the same names. Nothing is deleted.",
     verb: "Import",
-    fields: [text("file", "File", { type: "file", required: true }), scopeField("Into")],
-    async submit({ file, vhost }) {
-      await api.request("POST", api.inVhost("definitions", vhost), file);
+    fields: [
+      text("file", "File", { type: "file", required: true }),
+      scopeField("Into"),
+      checkbox("dryRun", "Dry run", { hint: "Names the problems and warnings, and changes nothing." }),
+    ],
+    async submit({ file, vhost, dryRun }) {
+      const warnings = await send(file, vhost, dryRun);
       await loadSession();
-      return `Imported ${quoted(file.name)}.`;
+      const outcome = dryRun
+        ? `Nothing is changed. ${quoted(file.name)} can be imported`
+        : `Imported ${quoted(file.name)}`;
+      if (!warnings.length) return dryRun ? html`<p role="status">${outcome}.</p>` : `${outcome}.`;
+      return html`<p role="status">${outcome}, with ${plural(warnings.length, "warning")}:</p>
+        ${listOf(warnings)}`;
     },
   });
 

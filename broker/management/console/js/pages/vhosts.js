@@ -1,5 +1,6 @@
 import * as api from "../api.js";
 import { VHOST_LIMITS } from "../forms/limits.js";
+import { switchProtection } from "../forms/protection.js";
 import { addVhost, deleteVhost, editVhost } from "../forms/vhosts.js";
 import { html } from "../lit.js";
 import { lengthChart, MESSAGE_RATES, rateChart, samplesQuery } from "../widgets/charts.js";
@@ -11,7 +12,8 @@ import { loadPermissions, permissionCards } from "../widgets/permissions.js";
 import { column, countColumn, rateColumn } from "../widgets/table.js";
 
 const FIELDS = [
-  "name,description,tags,tracing,default_queue_type,messages_ready,messages_unacknowledged",
+  "name,description,tags,tracing,default_queue_type,protected_from_deletion",
+  "messages_ready,messages_unacknowledged",
   "message_stats.publish_details.rate,message_stats.deliver_get_details.rate",
 ].join();
 
@@ -20,6 +22,7 @@ const features = (vhost) =>
     ...(vhost.tags ?? []),
     vhost.default_queue_type === "quorum" && "quorum by default",
     vhost.tracing && "tracing",
+    vhost.protected_from_deletion && "protected",
   ]);
 
 const COLUMNS = [
@@ -60,7 +63,8 @@ export const vhostPage = {
       about: [vhost.description && html`<bdi>${vhost.description}</bdi>`, features(vhost)],
       buttons: [
         button("Edit virtual host", () => editVhost(vhost)),
-        button("Delete", () => deleteVhost(vhost), "danger"),
+        button(vhost.protected_from_deletion ? "Lift protection" : "Protect", () => switchProtection(vhost)),
+        !vhost.protected_from_deletion && button("Delete", () => deleteVhost(vhost), "danger"),
       ],
     })}
     ${rateChart(vhost, MESSAGE_RATES, { long: true })} ${lengthChart(vhost, { long: true })}
