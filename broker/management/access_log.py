@@ -38,8 +38,9 @@ class AccessLog:
     def _append(self, scope: Scope, status: int, size: int) -> None:
         headers, now = Headers(scope=scope), datetime.now(UTC)
         request = f"{scope['method']} {scope['raw_path'].decode('latin-1')} HTTP/{scope['http_version']}"
+        client = (scope.get("client") or "-")[0].removeprefix("::ffff:")
         line = (
-            f"{(scope.get('client') or '-')[0]} - {_user(scope, headers)} [{now:%d/%b/%Y:%H:%M:%S %z}] "
+            f"{client} - {_user(scope, headers)} [{now:%d/%b/%Y:%H:%M:%S %z}] "
             f'"{_escaped(request)}" {status} {size} '
             f'"{_escaped(headers.get("referer", ""))}" "{_escaped(headers.get("user-agent", ""))}"\n'
         )
