@@ -17,6 +17,7 @@ class Capability(enum.StrEnum):
     CAPABILITIES = "capabilities"  # It says which it has. The first release does not.
     PARKED_LETTERS = "parked-letters"  # Its queues know the lanes in which dead letters wait.
     BLIND_KEYS = "blind-keys"  # It hides a stored message's BCC header from consumers.
+    QUORUM_SIZE = "quorum-size"  # It gives quorum queues as many replicas as the settings say.
 
 
 OWN: Final = tuple(sorted(map(str, Capability)))

@@ -73,7 +73,7 @@ class Controller:
             self._situation, self._unchecked = None, set()
             return
         nodes = view.nodes()
-        situation = (nodes.names, nodes.available, down, self._gone)
+        situation = (nodes.names, nodes.available, nodes.quorum_size, down, self._gone)
         unchecked = list(self._unchecked if situation == self._situation else view.states)
         self._situation, self._unchecked = situation, set()
         for start in range(0, len(unchecked), QUEUES_IN_A_STEP):

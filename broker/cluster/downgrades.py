@@ -1,7 +1,4 @@
-"""Keeps a member's record true when an older version is started in its place.
-
-A node publishes its own capabilities, but one that knows nothing of them leaves its record as it was.
-"""
+"""A node may go back to an older version until the last member is upgraded, and not afterwards."""
 
 import contextlib
 import logging
@@ -11,14 +8,38 @@ from msgspec.structs import replace
 
 from broker.cluster import keys
 from broker.cluster.etcd import requests
+from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError
+from broker.cluster.keys import NodeRecord
 from broker.cluster.view import View
 
 log = logging.getLogger("leveret.cluster")
 
 
+def shared_by(nodes: Iterable[NodeRecord]) -> set[str]:
+    return set.intersection(*(set(node.capabilities) for node in nodes))
+
+
+async def forbid(etcd: Etcd) -> set[str]:
+    """Returns the capabilities without which no node starts from now on. Raises EtcdError."""
+    while True:
+        revision, entries = await etcd.range(keys.NODES)
+        shared = shared_by(keys.decode_node(entry.value) for entry in entries)
+        entry = await etcd.get(keys.CLUSTER)
+        if not entry or shared <= set((cluster := keys.decode_cluster(entry.value)).capabilities):
+            return shared
+        required = tuple(sorted(shared.union(cluster.capabilities)))
+        raised = keys.encode(replace(cluster, schema_version=keys.SCHEMA_VERSION, capabilities=required))
+        when = [
+            requests.unchanged(keys.CLUSTER, entry.revision),
+            requests.none_written_after(keys.NODES, revision),
+        ]
+        if (await etcd.transact(when, [requests.put(keys.CLUSTER, raised)])).succeeded:
+            log.info("Every member is upgraded, and an older version cannot start in this cluster any more")
+
+
 async def correct_record(view: View, node_id: str, heard: Iterable[str]) -> None:
-    """Takes out what the running node does not claim. A failure is left to its next ping."""
+    """The first release leaves a later one's capabilities in its record. A failure waits for a ping."""
     if not (member := view.members.get(node_id)) or set(member.capabilities) <= set(heard):
         return
     key = keys.NODES + node_id

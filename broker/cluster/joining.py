@@ -91,7 +91,9 @@ async def begin_founding(seat: Seat) -> None:
             f"--initial-cluster={node.node_id}={node.peer_url}",
             f"--initial-cluster-token={ours.cluster_id}",
         )
-    cluster = keys.encode(ClusterRecord(ours.cluster_id, ours.generation, node.name))
+    cluster = keys.encode(
+        ClusterRecord(ours.cluster_id, ours.generation, node.name, capabilities=node.capabilities)
+    )
     first_keys = [
         requests.put(keys.CLUSTER, cluster),
         requests.put(keys.NODES + node.node_id, keys.encode(node)),

@@ -4,7 +4,8 @@ from typing import Final, Literal
 
 import msgspec
 
-SCHEMA_VERSION: Final = 1
+# The first release has 1, and reads no capabilities. So this is what keeps it out once they are in use.
+SCHEMA_VERSION: Final = 2
 
 ROOT: Final = "/leveret/"
 CLUSTER: Final = ROOT + "cluster"  # A ClusterRecord.
@@ -24,6 +25,7 @@ class ClusterRecord(msgspec.Struct, frozen=True):
     generation: str  # A counter, a dash and a random id. Only forced recovery changes it.
     name: str  # The founder's, for want of a cluster_name.
     schema_version: int = SCHEMA_VERSION
+    capabilities: tuple[str, ...] = ()  # All members have had these, so no node may start without them.
 
 
 class NodeRecord(msgspec.Struct, frozen=True):

@@ -25,6 +25,7 @@ class Nodes:
     available: Collection[str]  # Live, and not drained.
     leading: Counter[str] = field(default_factory=Counter)
     holding: Counter[str] = field(default_factory=Counter)
+    quorum_size: int = QUORUM_GROUP_SIZE  # For a quorum queue that asks for none.
 
     def count(self, state: QueueState, change: int) -> None:
         self.leading[state.leader] += change
@@ -38,12 +39,14 @@ def policy_of(vhost: VhostCatalog, queue: Queue) -> dict[str, Any]:
     return (policy.definition if policy else {}) | (operator.definition if operator else {})
 
 
-def _wanted(queue: Queue, policy: dict[str, Any], nodes: Nodes) -> tuple[list[str], int]:
-    """Which nodes may hold it, and how many of them should."""
+def _wanted(queue: Queue, policy: dict[str, Any], nodes: Nodes, held: int = 0) -> tuple[list[str], int]:
+    """Which nodes may hold it, and how many of them should. `held` is how many do."""
     allowed, mode, parameters = list(nodes.names), policy.get("ha-mode"), policy.get("ha-params")
     if queue.type == QUORUM:
         asked = tables.decode(queue.arguments).get("x-quorum-initial-group-size")
-        return allowed, max(asked.value if asked else QUORUM_GROUP_SIZE, policy.get("target-group-size", 0))
+        # A small setting is for new queues, and takes no safety from those that are there.
+        default = max(nodes.quorum_size, min(held, QUORUM_GROUP_SIZE))
+        return allowed, max(asked.value if asked else default, policy.get("target-group-size", 0))
     if queue.exclusive_to or queue.type == DELAY or not mode:
         return allowed, 1
     if mode == "exactly" and isinstance(parameters, int):
@@ -62,7 +65,7 @@ def _minimum(queue: Queue, policy: dict[str, Any], replicas: int) -> int:
 
 def settled(state: QueueState, queue: Queue, policy: dict[str, Any], nodes: Nodes) -> QueueState:
     """With the replicas and minimum that it should have. Nodes that hold it already are kept."""
-    allowed, count = _wanted(queue, policy, nodes)
+    allowed, count = _wanted(queue, policy, nodes, len(state.replicas))
     allowed.sort(
         key=lambda node: (
             node != state.leader,

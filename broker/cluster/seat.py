@@ -253,7 +253,7 @@ class Seat:
             raise Foreign(
                 f"etcd {'holds another cluster' if value else 'is empty'}, and not this node's cluster"
             )
-        if found.schema_version > keys.SCHEMA_VERSION:
+        if found.schema_version > keys.SCHEMA_VERSION or not set(found.capabilities) <= set(capabilities.OWN):
             raise Superseded("the cluster's data is in a newer format; upgrade this node")
         if found.generation != ours.generation:
             if generation_number(found.generation) <= generation_number(ours.generation):

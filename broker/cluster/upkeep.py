@@ -7,7 +7,7 @@ from typing import Final, NoReturn
 
 import trio
 
-from broker.cluster import keys, leaving, voting
+from broker.cluster import downgrades, keys, leaving, voting
 from broker.cluster.errors import ClusterError, Expelled
 from broker.cluster.etcd import answers, requests
 from broker.cluster.etcd.answers import Answer
@@ -30,11 +30,13 @@ class Upkeep:
         self._departed: list[NodeRecord] = []
         self._complaint = ""
         self._has_settled = False
+        self._required: set[str] = set()  # The capabilities that the cluster is known to require.
 
     async def run(self) -> NoReturn:
         while True:
             # Revisions mean nothing in another generation, so each has its own watch.
             generation, self._has_settled = self._generation(), False
+            self._required = set()
             async with trio.open_nursery() as nursery:
                 if generation:
                     nursery.start_soon(self._seat.etcd.follow, keys.NODES, self._wake, self._wake)
@@ -77,6 +79,8 @@ class Upkeep:
 
     async def _chores(self, nodes: list[NodeRecord]) -> None:
         seat = self._seat
+        if not downgrades.shared_by(nodes) <= self._required:
+            self._required = await downgrades.forbid(seat.etcd)
         # One that is seen twice is not the work of a command that is still running.
         before, self._departed = self._departed, await leaving.departed(seat)
         for node in self._departed:

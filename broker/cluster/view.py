@@ -7,13 +7,14 @@ from typing import Final
 
 import trio
 
+from broker.capabilities import Capabilities, Capability
 from broker.cluster import keys, layout
 from broker.cluster.etcd.answers import Entry, Event, Snapshot
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.keys import NodeRecord
 from broker.cluster.layout import Live
-from broker.cluster.replicas import Nodes
+from broker.cluster.replicas import QUORUM_GROUP_SIZE, Nodes
 from broker.cluster.signals import Signal
 from broker.cluster.state import QueueState
 from broker.definitions.records import Change, Record
@@ -34,8 +35,9 @@ class Update:
 
 
 class View:
-    def __init__(self, etcd: Etcd) -> None:
-        self.etcd = etcd
+    def __init__(self, etcd: Etcd, quorum_size: int = QUORUM_GROUP_SIZE) -> None:
+        self.etcd, self._quorum_size = etcd, quorum_size
+        self.capabilities = Capabilities()
         self.members: dict[str, NodeRecord] = {}
         self.live: dict[str, Live] = {}
         self.live_revision = 0  # At which the last of them was written.
@@ -60,6 +62,7 @@ class View:
             {node for node, live in self.live.items() if not live.draining},
             self._loads.leading.copy(),
             self._loads.holding.copy(),
+            self._quorum_size if self.capabilities.all_have(Capability.QUORUM_SIZE) else QUORUM_GROUP_SIZE,
         )
 
     def name_of(self, node: str) -> str:

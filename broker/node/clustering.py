@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from broker import PRODUCT, VERSION, capabilities
 from broker.amqp.errors import AmqpError
-from broker.cluster import cookie, files, joining, leaving, recovery, voting
+from broker.cluster import cookie, downgrades, files, joining, leaving, recovery, voting
 from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady
 from broker.cluster.joining import Describe, Description, Welcome
 from broker.cluster.link_port import LinkPort
@@ -113,8 +113,7 @@ class Clustering:
         self._require_name(call.name)
         if call.outside_etcd != bool(seat.settings.etcd_endpoints):
             raise ClusterError("cluster.etcd.endpoints must be set on both nodes, or on neither")
-        others = seat.recorded.others if seat.recorded else ()
-        in_use = set(capabilities.OWN).intersection(*(node.capabilities for node in others))
+        in_use = downgrades.shared_by(seat.recorded.nodes) if seat.recorded else set(capabilities.OWN)
         if not in_use <= set(call.capabilities):
             raise ClusterError(
                 f"this node runs an older version than {call.name}; upgrade it before it joins"

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 import trio
 
 from broker.amqp.errors import AmqpError, ResourceError
-from broker.capabilities import Capabilities
 from broker.cluster import health, keys, partitions, replicas
 from broker.cluster.controller import Controller, dies_with_its_nodes, holders
 from broker.cluster.etcd.errors import EtcdError
@@ -49,8 +48,8 @@ class Member:
     def __init__(self, app: "Application", seat: "Seat") -> None:
         self._app, self.seat = app, seat
         self.node_id = seat.identity.node_id
-        self.view = View(seat.etcd)
-        self.capabilities = Capabilities()
+        self.view = View(seat.etcd, app.settings.quorum_cluster_size)
+        self.capabilities = self.view.capabilities
         self.registry = ClusterRegistry(
             self.view, self.node_id, len(app.workers), app.settings.queue_master_locator
         )

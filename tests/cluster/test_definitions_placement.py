@@ -153,3 +153,12 @@ def test_the_partition_mode_decides_whether_a_node_that_is_cut_off_pauses(mode, 
     settings = Settings(cluster_partition_handling=mode, pause_if_all_down_nodes=("listed", "other"))
     members = [NodeRecord(str(at), str(at), "localhost", 1, 2, 3, voter=at < voters) for at in range(3)]
     assert partitions.should_pause(settings, members, answering) == pauses
+
+
+@pytest.mark.parametrize(("size", "new", "existing"), [(1, 1, 3), (5, 5, 5)])
+def test_the_setting_sizes_quorum_queues_and_shrinks_none_below_three(size, new, existing):
+    among = nodes("abcde")
+    among.quorum_size = size
+    assert len(first(quorum(), among=among).replicas) == new
+    assert len(replicas.settled(running(), quorum(), {}, among).replicas) == existing
+    assert len(first(quorum(**{"x-quorum-initial-group-size": 2}), among=among).replicas) == 2

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.cluster.audit import Audit, declare_quorum
-from tests.cluster.operating import names, refusal
+from tests.cluster.operating import names, refusal, refused_start
 from tests.cluster.queue_rows import await_in_sync
 from tests.support.traffic import declare, drain, numbers_of
 from tests.support.waiting import eventually
@@ -71,23 +71,35 @@ def test_a_cluster_is_upgraded_node_by_node_under_load(release, make_cluster):
     assert not any("exited with" in node.log for node in cluster)
 
 
-def test_each_member_counts_with_the_version_that_it_ran_last(release, make_cluster):
-    founder, member = cluster = make_cluster(2, ram=1, workers=1, env=release.env)
-    member.stop()
-    release.replace_on(founder)
-    founder.restart()
-    assert cluster.status()["older_nodes"] == [member.name]
+def test_a_node_can_go_back_until_the_last_member_is_upgraded(release, make_cluster):
+    founder, member, last = cluster = make_cluster(3, ram=2, workers=1, env=release.env)
 
-    newcomer = cluster.join(cluster.new_node(workers=1, env=release.env).start(), "--ram")
-    assert cluster.status()["older_nodes"] == names(member, newcomer)
-    for command in ("stop_app", "reset"):
-        newcomer.ctl(command)
+    def older():
+        return cluster.status()["older_nodes"]
 
-    release.replace_on(member)
-    member.start().stop()
-    assert cluster.status()["older_nodes"] == []
-    assert "upgrade it before it joins" in refusal(newcomer, "join_cluster", "--ram", founder.name)
-
+    last.stop()
+    for node in (founder, member):
+        release.replace_on(node)
+        node.restart()
+    assert older() == [last.name]
     release.install_on(member)
-    member.start()
-    eventually(lambda: cluster.status()["older_nodes"] == [member.name])
+    member.restart()
+    eventually(lambda: older() == names(member, last))
+
+    for command in ("stop_app", "reset"):
+        member.ctl(command)
+    cluster.join(member, "--ram")
+    assert older() == names(member, last)
+    for command in ("stop_app", "reset"):
+        member.ctl(command)
+
+    release.replace_on(last)
+    last.start()
+    eventually(lambda: any("Every member is upgraded" in node.log for node in (founder, last)))
+    last.stop()
+    assert older() == []
+    assert "upgrade it before it joins" in refusal(member, "join_cluster", "--ram", founder.name)
+    release.install_on(last)
+    assert "upgrade this node" in refused_start(last)
+    release.replace_on(last)
+    last.start()
