@@ -15,6 +15,7 @@ class Capability(enum.StrEnum):
     """The values pass between nodes and lie in etcd, so none is ever changed or reused."""
 
     CAPABILITIES = "capabilities"  # It says which it has. The first release does not.
+    CHOSEN_REPLICAS = "chosen-replicas"  # It keeps a quorum queue on the nodes that an operator chose.
     PARKED_LETTERS = "parked-letters"  # Its queues know the lanes in which dead letters wait.
     BLIND_KEYS = "blind-keys"  # It hides a stored message's BCC header from consumers.
     QUORUM_SIZE = "quorum-size"  # It gives quorum queues as many replicas as the settings say.

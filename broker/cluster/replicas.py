@@ -66,8 +66,12 @@ def _minimum(queue: Queue, policy: dict[str, Any], replicas: int) -> int:
 def settled(state: QueueState, queue: Queue, policy: dict[str, Any], nodes: Nodes) -> QueueState:
     """With the replicas and minimum that it should have. Nodes that hold it already are kept."""
     allowed, count = _wanted(queue, policy, nodes, len(state.replicas))
+    chosen = state.replicas if state.are_replicas_chosen else ()
+    if chosen:
+        count = max(len(chosen), policy.get("target-group-size", 0))
     allowed.sort(
         key=lambda node: (
+            node not in chosen,
             node != state.leader,
             node not in state.in_sync,
             node not in state.replicas,

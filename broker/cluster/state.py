@@ -36,6 +36,7 @@ class QueueState(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     in_sync: dict[str, int] = {}
     sync_paused: bool = False
     is_leader_damaged: bool = False  # It serves nothing until the other members have mended it.
+    are_replicas_chosen: bool = False  # By an operator, so only a policy's target-group-size adds to them.
     revision: int = 0  # etcd's mod_revision. It is not part of the stored value.
 
     @property

@@ -57,6 +57,7 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
         "ram_nodes": [node.name for node in nodes if node.type == "ram"],
         "running_nodes": list(running),
         "versions": {name: one["versions"] for name, one in running.items()},
+        "cpu_cores": {name: one["cores"] for name, one in running.items() if "cores" in one},
         "maintenance_status": {
             name: "marked for maintenance" if one.draining else "not under maintenance"
             for name, one in live.items()
