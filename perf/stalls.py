@@ -56,14 +56,12 @@ class _Bench:
         before = self._cpu_seconds()
         start_s = starting.start() if starting else 0
         with bystanders.watching(self.nodes[0]) as self.result.waits:
-            # After a start there is no quiet moment in which to see what the bystanders cost.
-            cores = 0 if starting else min(self._cores_in_use(), self._cores_in_use())
+            cores = IDLE_CORES if starting else self._cores_in_use()
             began_s, before = time.monotonic(), before if starting else self._cpu_seconds()
             yield
             self.result.seconds = start_s + time.monotonic() - began_s
-            self._await_rest(cores or IDLE_CORES)
-            spent = self._cpu_seconds() - before
-            self.result.cpu_seconds = max(0, spent - cores * (time.monotonic() - began_s))
+            self._await_rest(cores)
+            self.result.cpu_seconds = self._cpu_seconds() - before
 
 
 def measure(
