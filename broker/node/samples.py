@@ -3,6 +3,8 @@
 import msgspec
 
 from broker.ipc.control import Request
+from broker.node.loss_report import LossReport
+from broker.node.tls_watch import TlsStatus
 from broker.reports import ConnectionReport, DroppedReport, QueueReport, UsageReport, WorkerReport
 from broker.store.service import StoreStatistics
 
@@ -86,6 +88,8 @@ class NodeSample(msgspec.Struct):
     workers: list[WorkerSample]
     ram_nodes: list[str] = []
     margins: Margins | None = None  # Of the cluster, in a sample with processes.
+    lost: LossReport | None = None  # What its store has lost, until the operator accepts that.
+    tls: list[TlsStatus] = []
 
     @property
     def memory(self) -> int:

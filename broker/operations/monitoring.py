@@ -16,12 +16,14 @@ from broker.node import protocol
 from broker.node.application import Application, gather
 from broker.node.children import Child
 from broker.node.management_host import ManagementHost, ReportFindings
-from broker.node.samples import NodeSample, ProcessSample, SampleWorker
+from broker.node.persistent_store import sample_losses
+from broker.node.samples import NodeSample, ProcessSample, SampleUsage, SampleWorker
 from broker.operations.margins import sample_margins
 from broker.operations.policies import get_cluster_name
 from broker.operations.protocol import Perform
 from broker.operations.replication import queues_and_states
-from broker.operations.table import Row, node_operation
+from broker.operations.table import Row, node_operation, operation
+from broker.reports import UsageReport
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor
@@ -103,6 +105,8 @@ async def sample(
             silent=[one.name for one in (*asked, *app.workers) if one.name not in {*stores, *workers}],
             stores=stores,
             workers=list(workers.values()),
+            tls=app.tls.statuses,
+            lost=await sample_losses(app, stores),
         )
         if own_only or not app.member:
             return [own]
@@ -112,6 +116,23 @@ async def sample(
         call = Perform("sample", {"marks": marks, "with_processes": with_processes, "own_only": True})
         others = await app.member.links.ask_others(call, NODE_PATIENCE_S)
         return [own, *(msgspec.convert(answer[0], NodeSample) for answer in others.values())]
+
+
+@operation
+async def sample_usage(app: Application) -> list[UsageReport]:
+    """Of this node's workers."""
+    return list((await _answers_within(WORKER_PATIENCE_S, app.workers, SampleUsage())).values())
+
+
+@operation
+async def sample_exchanges(app: Application) -> list[tuple[str, str, str, int]]:
+    """The vhost, name, type and number of bindings of each but the default ones."""
+    return [
+        (vhost.name, name, exchange.type, len(vhost.bindings_from.get(name, ())))
+        for vhost in app.registry.catalog.vhosts.values()
+        for name, exchange in vhost.exchanges.items()
+        if name
+    ]
 
 
 @node_operation

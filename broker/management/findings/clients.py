@@ -11,7 +11,12 @@ from broker.management.findings.finding import (
     WARNING,
     WINDOW,
     Finding,
+    Guarded,
+    OfClient,
+    OfMessages,
+    OfNodes,
     Subject,
+    Text,
     counted,
     duration,
 )
@@ -42,19 +47,21 @@ def unroutable(mirror: Mirror, history: History) -> Iterator[Finding]:
             continue
         share, exchange = dropped[0] / max(dropped[0], *taken[:1], 1), name[1] or "amq.default"
         key = last.key.decode(errors="replace")
-        summary = (
+        subject = Subject("exchange", name[0], exchange)
+        had_key = Guarded(OfMessages(subject, last.user, key), f"had the key '{key}' and ")
+        summary: Text = [
             f"Exchange '{exchange}' in vhost '{name[0]}' dropped {counted(dropped[0], 'message')} "
-            f"as unroutable in the last {duration(seconds)}, {share:.0%} of what it took. "
-            f"The last had the key '{key}' and came from user '{last.user}' on {last.connection}."
-        )
+            f"as unroutable in the last {duration(seconds)}, {share:.0%} of what it took.",
+            Guarded(
+                OfClient(last.user),
+                [" The last ", had_key, f"came from user '{last.user}' on {last.connection}."],
+            ),
+        ]
         mend = "bind a queue with it" if name[1] else "declare a queue of that name"
         remedy = f"Correct the key, or {mend}. Publishing with the mandatory flag returns such messages."
         grave = share >= DROPPED_SHARE_CRITICAL and dropped[0] >= DROPPED_COUNT_CRITICAL
         seen = mirror.connections.get(last.connection)
-        node, subject = (
-            seen.node if seen else mirror.own.name,
-            Subject("exchange", name[0], exchange),
-        )
+        node = seen.node if seen else mirror.own.name
         yield Finding(
             "unroutable", CRITICAL if grave else WARNING, summary, remedy, subject, node, dropped[0]
         )
@@ -76,7 +83,9 @@ def refused(mirror: Mirror, history: History) -> Iterator[Finding]:
                 "Drain that queue, or raise its limit."
             )
             subject = Subject("channel", connection.vhost, name)
-            yield Finding("publishes_refused", WARNING, summary, remedy, subject, node, count)
+            yield Finding(
+                "publishes_refused", WARNING, summary, remedy, subject, node, count, connection.user
+            )
 
 
 class FlowWatch:
@@ -95,10 +104,13 @@ class FlowWatch:
             if tick - first >= WINDOW:
                 node, report = connections[name]
                 cause, remedy = self._cause(node)
-                summary = f"User '{report.user}' on {name} is held back by flow control: {cause}."
-                yield Finding(
-                    "flow", WARNING, summary, remedy, Subject("connection", report.vhost, name), node
+                held = f"User '{report.user}' on {name} is held back by flow control"
+                summary: Text = [held, Guarded(OfNodes(), f": {cause}"), "."]
+                advice = Guarded(
+                    OfNodes(), remedy, "Nothing is lost. It sends faster than the node takes messages."
                 )
+                subject = Subject("connection", report.vhost, name)
+                yield Finding("flow", WARNING, summary, advice, subject, node, user=report.user)
 
     def _busy_share(self, key: Hashable) -> float:
         grown, seconds = growth(self._history, key, SHORT_WINDOW)

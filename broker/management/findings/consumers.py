@@ -5,10 +5,21 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from broker.amqp.errors import resource
-from broker.management.findings.finding import CRITICAL, WARNING, WINDOW, Finding, Subject, counted, duration
+from broker.management.findings.finding import (
+    CRITICAL,
+    WARNING,
+    WINDOW,
+    Finding,
+    Guarded,
+    OfClient,
+    Subject,
+    Text,
+    counted,
+    duration,
+)
 from broker.management.mirror import Mirror, Name
 from broker.management.series import History
-from broker.reports import ChannelReport, ConsumerReport
+from broker.reports import ChannelReport, ConnectionReport, ConsumerReport
 
 HELD_WITHOUT_LIMIT_MIN: Final = 10  # With no prefetch count, fewer may be just slow work.
 
@@ -20,7 +31,7 @@ class _Hold(NamedTuple):
 
 
 class _Stuck(NamedTuple):
-    connection: str
+    connection: ConnectionReport
     consumer: ConsumerReport
     prefetch: int
     seconds: float
@@ -55,7 +66,7 @@ class ConsumerWatch:
                 if tick - hold.tick >= WINDOW:
                     prefetch = consumer.prefetch or channel.global_prefetch
                     stuck[connection.vhost, consumer.queue].append(
-                        _Stuck(connection.name, consumer, prefetch, (now_ms - hold.unix_ms) / 1000)
+                        _Stuck(connection, consumer, prefetch, (now_ms - hold.unix_ms) / 1000)
                     )
         for name in stuck.keys() & self._mirror.queues.keys():
             if finding := self._describe(name, stuck[name]):
@@ -67,20 +78,22 @@ class ConsumerWatch:
         if held == 1 and not report.ready:
             return None  # One long job, and nothing waits for it.
         holds = f"its whole prefetch of {worst.prefetch:,}" if worst.prefetch else counted(held, "message")
+        client, tag = OfClient(worst.connection.user), worst.consumer.tag.decode(errors="replace")
         summary = (
-            f"Consumer '{worst.consumer.tag.decode(errors='replace')}' "
-            f"of {resource('queue', name[1], name[0])} "
+            f" of {resource('queue', name[1], name[0])} "
             f"holds {holds} and has acknowledged nothing for {duration(worst.seconds)}."
         )
         if len(stuck) > 1:
             summary += f" The same goes for {counted(len(stuck) - 1, 'other consumer')}."
         if report.ready:
             summary += f" Waiting behind: {counted(report.ready, 'message')}."
-        remedy = (
-            "Check that the consumer is not hung and that it acknowledges. "
-            f"Closing its connection, {worst.connection}, puts its messages back in the queue."
-        )
+        told: Text = [Guarded(client, f"Consumer '{tag}'", "A consumer"), summary]
+        remedy: Text = [
+            "Check that the consumer is not hung and that it acknowledges. Closing its connection",
+            Guarded(client, f", {worst.connection.name},"),
+            " puts its messages back in the queue.",
+        ]
         severity = CRITICAL if report.ready and len(stuck) >= report.consumers else WARNING
         return Finding(
-            "stuck_consumer", severity, summary, remedy, Subject("queue", *name), queue.node, report.ready
+            "stuck_consumer", severity, told, remedy, Subject("queue", *name), queue.node, report.ready
         )

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Final
 
-from broker.management.findings import clients, nodes
+from broker.management.findings import certificates, clients, nodes
 from broker.management.findings.consumers import ConsumerWatch
 from broker.management.findings.finding import CRITICAL, Finding
+from broker.management.findings.losses import LossWatch
 from broker.management.findings.queues import OF_A_KIND_MAX, Origin, QueueWatch
 from broker.management.findings.replicas import ReplicaWatch
 from broker.management.mirror import Mirror, Name
 from broker.management.series import History
 
 KINDS: Final = (
-    *("no_majority", "node_down", "queue_stalled", "disk_failing", "unresponsive", "alarm", "replica_behind"),
+    *("no_majority", "node_down", "queue_stalled", "disk_failing", "store_incomplete", "messages_lost"),
+    *("unresponsive", "alarm", "certificate_expiry", "tls_files", "replica_behind"),
     *("stuck_consumer", "unroutable", "redelivery_loop", "dead_letters", "no_consumer", "falling_behind"),
     *("publishes_refused", "flow", "connection_churn"),
 )
@@ -29,6 +31,7 @@ class Examiner:
         self._flow = clients.FlowWatch(mirror, history)
         self._silence = nodes.SilenceWatch(mirror, history)
         self._replicas = ReplicaWatch(mirror)
+        self._losses = LossWatch(mirror)
         self._since_ms: dict[str, int] = {}
 
     async def examine(self, changed_queues: set[Name]) -> list[Finding]:
@@ -40,6 +43,8 @@ class Examiner:
             *clients.refused(mirror, history),
             *self._silence.examine(),
             *self._replicas.examine(),
+            *self._losses.examine(),
+            *certificates.examine(((one.name, one.tls) for one in mirror.nodes.values()), history.time_ms(0)),
             *nodes.examine(mirror, history),
         ]
         # That a queue grows is no news beside the reason why.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from broker.management.figures import ChurnFigures
+from broker.management.findings.alarms import describe_alarms
 from broker.management.findings.clients import growth
 from broker.management.findings.finding import (
     CRITICAL,
@@ -13,15 +14,12 @@ from broker.management.findings.finding import (
     WINDOW,
     Finding,
     Subject,
-    counted,
     duration,
     per_second,
-    size,
 )
 from broker.management.findings.replicas import describe_margins
 from broker.management.mirror import Mirror
 from broker.management.series import History
-from broker.node.samples import NodeSample
 
 CHURN_RATE_MIN: Final = 10.0  # Connections a second. Probes and cron jobs stay below it.
 CHURN_COUNT_MIN: Final = 5  # In each half of the window, so that one deployment is not churn.
@@ -31,7 +29,7 @@ def examine(mirror: Mirror, history: History) -> Iterator[Finding]:
     for node in mirror.nodes.values():
         subject = Subject("node", None, node.name)
         if node.alarms:
-            yield Finding("alarm", CRITICAL, *_describe_alarms(mirror, node), subject, node.name)
+            yield Finding("alarm", CRITICAL, *describe_alarms(mirror, node), subject, node.name)
         if cause := next((store.failing for store in node.stores.values() if store.failing), None):
             summary = (
                 f"Node {node.name} cannot write messages to disk, and refuses those that need it: {cause}."
@@ -54,22 +52,6 @@ def _of_cluster(mirror: Mirror) -> Iterator[Finding]:
         summary = f"Queue '{name}' in vhost '{vhost}' cannot serve: {cause}."
         remedy = "Bring back the nodes that hold it. It goes on by itself."
         yield Finding("queue_stalled", CRITICAL, summary, remedy, Subject("queue", vhost, name), own.name)
-
-
-def _describe_alarms(mirror: Mirror, node: NodeSample) -> tuple[str, str]:
-    causes, remedies = [], []
-    if "memory" in node.alarms:
-        causes.append(f"the memory alarm ({size(node.memory)} used, limit {size(node.memory_limit)})")
-        remedies.append("raise vm_memory_high_watermark")
-    if "disk" in node.alarms:
-        causes.append(f"the disk alarm ({size(node.disk_free)} free, limit {size(node.disk_free_limit)})")
-        remedies.append("free disk space, or lower disk_free_limit")
-    blocked = sum(seen.report.state == "blocked" for seen in mirror.connections.values())
-    summary = (
-        f"Publishers are blocked by {' and '.join(causes)} on {node.name}. "
-        f"Waiting: {counted(blocked, 'connection')}."
-    )
-    return summary, f"Drain or purge the largest queues, or {'; '.join(remedies)}."
 
 
 def _churn(mirror: Mirror, history: History) -> Iterator[Finding]:

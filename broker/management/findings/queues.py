@@ -13,7 +13,11 @@ from broker.management.findings.finding import (
     WARNING,
     WINDOW,
     Finding,
+    Guarded,
+    OfMessages,
+    OfNodes,
     Subject,
+    Text,
     counted,
     duration,
     per_second,
@@ -163,12 +167,16 @@ class QueueWatch:
         rates = QueueFigures(*self._history.rates(key, span=span) or ())
         title, holds = f"Queue '{name[1]}' in vhost '{name[0]}'", counted(queue.figures.messages, "message")
         growing = f", growing by {per_second(rates.messages)}" if rates.messages > 0 else ""
+        subject = Subject("queue", *name)
+        summary: Text
         if origin := self._origins[name]:
             kind = "dead_letters"
-            summary = (
-                f"{title} collects dead letters: it holds {holds}{growing}. "
-                f"The first came from queue '{origin.queue}' ({origin.reason})."
-            )
+            summary = [
+                f"{title} collects dead letters: it holds {holds}{growing}.",
+                Guarded(
+                    OfMessages(subject), f" The first came from queue '{origin.queue}' ({origin.reason})."
+                ),
+            ]
             remedy = "Browse them to see why they died, mend the cause, then replay or purge them."
         elif name in self._unserved:
             kind, summary = "no_consumer", f"{title} has no consumer and holds {holds}{growing}."
@@ -182,9 +190,9 @@ class QueueWatch:
             remedy = "Add consumers, raise their prefetch count, or slow the publishers."
         alarm_s = self._until_alarm_s(queue, rates)
         if alarm_s < ALARM_FAR_S:
-            summary += f" At this rate the disk alarm blocks all publishers in about {duration(alarm_s)}."
+            forecast = f" At this rate the disk alarm blocks all publishers in about {duration(alarm_s)}."
+            summary = [summary, Guarded(OfNodes(), forecast)]
         severity = CRITICAL if alarm_s < ALARM_SOON_S else WARNING
-        subject = Subject("queue", *name)
         return Finding(kind, severity, summary, remedy, subject, queue.node, queue.figures.messages)
 
     def _until_alarm_s(self, queue: SeenQueue, rates: QueueFigures) -> float:
