@@ -69,9 +69,27 @@ class QueueReport(_Report):
     persistent: int = 0  # Ready or not, as are the next two.
     persistent_body_size: int = 0
     body_size_in_memory: int = 0
-    head_timestamp: int | None = None  # The first ready message's property, if that is in memory.
+    head_timestamp: int | None = None  # Of the first message, ready or not, if that is in memory.
     disk_reads: int = 0  # Messages, as are the writes.
     disk_writes: int = 0
+    utilisation: float | None = None  # An older node gives none.
+    unacknowledged_on_disk: int = 0
+    is_head_on_disk: bool = False
+    dead_letters: int = 0  # That their targets have yet to take.
+    obstacle: str | None = None  # What they wait for.
+
+    @property
+    def consumer_utilisation(self) -> float:
+        """The share of recent time in which no message had to wait for a consumer with room."""
+        return (
+            self.consumers_with_room / max(1, self.consumers)
+            if self.utilisation is None
+            else self.utilisation
+        )
+
+    @property
+    def unacknowledged_in_memory(self) -> int:
+        return self.unacknowledged - self.unacknowledged_on_disk
 
 
 class ConsumerReport(_Report):
@@ -137,6 +155,7 @@ class ConnectionReport(_Report):
     writes: int
     send_pending: int
     channels: list[ChannelReport]
+    memory: int = 0  # Of its messages that no queue has yet.
 
 
 class WorkerReport(_Report):

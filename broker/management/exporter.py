@@ -3,18 +3,25 @@
 import itertools
 from collections.abc import Iterable
 
+import msgspec
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from broker.config.settings import Prometheus
+from broker.definitions import patterns
 from broker.management import metrics
 from broker.management.answering import Refusal, answer
+from broker.management.api.call import Backend
+from broker.management.metrics.heads import StoredHeads
+from broker.management.metrics.scrape import Scrape
 from broker.management.mirror import Mirror
-from broker.management.monitor import Monitor, Performer
+from broker.management.monitor import Monitor
+from broker.reports import UsageReport
 
 
 class _Collected(Collector):
@@ -26,8 +33,10 @@ class _Collected(Collector):
 
 
 class Exporter:
-    def __init__(self, settings: Prometheus, perform: Performer, monitor: Monitor) -> None:
-        self._settings, self._monitor = settings, monitor
+    def __init__(self, settings: Prometheus, backend: Backend) -> None:
+        perform, monitor, self._backend = backend.perform, backend.monitor, backend
+        self._settings, self._perform, self._monitor = settings, perform, monitor
+        self._heads = StoredHeads(monitor)
         self._own = Monitor(perform, own_only=True)
 
     async def _of_this_node(self) -> Mirror:
@@ -46,31 +55,37 @@ class Exporter:
             raise Refusal(404, f"the metrics are at {self._settings.path}")
         if request.method not in ("GET", "HEAD"):
             raise Refusal(405, "use GET", {"allow": "GET, HEAD"})
-        mirror = await self._of_this_node()
         if endpoints[path] == "detailed":
-            families = self._detailed(request, mirror)
+            families = set(request.query_params.getlist("family"))
+            scrape = await self._scrape(families, request.query_params)
+            found = metrics.detailed(scrape, families)
         else:
-            families = self._all(mirror, per_object=endpoints[path] == "per-object")
+            per_object = endpoints[path] == "per-object"
+            scrape = await self._scrape(set(metrics.FAMILIES if per_object else ()), QueryParams())
+            found = metrics.everything(scrape, per_object=per_object)
         # In OpenMetrics a counter's family loses "_total", and then clashes with RabbitMQ's gauges.
         encode, content_type = choose_encoder("text/plain")
-        identity = metrics.identity(mirror.own, endpoints[path])
-        return Response(encode(_Collected(itertools.chain(identity, families))), media_type=content_type)
+        identity = metrics.node.identity(scrape.mirror.own, endpoints[path])
+        return Response(encode(_Collected(itertools.chain(identity, found))), media_type=content_type)
 
-    def _all(self, mirror: Mirror, *, per_object: bool) -> Iterable[Metric]:
-        node = mirror.own
-        return itertools.chain(
-            metrics.of_node(node),
-            metrics.of_clients(mirror),
-            metrics.of_messages(mirror),
-            metrics.of_each_queue(mirror.queues.values(), metrics.QUEUE_METRICS, "rabbitmq_")
-            if per_object
-            else metrics.of_all_queues(mirror),
-            metrics.of_leveret(mirror, node, self._monitor.findings),
-        )
-
-    def _detailed(self, request: Request, mirror: Mirror) -> Iterable[Metric]:
-        """A family that we lack is left out, so that a scrape made for RabbitMQ still gets the rest."""
-        families, vhosts = request.query_params.getlist("family"), request.query_params.getlist("vhost")
-        queues = (queue for (vhost, _), queue in mirror.queues.items() if not vhosts or vhost in vhosts)
-        known = [family for family in metrics.QUEUE_METRICS if family in families]
-        return metrics.of_each_queue(queues, known, "rabbitmq_detailed_")
+    async def _scrape(self, itemised: set[str], query: QueryParams) -> Scrape:
+        """`itemised` are the families that are shown object by object."""
+        mirror, cluster = await self._of_this_node(), self._monitor.mirror
+        vhosts, names = frozenset(query.getlist("vhost")), set(query.getlist("queue"))
+        queues = [
+            queue
+            for (vhost, name), queue in mirror.queues.items()
+            if (not vhosts or vhost in vhosts) and (not names or name in names)
+        ]
+        if (left_out := self._settings.filter_aggregated_queue_metrics_pattern) and not itemised:
+            queues = [queue for queue in queues if not patterns.matches(left_out, queue.sample.name)]
+        unreachable_count = len(set(cluster.own.members) - cluster.nodes.keys())
+        logins = self._backend.attempts.http
+        scrape = Scrape(mirror, queues, self._monitor.findings, unreachable_count, logins, vhosts)
+        if itemised & metrics.NEED_USAGE:
+            scrape.usage = msgspec.convert(await self._perform("sample_usage"), list[UsageReport])
+        if itemised & metrics.NEED_EXCHANGES:
+            scrape.exchanges = list(map(tuple, await self._perform("sample_exchanges")))
+        if "queue_metrics" in itemised:
+            scrape.stored_head_timestamps = await self._heads.timestamps(queues)
+        return scrape

@@ -8,13 +8,14 @@ from typing import Final, NamedTuple
 from broker.front.context import LOCAL_ID_BITS
 from broker.management import figures
 from broker.management.figures import ChurnFigures, PublishFigures, QueueFigures, summed
-from broker.native.batch import ENTRY_OVERHEAD
+from broker.native.routes import SIZE_BOUNDS
 from broker.node.samples import NodeSample, QueueSample, WorkerSample
 from broker.queues.counters import QueueCounters
 from broker.reports import ChannelReport, ConnectionReport, DroppedReport
 
 Name = tuple[str, str]  # A vhost, and a name in it.
-SIZE_BUCKETS: Final = (100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000)
+_COUNTED_OF_QUEUES: Final = ("disk_reads", "disk_writes")
+_COUNTED_OF_CONNECTIONS: Final = ("bytes_in", "bytes_out", "reads", "writes")
 
 
 class SeenQueue(NamedTuple):
@@ -38,7 +39,8 @@ class _Worker:
     queues: dict[int, SeenQueue] = field(default_factory=dict)
     connections: dict[int, ConnectionReport] = field(default_factory=dict)
     publishes: PublishFigures = field(default_factory=PublishFigures)
-    exchanges: dict[Name, int] = field(default_factory=dict)  # How many each has taken.
+    exchanges: dict[Name, int] = field(default_factory=dict)  # How many each has taken,
+    routed: dict[Name, int] = field(default_factory=dict)  # and how many it has put in queues.
 
     def count_publishes(self) -> PublishFigures:
         live = (channel.publishes for one in self.connections.values() for channel in one.channels)
@@ -63,7 +65,7 @@ class Mirror:
         self.nodes: dict[str, NodeSample] = {}
         self.queues: dict[Name, SeenQueue] = {}
         self.connections: dict[str, SeenConnection] = {}
-        self.sizes = Counter[float]()  # Published messages, by the upper bound of their size.
+        self.counted = Counter[str]()  # Totals of objects that come and go, as far as they were seen.
         # Whoever follows changes empties these. A name that is gone may have come back since.
         self.changed_queues: set[Name] = set()
         self.changed_connections: set[str] = set()
@@ -99,10 +101,9 @@ class Mirror:
     # Taking samples in
 
     def take(self, nodes: list[NodeSample]) -> None:
-        known, self.nodes, before = self.nodes, {node.name: node for node in nodes}, self.publishes()
+        known, self.nodes = self.nodes, {node.name: node for node in nodes}
         for place in [place for place in self._workers if place[0] not in self.nodes]:
             self._bury(self._workers.pop(place))
-        growths: list[PublishFigures] = []
         left: list[ConnectionReport] = []
         for node in nodes:
             if last := known.get(node.name):
@@ -116,13 +117,11 @@ class Mirror:
                 left += map(worker.connections.pop, worker.connections.keys() & sample.gone_connections)
                 for report in sample.connections:
                     worker.connections[report.id] = report
-                    growths += self._take_connection(node.name, report)
+                    self._take_connection(node.name, report)
                 worker.publishes = worker.count_publishes()
                 sample.queues, sample.connections = [], []
         for report in left:  # Last, since it may only have moved to another worker.
             self._drop_connection(report)
-        on_closed_channels = _minus(_minus(self.publishes(), before), PublishFigures(*summed(growths)))
-        self._note_sizes([*growths, on_closed_channels])
 
     def _worker_of(self, node: str, sample: WorkerSample) -> _Worker:
         place = (node, sample.report.number)
@@ -141,6 +140,8 @@ class Mirror:
         for queue_id in worker.queues.keys() & sample.gone_queues:
             self._drop_queue(worker.queues.pop(queue_id))
         for queue in sample.queues:
+            last = worker.queues.get(queue.report.id)
+            self._count(_COUNTED_OF_QUEUES, queue.report, last and last.sample.report)
             seen = worker.queues[queue.report.id] = SeenQueue(node, queue, figures.of_queue(queue.report))
             name = (queue.vhost, queue.name)
             if name in self.queues and self.queues[name].sample.report.id != queue.report.id:
@@ -152,11 +153,13 @@ class Mirror:
         taken = {(vhost, name): count for vhost, name, count, _ in sample.report.exchanges}
         for name, count in taken.items():
             self._vhost_published[name[0]] += max(0, count - worker.exchanges.get(name, 0))
-        worker.exchanges = taken
+        routed = {(vhost, name): count for vhost, name, _, count in sample.report.exchanges}
+        self.counted["routed"] += sum(max(0, n - worker.routed.get(name, 0)) for name, n in routed.items())
+        worker.exchanges, worker.routed = taken, routed
 
-    def _take_connection(self, node: str, report: ConnectionReport) -> list[PublishFigures]:
-        """Returns what each channel has published since the last sample."""
+    def _take_connection(self, node: str, report: ConnectionReport) -> None:
         last = self.connections.get(report.name)
+        self._count(_COUNTED_OF_CONNECTIONS, report, last and last.report)
         before = {one.number: one for one in last.report.channels} if last else {}
         growths = []
         for channel in report.channels:
@@ -171,13 +174,10 @@ class Mirror:
         totals[report.vhost] = PublishFigures(*summed([totals[report.vhost], *growths]))
         self.connections[report.name] = SeenConnection(node, report)
         self.changed_connections.add(report.name)
-        return growths
 
-    def _note_sizes(self, growths: list[PublishFigures]) -> None:
-        for grown in growths:
-            if grown.publish > 0:
-                mean = grown.size / grown.publish - ENTRY_OVERHEAD
-                self.sizes[next((top for top in SIZE_BUCKETS if mean <= top), float("inf"))] += grown.publish
+    def _count(self, fields: tuple[str, ...], new: object, old: object | None) -> None:
+        for name in fields:
+            self.counted[name] += max(0, getattr(new, name) - getattr(old, name, 0))
 
     def _drop_queue(self, seen: SeenQueue) -> None:
         name, past = (seen.sample.vhost, seen.sample.name), self._past_queues
@@ -217,8 +217,21 @@ class Mirror:
             queue_deleted=self.own.queues_deleted,
         )
 
-    def dead_lettered(self) -> Counter[str]:
-        return sum((Counter(worker.last.report.dead_lettered) for worker in self._all_workers()), Counter())
+    def logins(self) -> tuple[int, int]:
+        """Those that succeeded, and those that failed."""
+        fronts = [worker.last.report.front for worker in self._all_workers()]
+        return sum(one.logins_succeeded for one in fronts), sum(one.logins_failed for one in fronts)
+
+    def deaths(self) -> Counter[tuple[str, str, str]]:
+        """By reason, queue type and dead-letter strategy."""
+        reports = (worker.last.report for worker in self._all_workers())
+        return sum((Counter({row[:3]: row[3] for row in one.deaths}) for one in reports), Counter())
+
+    def sizes(self) -> tuple[list[int], int]:
+        """How many published bodies fell in each range that SIZE_BOUNDS marks out, and their bytes."""
+        reports = [worker.last.report for worker in self._all_workers() if worker.last.report.sizes]
+        counts = summed([[0] * (len(SIZE_BOUNDS) + 1), *(one.sizes for one in reports)])
+        return list(counts), sum(one.size_sum for one in reports)
 
     def queues_by_type(self) -> dict[str, QueueFigures]:
         rows = defaultdict(list)

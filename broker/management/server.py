@@ -40,7 +40,7 @@ async def serve(
     vars(hypercorn.protocol)["H11Protocol"] = _WithReasonPhrases  # It offers no other way to choose one.
     sessions = Sessions(call.management.login_session_timeout * 60)
     backend = Backend(boot.settings, call.management, boot.environment.node_name, perform, monitor, sessions)
-    management, metrics = site.Site(backend), Exporter(call.prometheus, perform, monitor)
+    management, metrics = site.Site(backend), Exporter(call.prometheus, backend)
     log_dir = call.management.http_log_dir
     logged: ASGIApp = AccessLog(management, log_dir) if log_dir else management
     served: list[tuple[HttpListener, ASGIApp]] = [(one, logged) for one in call.management.listeners]

@@ -1,37 +1,77 @@
 """Reads a worker's state into reports. It runs only when someone asks."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from broker import reports
 from broker.amqp.properties import Properties
+from broker.bounds import BOUNDS
 from broker.front.channel import Channel
 from broker.front.connection import Connection, Phase
 from broker.front.context import FrontContext
 from broker.front.subscription import Subscription
-from broker.native.batch import ALL, IN_PERSISTENT
+from broker.native.batch import ALL, IN_PERSISTENT, Batch
 from broker.node.worker_links import WorkerLinks
 from broker.queues.host import QueueHost
 from broker.queues.queue import MessageQueue
+from broker.scheduling import Future, Scheduler, slices, spawn
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-def report_queues(host: QueueHost, ids: Iterable[int] | None) -> list[reports.QueueReport]:
-    chosen = host.queues.values() if ids is None else filter(None, map(host.queues.get, ids))
-    return [_report_queue(queue) for queue in chosen]
+async def in_turns(scheduler: Scheduler, items: Iterable[T], act: Callable[[T], R | None]) -> list[R]:
+    """Clients are served between its slices, so an item may be gone when its turn comes."""
+    results: list[R] = []
+    for number, piece in enumerate(slices(list(items), BOUNDS.slice_count)):
+        if number:
+            await scheduler.next_turn()
+        results += (result for item in piece if (result := act(item)) is not None)
+    return results
 
 
-def _report_queue(queue: MessageQueue) -> reports.QueueReport:
+def report_queues(host: QueueHost, ids: Iterable[int] | None) -> Future[list[reports.QueueReport]]:
+    def report(queue_id: int) -> reports.QueueReport | None:
+        return report_queue(host.queues[queue_id]) if queue_id in host.queues else None
+
+    return spawn(in_turns(host.context.scheduler, host.queues if ids is None else ids, report))
+
+
+def report_connections(front: FrontContext) -> Future[list[reports.ConnectionReport]]:
+    def report(connection: Connection) -> reports.ConnectionReport | None:
+        return report_connection(connection) if connection.is_writable else None
+
+    return spawn(in_turns(front.scheduler, front.connections.values(), report))
+
+
+def _is_resident(batch: Batch) -> bool:
+    """Its first message."""
+    return bool(batch.count_within(1, ALL))
+
+
+def _head_timestamp(queue: MessageQueue, fronts: list[Batch]) -> int | None:
+    """As in RabbitMQ, the lower of those of the next message and of the oldest that awaits its ack."""
+    held = (holder.held for holder in queue.holders.values() if holder.held_count)
+    oldest = min(held, key=lambda batch: batch.entry().log_index, default=None)
+    heads = (one.envelope() for one in (oldest, *fronts[:1]) if one and _is_resident(one))
+    stamps = (Properties(head.properties).values.get("timestamp") for head in heads)
+    return min((stamp for stamp in stamps if stamp is not None), default=None)
+
+
+def report_queue(queue: MessageQueue) -> reports.QueueReport:
     backlog, consumers, holders = queue.backlog, queue.consumers, queue.holders.values()
     fronts = [front for lane in backlog.lanes if (front := lane.returned or lane.fresh)]
     batches = queue.batches()
     resident = [batch.measure_resident() for batch in batches]
     stored = [batch.measure(IN_PERSISTENT) for batch in batches]
     stored += [lane.spilled_in(IN_PERSISTENT) for lane in backlog.lanes if lane.spills]
-    head = Properties(fronts[0].envelope().properties) if fronts and fronts[0].count_within(1, ALL) else None
+    held_in_memory = sum(holder.held.measure_resident().messages for holder in holders if holder.held_count)
+    held_count = sum(holder.held_count for holder in holders)
     return reports.QueueReport(
         id=queue.record.id,
         ready=backlog.count,
-        unacknowledged=sum(holder.held_count for holder in holders),
+        unacknowledged=held_count,
         ready_body_size=backlog.body_size,
         unacknowledged_body_size=sum(holder.held.body_size for holder in holders),
         ready_in_memory=sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes),
@@ -44,9 +84,12 @@ def _report_queue(queue: MessageQueue) -> reports.QueueReport:
         persistent=sum(totals.messages for totals in stored),
         persistent_body_size=sum(totals.body_size for totals in stored),
         body_size_in_memory=sum(totals.body_size for totals in resident),
-        head_timestamp=head.values.get("timestamp") if head else None,
+        head_timestamp=_head_timestamp(queue, fronts),
         disk_reads=queue.storage.read_count,
         disk_writes=queue.storage.written_count,
+        utilisation=queue.utilisation(),
+        unacknowledged_on_disk=held_count - held_in_memory,
+        is_head_on_disk=backlog.count > 0 and not (fronts and _is_resident(fronts[0])),
     )
 
 
@@ -120,14 +163,21 @@ def _report_consumer(subscription: Subscription, unacknowledged: int) -> reports
 
 
 def report_worker(front: FrontContext, links: WorkerLinks) -> reports.WorkerReport:
+    deaths, by_reason = front.host.context.dead_lettered, Counter[str]()
+    for (reason, _, strategy), count in deaths.items():
+        by_reason[reason] += count * (strategy != "disabled")
+    sizes, size_sum = front.switchboard.cache.sizes()
     return reports.WorkerReport(
         number=front.worker,
         front=front.counters,
         publishes=front.past_publishes,
         past_queues=front.host.past_counters,
-        dead_lettered={"".join(kind): count for kind, count in front.host.context.dead_lettered.items()},
+        dead_lettered=dict(by_reason),
         exchanges=[(*name, *tally.read()) for name, tally in front.switchboard.tallies.items()],
         ring_fill={name: ring.unread / ring.capacity for name, ring in links.rings.items()},
+        deaths=[(*kind, count) for kind, count in deaths.items()],
+        sizes=sizes,
+        size_sum=size_sum,
     )
 
 

@@ -7,30 +7,34 @@ import copy
 from collections import deque
 from typing import Final, NamedTuple
 
+from broker.front.connection import Connection
 from broker.front.context import FrontContext
 from broker.node import worker_reports
 from broker.node.samples import QueueSample, SampleWorker, WorkerSample
 from broker.node.worker_links import WorkerLinks
 from broker.queues.queue import MessageQueue
-from broker.reports import QueueReport
+from broker.reports import ConnectionReport
+from broker.scheduling import Future, spawn
 
 GONE_MAX: Final = 4096  # A monitor that has missed more gets a complete sample.
 
 
 class _Seen(NamedTuple):
     mark: int
-    report: QueueReport
+    sample: QueueSample
     next_index: int
 
 
 def _may_differ(queue: MessageQueue, seen: _Seen) -> bool:
     """Much cheaper than a report. A recovery, a requeue, a purge and a page-out move no counter."""
-    last, backlog, consumers = seen.report, queue.backlog, queue.consumers
+    last, backlog, consumers = seen.sample.report, queue.backlog, queue.consumers
     if last.counters != queue.counters or last.consumers != len(consumers.members):
         return True
     if seen.next_index != backlog.lanes[0].next_index:
         return True
     if consumers.active and consumers.active.id != last.active_consumer:
+        return True
+    if last.consumers and last.utilisation != queue.utilisation():
         return True
     if not (last.ready or last.unacknowledged or queue.storage.replication or len(backlog.lanes) > 1):
         return False
@@ -45,62 +49,80 @@ class Sampler:
         self._queues: dict[int, _Seen] = {}
         self._connections: dict[int, tuple[int, object]] = {}
         self._gone: deque[tuple[int, int, bool]] = deque()  # The mark, the id, and whether it is a queue's.
+        self._last: Future[WorkerSample] | None = None
 
-    def take(self, call: SampleWorker) -> WorkerSample:
+    def take(self, call: SampleWorker) -> Future[WorkerSample]:
+        self._last = spawn(self._take_after(self._last, call))
+        return self._last
+
+    async def _take_after(self, last: Future[WorkerSample] | None, call: SampleWorker) -> WorkerSample:
+        if last:
+            await last
         front, previous = self._front, self._mark
         self._mark = next(front.ids)
-        self._look_at_queues()
-        self._look_at_connections()
-        while len(self._gone) > GONE_MAX:
-            self._followable_from = self._gone.popleft()[0]
         follows = next((mark for mark in call.marks if self._followable_from <= mark <= previous), None)
         after = follows or 0
+        await worker_reports.in_turns(front.scheduler, front.host.queues.values(), self._look_at_queue)
+        connections = await worker_reports.in_turns(
+            front.scheduler, front.connections.values(), lambda one: self._look_at_connection(one, after)
+        )
+        # The rest is of one moment, or what went meanwhile would be counted both alive and in the past.
+        self._note_gone()
         gone = [(which, is_queue) for mark, which, is_queue in self._gone if follows and mark > follows]
+        while len(self._gone) > GONE_MAX:
+            self._followable_from = self._gone.popleft()[0]
         return WorkerSample(
             mark=self._mark,
             follows=follows,
             report=worker_reports.report_worker(front, self._links),
-            queues=[
-                _sample_queue(front.host.queues[report.id], report)
-                for mark, report, _ in self._queues.values()
-                if mark > after
-            ],
+            queues=[seen.sample for seen in self._queues.values() if seen.mark > after],
             gone_queues=[which for which, is_queue in gone if is_queue],
-            connections=[
-                worker_reports.report_connection(front.connections[which])
-                for which, (mark, _) in self._connections.items()
-                if mark > after
-            ],
+            connections=[self._current(one) for one in connections if one.id in self._connections],
             gone_connections=[which for which, is_queue in gone if not is_queue],
             dropped=list(front.switchboard.dropped.values()),
             departed=list(front.departed),
         )
 
-    def _look_at_queues(self) -> None:
-        host, known = self._front.host, self._queues
-        for queue_id in known.keys() - host.queues.keys():
-            del known[queue_id]
+    def _look_at_queue(self, queue: MessageQueue) -> None:
+        seen = self._queues.get(queue.record.id)
+        if not queue.removed and (not seen or _may_differ(queue, seen)):
+            self._queues[queue.record.id] = _Seen(
+                self._mark, _sample_queue(queue), queue.backlog.lanes[0].next_index
+            )
+
+    def _look_at_connection(self, connection: Connection, after: int) -> ConnectionReport | None:
+        if not (connection.is_writable and connection.vhost):
+            return None
+        signs, last = (
+            (connection.socket.traffic(), connection.flow.state),
+            self._connections.get(connection.id),
+        )
+        if not last or last[1] != signs:
+            last = self._connections[connection.id] = (self._mark, signs)
+        return worker_reports.report_connection(connection) if last[0] > after else None
+
+    def _current(self, report: ConnectionReport) -> ConnectionReport:
+        connection = self._front.connections[report.id]
+        for one in report.channels:
+            channel = connection.channels.get(one.number)
+            if not channel or channel.publisher.counters is not one.publishes:
+                return worker_reports.report_connection(connection)
+        return report
+
+    def _note_gone(self) -> None:
+        for queue_id in self._queues.keys() - self._front.host.queues.keys():
+            del self._queues[queue_id]
             self._gone.append((self._mark, queue_id, True))
-        suspects = [
-            queue_id
-            for queue_id, queue in host.queues.items()
-            if queue_id not in known or _may_differ(queue, known[queue_id])
-        ]
-        for report in worker_reports.report_queues(host, suspects):
-            report.counters = copy.copy(report.counters)
-            known[report.id] = _Seen(self._mark, report, host.queues[report.id].backlog.lanes[0].next_index)
-
-    def _look_at_connections(self) -> None:
-        known, self._connections = self._connections, {}
-        for one in self._front.connections.values():
-            if one.is_writable and one.vhost:
-                signs, last = (one.socket.traffic(), one.flow.state), known.pop(one.id, None)
-                self._connections[one.id] = last if last and last[1] == signs else (self._mark, signs)
-        self._gone.extend((self._mark, which, False) for which in known)
+        for which in self._connections.keys() - {
+            one.id for one in self._front.connections.values() if one.is_writable
+        }:
+            del self._connections[which]
+            self._gone.append((self._mark, which, False))
 
 
-def _sample_queue(queue: MessageQueue, report: QueueReport) -> QueueSample:
-    record, settings = queue.record, queue.settings
+def _sample_queue(queue: MessageQueue) -> QueueSample:
+    record, settings, report = queue.record, queue.settings, worker_reports.report_queue(queue)
+    report.counters = copy.copy(report.counters)
     limited = settings.max_length is not None or settings.max_length_bytes is not None
     waiting_room = queue.backlog.may_expire and settings.dead_letter_exchange is not None
     return QueueSample(record.vhost, record.name, record.type, report, limited, waiting_room)

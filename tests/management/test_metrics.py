@@ -72,6 +72,7 @@ def test_counters_outlive_their_queue_channel_and_worker(own_api):
     assert counted() == expected
     buckets = {one.labels["le"]: one.value for one in samples(api) if one.name.endswith("bytes_bucket")}
     assert (buckets["100"], buckets["1000"]) == (0, 3)
+    assert totals(api)["rabbitmq_message_size_bytes_sum"] == 1500
     api.node.children()["worker 0"].kill()
     eventually(lambda: totals(api)["rabbitmq_connections"] == 0)
     assert counted() == expected
