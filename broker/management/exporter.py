@@ -1,4 +1,4 @@
-"""The Prometheus port. It has no login, as in RabbitMQ."""
+"""The Prometheus port. As in RabbitMQ, it has no login by default."""
 
 import itertools
 from collections.abc import Iterable
@@ -16,7 +16,8 @@ from broker.config.settings import Prometheus
 from broker.definitions import patterns
 from broker.management import metrics
 from broker.management.answering import Refusal, answer
-from broker.management.api.call import Backend
+from broker.management.api import guard
+from broker.management.api.call import MONITORING, Backend
 from broker.management.metrics.heads import StoredHeads
 from broker.management.metrics.scrape import Scrape
 from broker.management.mirror import Mirror
@@ -55,6 +56,10 @@ class Exporter:
             raise Refusal(404, f"the metrics are at {self._settings.path}")
         if request.method not in ("GET", "HEAD"):
             raise Refusal(405, "use GET", {"allow": "GET, HEAD"})
+        if self._settings.authentication_enabled:
+            user = await guard.authenticate(self._backend, request)
+            if not user.has(MONITORING):
+                raise Refusal(401, f"this needs the tag '{MONITORING}', which user '{user.name}' lacks")
         if endpoints[path] == "detailed":
             families = set(request.query_params.getlist("family"))
             scrape = await self._scrape(families, request.query_params)
