@@ -156,10 +156,10 @@ PROMETHEUS = [
         ),
     ),
     _plugin_row(
-        "~prometheus.authentication.enabled",
-        Only(
-            "Leveret would serve the metrics with no login; bind them to a private address instead", "false"
-        ),
-        "Metrics have no login.",
+        "prometheus.authentication_enabled",
+        FLAG,
+        "Demand the password of a user with the tag ``monitoring`` or ``administrator``.",
+        "authentication.enabled",
+        "prometheus.authentication.enabled",
     ),
 ]

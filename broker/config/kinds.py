@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-import regex
-
+from broker import pcre
 from broker.config.conf_file import Entry
 from broker.config.errors import ConfigError, quoted, suggestion
 from broker.config.limits import BYTES_MAX, parse_bytes, parse_ratio
@@ -196,10 +195,8 @@ class Pattern(Text):
     description = "regular expression"
 
     def parse(self, text: str) -> str:
-        try:
-            regex.compile(super().parse(text))
-        except (regex.error, RecursionError) as error:
-            raise ValueError(f"{quoted(text)} is not a regular expression: {error}") from error
+        if cause := pcre.problem(super().parse(text)):
+            raise ValueError(f"{quoted(text)} is not a regular expression: {cause}")
         return text
 
 

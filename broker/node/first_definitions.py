@@ -1,17 +1,14 @@
 """What the configuration puts into the definitions at each start, before any client is served."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Any, Final
 
 import msgspec
 
 from broker.amqp.errors import AmqpError
 from broker.config.settings import GUEST, Settings
-from broker.definitions import accounts, documents, importing
+from broker.definitions import accounts, documents, importing, node_rules, policy_migration
 from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit
 from broker.definitions.passwords import is_password_of
@@ -20,8 +17,6 @@ from broker.definitions.registry import BaseRegistry
 from broker.node.errors import StartError
 
 log = logging.getLogger("leveret.node")
-
-_DIGEST: Final = "imported_definition_hash"
 
 
 async def establish(
@@ -32,20 +27,20 @@ async def establish(
     is_first: bool = True,
 ) -> None:
     """Raises StartError, and has then changed nothing. A cluster's member brings its own way to `change`."""
+    registry.settings = settings
     source = settings.load_definitions
     parsed = _read(Path(source)) if source else []
-    warnings: list[str] = []
-    digest = _digest(parsed, settings) if parsed and settings.skip_unchanged_definitions else None
-    is_skipped = False
     marker = Path(settings.initialized_marker) if settings.initialized_marker else None
     if marker and registry.is_blank and marker.exists():
         raise StartError(
             "this node has run before, and now has no definitions; prevent_startup_if_node_was_reset "
             f"forbids a blank start. Restore its data, join it to its cluster, or remove {marker}"
         )
+    _check_passwords(settings, of_default_user=registry.is_blank and not parsed)
+    notes: list[tuple[int, str]] = []  # For the log, once the change is made.
 
     def rule(edit: Edit) -> None:
-        nonlocal is_skipped
+        notes[:] = [(logging.WARNING, note) for note in policy_migration.migrate(edit)]
         if registry.is_blank and not parsed:
             accounts.add_defaults(edit, settings)
         # Tracing is the whole cluster's, so only the first node to start resets it.
@@ -54,14 +49,11 @@ async def establish(
                 edit.put(msgspec.structs.replace(vhost.record, tracing=not vhost.record.tracing))
         if settings.cluster_name and (renamed := edit.catalog.global_parameters.get("cluster_name")):
             edit.remove(renamed)
-        last = edit.catalog.global_parameters.get(_DIGEST)
-        is_skipped = bool(digest and last and last.value == digest)
-        warnings[:] = importing.import_documents(edit, settings, [] if is_skipped else parsed)
-        if parsed and not digest and (stale := edit.catalog.global_parameters.get(_DIGEST)):
-            edit.remove(stale)
-        for name, value in ((_DIGEST, digest), ("cluster_tags", settings.cluster_tags)):
-            if value and edit.catalog.global_parameters.get(name) != GlobalParameter(name, value):
-                edit.put(GlobalParameter(name, value))
+        if parsed:
+            notes.extend(_import(edit, settings, parsed))
+        tags = GlobalParameter("cluster_tags", settings.cluster_tags)
+        if settings.cluster_tags and edit.catalog.global_parameters.get(tags.name) != tags:
+            edit.put(tags)
         if settings.default_vhost in edit.catalog.vhosts:
             accounts.add_log_exchange(edit, settings.default_vhost)
 
@@ -70,14 +62,47 @@ async def establish(
     except AmqpError as error:
         what = f"load the definitions in {source}" if parsed else "set up the definitions"
         raise StartError(f"cannot {what}: {error.reason}") from None
-    for warning in warnings:
-        log.warning("%s: %s", source, warning)
-    if parsed:
-        log.info("%s the definitions in %s", "Skipped, as unchanged," if is_skipped else "Loaded", source)
+    for level, note in notes:
+        log.log(level, "%s", note)
     if marker:
         _mark(marker)
     for warning in login_warnings(registry.catalog, settings):
         log.warning("%s", warning)
+
+
+def _import(edit: Edit, settings: Settings, parsed: list[documents.Document]) -> list[tuple[int, str]]:
+    source, mark = settings.load_definitions, None
+    last = edit.catalog.global_parameters.get(documents.DIGEST_PARAMETER)
+    if settings.skip_unchanged_definitions:
+        mark = GlobalParameter(
+            documents.DIGEST_PARAMETER, documents.digest(parsed, settings.definitions_hashing_algorithm)
+        )
+        if mark == last:
+            return [(logging.INFO, f"Skipped the definitions in {source}, which are unchanged")]
+    warnings = importing.import_documents(edit, settings, parsed)
+    if mark:
+        edit.put(mark)
+    elif last:
+        edit.remove(last)
+    return [
+        *((logging.WARNING, f"{source}: {one}") for one in warnings),
+        (logging.INFO, f"Loaded the definitions in {source}"),
+    ]
+
+
+def _check_passwords(settings: Settings, *, of_default_user: bool) -> None:
+    """Now, since one of `default_users` would otherwise fail the making of a vhost."""
+    passwords = {user.name: user.password for user in settings.default_users}
+    if of_default_user:
+        passwords[settings.default_user] = settings.default_pass
+    for name, password in passwords.items():
+        try:
+            if password:
+                node_rules.check_password(settings, password)
+        except AmqpError as error:
+            raise StartError(
+                f"credential_validator refuses the password of the default user '{name}': {error.reason}"
+            ) from None
 
 
 def login_warnings(catalog: Catalog, settings: Settings) -> Iterator[str]:
@@ -102,13 +127,6 @@ def login_warnings(catalog: Catalog, settings: Settings) -> Iterator[str]:
         )
 
 
-def _digest(parsed: list[dict[str, Any]], settings: Settings) -> str:
-    algorithm = (
-        "sha1" if settings.definitions_hashing_algorithm == "sha" else settings.definitions_hashing_algorithm
-    )
-    return hashlib.new(algorithm, json.dumps(parsed).encode()).hexdigest()
-
-
 def _mark(marker: Path) -> None:
     try:
         marker.touch()
@@ -116,12 +134,14 @@ def _mark(marker: Path) -> None:
         log.warning("cannot write %s: %s", marker, error.strerror)
 
 
-def _read(source: Path) -> list[dict[str, Any]]:
+def _read(source: Path) -> list[documents.Document]:
     parsed = []
     for path in sorted(source.glob("[!.]*.json")) if source.is_dir() else [source]:
         try:
             with path.open("rb") as file:
-                parsed.append(documents.parse(file.read(documents.SIZE_MAX + 1)))
+                parsed.append(
+                    documents.read(file.read(documents.SIZE_MAX + 1), path.name if source.is_dir() else "")
+                )
         except OSError as error:
             raise StartError(f"cannot read {path}: {error.strerror}") from None
         except documents.NotDefinitions as error:
