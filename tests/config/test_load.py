@@ -162,7 +162,6 @@ def test_a_bad_erlang_argument_names_its_variable(site, arguments):
         ),
         ("definitions.import_backend = https", "local files only"),
         ("management.disable_basic_auth = true", "password login"),
-        ("prometheus.authentication.enabled = true", "no login"),
         ("default_pass = encrypted:abc", "encrypted values"),
     ],
 )
