@@ -172,6 +172,21 @@ class Named(Kind):
         return [(self._spelling(name), self._item.to_term(item)) for name, item in value.items()]
 
 
+class Interceptors(Kind):
+    """[{Module, #{overwrite => Flag}}], or [{set_header_timestamp, Flag}] before RabbitMQ 4.2."""
+
+    def from_term(self, term: Term) -> dict[str, bool]:
+        fields = {}
+        for name, value in pairs(term):
+            stamp = name.removeprefix("rabbit_msg_interceptor_").removeprefix("set_header_")
+            if stamp not in ("timestamp", "routing_node"):
+                raise ValueError(f"Leveret does not have the interceptor {name}")
+            options = dict(pairs(value)) if isinstance(value, list) else {"overwrite": value}
+            if "overwrite" in options:
+                fields[f"{stamp}_overwrites"] = Flag().from_term(options["overwrite"])
+        return fields
+
+
 class Prefetch(Kind):
     description = "{global, count}"
 

@@ -23,7 +23,7 @@ _OAUTH = """oauth_provider_url oauth_client_id oauth_client_secret oauth_respons
 
 # The same as Erlang terms, where an HTTPS listener's options share a list with its TLS options.
 HARMLESS_TLS_OPTIONS = frozenset(
-    f"""{_TLS} {_HTTP} crl_cache hibernate_after backlog ranch_opts
+    f"""{_TLS} {_HTTP} crl_cache hibernate_after backlog cowboy_opts ranch_opts
     idle_timeout inactivity_timeout request_timeout max_keepalive""".split()
 )
 

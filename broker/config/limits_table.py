@@ -7,16 +7,16 @@ from broker.config.limits import BYTES_MAX
 from broker.config.rows import FLAG, row
 from broker.config.terms import Atom
 
-_LIMIT = Integer(0, BYTES_MAX, infinity=None)
-_LIMIT.description = "count, or infinity"
+_LIMIT, _POSITIVE_LIMIT = (Integer(lowest, BYTES_MAX, infinity=None) for lowest in (0, 1))
+_LIMIT.description = _POSITIVE_LIMIT.description = "count, or infinity"
 
 LIMITS = [
     row("connection_max", _LIMIT, "Open connections on this node. One more is refused with 530."),
     row("ranch_connection_max", _LIMIT, "AMQP sockets on this node. More wait in the backlog."),
-    row("channel_max_per_node", _LIMIT, "One more closes its connection with 530."),
-    row("consumer_max_per_channel", _LIMIT, "Likewise. Never more than 65,536."),
+    row("channel_max_per_node", _POSITIVE_LIMIT, "One more closes its connection with 530."),
+    row("consumer_max_per_channel", _POSITIVE_LIMIT, "Likewise. Never more than 65,536."),
     row("vhost_max", _LIMIT, "Vhosts in the cluster."),
-    row("cluster_queue_limit", _LIMIT, "Queues in all vhosts. One more is refused with 406."),
+    row("cluster_queue_limit", _POSITIVE_LIMIT, "Queues in all vhosts. One more is refused with 406."),
     row("cluster_exchange_limit", _LIMIT, "Likewise exchanges, the predeclared ones included."),
     row(
         "parameter_limits",

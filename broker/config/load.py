@@ -3,20 +3,32 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
 
 import msgspec
 
+from broker.config import keys
 from broker.config.choices import Choices
-from broker.config.conf_file import ConfReader
+from broker.config.conf_file import ConfReader, Entry
 from broker.config.environment import ERLANG_ARGUMENT_NAMES, PREFIX, Environment
 from broker.config.errors import ConfigError, Origin
 from broker.config.files import read_text
 from broker.config.plugins import load_plugins
 from broker.config.resolve import resolve
-from broker.config.settings import Settings
+from broker.config.settings import LOG_LEVELS, Settings
 from broker.config.terms import parse_file
 
-_INERT_VARIABLES = ("SASL_LOGS", "PLUGINS_DIR", "PLUGINS_EXPAND_DIR")
+_INERT_VARIABLES = (
+    *("SASL_LOGS", "PLUGINS_DIR", "PLUGINS_EXPAND_DIR", "QUORUM_DIR", "STREAM_DIR", "KEEP_PID_FILE_ON_EXIT"),
+    # RabbitMQ's container image once made settings of these.
+    "VM_MEMORY_HIGH_WATERMARK",
+    *(
+        f"{listener}SSL_{option}"
+        for listener in ("", "MANAGEMENT_")
+        for option in ("CACERTFILE", "CERTFILE", "KEYFILE", "VERIFY", "FAIL_IF_NO_PEER_CERT", "DEPTH")
+    ),
+)
+_OUTPUTS = ("file", "console")
 _CONF_SYNTAX = re.compile(r"(?:\s|[#%].*)*+[\w.\\-]+[ \t]*=")  # After any comments.
 
 
@@ -111,12 +123,33 @@ def _value_or_file(environment: Environment, name: str) -> str | None:
     return value
 
 
+def _log_entries(text: str) -> Iterator[Entry]:
+    """RABBITMQ_LOG, as in `warning,connection=debug,-queue,+json`, as the lines that say the same."""
+    lines: dict[str, str] = {}
+    for word in filter(None, map(str.strip, text.split(","))):
+        name, is_on = word.lstrip("+-"), not word.startswith("-")
+        category, _, level = name.partition("=")
+        if name == "json":
+            lines |= {f"log.{output}.formatter": "json" if is_on else "plaintext" for output in _OUTPUTS}
+        elif name == "single_line":
+            lines |= {f"log.{output}.formatter.single_line": str(is_on) for output in _OUTPUTS}
+        elif name in LOG_LEVELS:
+            lines["log.default.level"] = name
+        elif keys.find_setting(("log", category, "level")):  # RabbitMQ has many more categories.
+            lines[f"log.{category}.level"] = (level or "info") if is_on else "none"
+    return (Entry(key, value, Origin(PREFIX + "LOG")) for key, value in lines.items())
+
+
 def _read_variables(environment: Environment, choices: Choices) -> None:
     for name in ERLANG_ARGUMENT_NAMES:
         choices.add_arguments(environment.get(name) or "", PREFIX + name)
     for name in ("DEFAULT_VHOST", "DEFAULT_USER", "DEFAULT_PASS"):
         if value := _value_or_file(environment, name):
             choices.add_term(("rabbit", name.lower()), value, Origin(PREFIX + name))
+    for name in ("MOTD_FILE", "PRODUCT_NAME", "PRODUCT_VERSION"):
+        if value := environment.get(name):
+            choices.add_term(("rabbit", name.lower()), value, Origin(PREFIX + name))
+    choices.add_entries(_log_entries(environment.get("LOG") or ""))
     if port := environment.get("DIST_PORT"):
         number = int(port) if port.isascii() and port.isdigit() and len(port) < 6 else port
         choices.add_term(("kernel", "inet_dist_listen_min"), number, Origin(PREFIX + "DIST_PORT"))

@@ -100,6 +100,7 @@ class _Resolver:
             "prometheus.listeners": self._http_listeners("prometheus", settings),
             "cluster": self._cluster(settings),
             **self._partition_handling(settings),
+            **self._values.get("~interceptors", {}),
         }
         if self._environment.get("LOGS") == "-stderr":
             derived["log.console_stream"] = "stderr"

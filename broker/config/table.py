@@ -8,6 +8,7 @@ from broker.config import vhost_defaults
 from broker.config.cluster_table import CLUSTER
 from broker.config.compound_kinds import (
     DiskLimit,
+    Interceptors,
     Linger,
     ListOf,
     MemoryWatermark,
@@ -170,6 +171,13 @@ _PROTOCOL = [
         "Likewise the header ``x-routed-by``, with the node's name.",
         "message_interceptors.incoming.set_header_routing_node.overwrite",
         "",
+    ),
+    row(
+        "~interceptors",
+        Interceptors(),
+        "",
+        "",
+        "rabbit.message_interceptors rabbit.incoming_message_interceptors",
     ),
     row("trace_vhosts", ListOf(Name()), "Vhosts that start with tracing on. Erlang terms only.", keys=""),
 ]

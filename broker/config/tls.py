@@ -149,21 +149,31 @@ def _trust_listed_clients(context: ssl.SSLContext, files: TlsFiles) -> None:
     """As in RabbitMQ, each client needs a certificate that is listed, or else signed by an authority."""
     options = files.options
     authorities = {one.der for one in certificates.in_pem(files.contents.get(options.cacertfile or "", b""))}
-    for content in (files.trust_store or {}).values():
-        # A stray file must not keep a removal from taking effect.
-        with contextlib.suppress(ValueError, ssl.SSLError):
-            for listed in certificates.in_pem(content)[:1]:
-                context.load_verify_locations(cadata=listed.der)
+    listed = set(load_trust_store(context, files).values())
 
     def check(chain: list[Any]) -> None:
-        check_depth(chain, options.depth)
+        own, top = (ssl.PEM_cert_to_DER_cert(one.public_bytes()) for one in (chain[0], chain[-1]))
+        if own in listed:
+            return
         # To OpenSSL a listed certificate is an authority, but it vouches only for itself.
-        if len(chain) > 1 and ssl.PEM_cert_to_DER_cert(chain[-1].public_bytes()) not in authorities:
+        if top not in authorities:
             raise _refusal("the client's certificate is not in the trust store, and its authority is unknown")
+        check_depth(chain, options.depth)
 
     context.verify_mode = ssl.CERT_REQUIRED
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.sslobject_class = _checking_chains(check)
+
+
+def load_trust_store(context: ssl.SSLContext, files: TlsFiles) -> dict[str, bytes]:
+    """Returns the certificates by path. A stray file must not keep a removal from taking effect."""
+    listed = {}
+    for path, content in (files.trust_store or {}).items():
+        with contextlib.suppress(ValueError, ssl.SSLError):
+            first, *_ = certificates.in_pem(content)
+            context.load_verify_locations(cadata=first.der)
+            listed[path] = first.der
+    return listed
 
 
 def _checking_chains(check: Callable[[list[Any]], None]) -> type[ssl.SSLObject]:

@@ -145,7 +145,9 @@ async def _refresh(watched: Watched) -> bool:
 
 
 def _load(files: TlsFiles, section: str) -> list[ServedCertificate]:
-    tls.server_context(files, section)
+    listed = tls.load_trust_store(tls.server_context(files, section), files)
+    if strays := [path for path in files.trust_store or () if path not in listed]:
+        log.warning("These files of the trust store hold no certificate in PEM format: %s", ", ".join(strays))
     found = []
     for option, path in (("certfile", files.options.certfile), ("cacertfile", files.options.cacertfile)):
         try:

@@ -172,10 +172,14 @@ def test_the_trust_store_demands_a_certificate_that_is_listed_or_signed(make_nod
     listed.cert_chain_pems[0].write_to_path(store / "listed.pem")
     # One that signed itself, as `openssl req -x509` makes them, could sign others too.
     own = trustme.CA()
-    own.cert_pem.write_to_path(store / "own.pem")
+    (store / "own.pem").write_text(own.cert_pem.bytes().decode(), "utf-8-sig", newline="\r\n")
     self_signed = trustme.LeafCert(own.private_key_pem.bytes(), own.cert_pem.bytes(), [])
     perform(site.node, "reload_certificates")
-    assert [site.lets_in(one) for one in (listed, self_signed, site.client)] == [True] * 3
+    with_its_root = trustme.LeafCert(
+        listed.private_key_pem.bytes(), listed.cert_chain_pems[0].bytes(), [unknown.cert_pem.bytes()]
+    )
+    assert [site.lets_in(one) for one in (listed, with_its_root, self_signed, site.client)] == [True] * 4
+    assert f"no certificate in PEM format: {store}/README" in site.node.log
     assert [site.lets_in(one) for one in (None, sibling, own.issue_cert("friend"))] == [False] * 3
     (store / "listed.pem").unlink()
     perform(site.node, "reload_certificates")

@@ -9,6 +9,7 @@ import pytest
 from broker.config.limits import Limit
 from broker.config.settings import HttpListener, Listener, Permissions, Settings, TcpOptions
 from broker.config.tls import server_context
+from broker.config.tls_files import read_files
 
 SAMPLES = Path(__file__).parent / "samples"
 EXAMPLES = Path(__file__).parents[2] / "configs"
@@ -98,7 +99,7 @@ def test_tls_agrees_on_the_listed_version_and_first_cipher(load, certificates):
     settings = load("conf/tls.conf", SAMPLE_PORT=5801, SAMPLE_CERTS=certificates.directory).settings
     assert (settings.tcp_listeners, settings.ssl_listeners) == ((), (Listener(LOCAL, 5801),))
     assert settings.ssl_cert_login_from == "common_name"
-    server = certificates.handshake(server_context(settings.ssl_options))
+    server = certificates.handshake(server_context(read_files(settings.ssl_options, "ssl_options")))
     assert (server.version(), server.cipher()[0]) == ("TLSv1.2", "ECDHE-RSA-AES128-GCM-SHA256")
 
 
@@ -225,7 +226,10 @@ def test_the_production_example_serves_only_tls_to_other_hosts(site, certificate
     assert (settings.tcp_listeners, settings.ssl_listeners, loaded.notices) == ((), (Listener("", 5671),), ())
     assert (settings.default_user, settings.default_pass) == ("admin", "long # secret")
     [management] = settings.management.listeners
-    assert certificates.handshake(server_context(management.ssl_options)).version() == "TLSv1.3"
+    assert (
+        certificates.handshake(server_context(read_files(management.ssl_options, "ssl_options"))).version()
+        == "TLSv1.3"
+    )
     assert settings.prometheus.listeners == (HttpListener(LOCAL, 15692),)
 
 

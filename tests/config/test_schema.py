@@ -111,3 +111,33 @@ def test_a_target_group_size_counts_only_with_reconciliation_on(site):
     conf = f"quorum_queue.initial_cluster_size = 1\n{prefix}target_group_size = 5\n"
     assert site.settings(conf).quorum_cluster_size == 1
     assert site.settings(f"{conf}{prefix}enabled = true").quorum_cluster_size == 5
+
+
+def test_variables_set_the_log_and_the_product(site):
+    variables = {
+        "RABBITMQ_LOG": "warning,queue=debug,-channel,prelaunch=info,+json",
+        "RABBITMQ_PRODUCT_NAME": "Ours",
+    }
+    settings = site.settings("log.default.level = error\nproduct.name = Theirs", **variables)
+    assert (settings.log.level, settings.log.file_formatter, settings.product_name) == (
+        "warning",
+        "json",
+        "Ours",
+    )
+    assert settings.log.categories == {"queue": "debug", "channel": "none"}
+    assert site.refusal(RABBITMQ_LOG="queue=loud").startswith("RABBITMQ_LOG: log.queue.level: 'loud'")
+    assert site.load(RABBITMQ_SSL_VERIFY="verify_peer").notices == (
+        "RABBITMQ_SSL_VERIFY has no effect in Leveret",
+    )
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "{incoming_message_interceptors, [{set_header_timestamp, false}]}",
+        "{message_interceptors, [{rabbit_msg_interceptor_timestamp, #{overwrite => false}}]}",
+    ],
+)
+def test_interceptors_are_read_from_terms(site, pair):
+    settings = site.settings("", f"[{{rabbit, [{pair}]}}].")
+    assert (settings.timestamp_overwrites, settings.routing_node_overwrites) == (False, None)
