@@ -62,6 +62,13 @@ class _WithReasonPhrases(H11Protocol):
         await super()._send_h11_event(event)
 
 
+class _Connection(TCPServer):
+    async def _read_data(self) -> None:
+        """Once reading has ended, Hypercorn would keep the socket until its idle timer ran out."""
+        await super()._read_data()
+        await self.idle_task.stop()
+
+
 class _Listener:
     """Hypercorn's own accept loop has no limit, and ends with the first connection that fails."""
 
@@ -94,7 +101,7 @@ class _Listener:
         stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
         self._open += 1
         try:
-            await TCPServer(
+            await _Connection(
                 self._app, self._config, self._context, ConnectionState({}), cast(Any, stream)
             ).run()
         except Exception as error:
