@@ -77,6 +77,8 @@ class QueueReport(_Report):
     is_head_on_disk: bool = False
     dead_letters: int = 0  # That their targets have yet to take.
     obstacle: str | None = None  # What they wait for.
+    ready_high: int = 0  # Of a priority above the lowest.
+    ready_returned: int = 0
 
     @property
     def consumer_utilisation(self) -> float:
@@ -103,6 +105,7 @@ class ConsumerReport(_Report):
     arguments: bytes
     unacknowledged: int
     settled: int
+    timeout_ms: int = 0  # 0 is none.
 
 
 class ChannelReport(_Report):

@@ -66,6 +66,7 @@ class Mirror:
         self.queues: dict[Name, SeenQueue] = {}
         self.connections: dict[str, SeenConnection] = {}
         self.counted = Counter[str]()  # Totals of objects that come and go, as far as they were seen.
+        self.counted_by_vhost: defaultdict[str, Counter[str]] = defaultdict(Counter)
         # Whoever follows changes empties these. A name that is gone may have come back since.
         self.changed_queues: set[Name] = set()
         self.changed_connections: set[str] = set()
@@ -141,7 +142,7 @@ class Mirror:
             self._drop_queue(worker.queues.pop(queue_id))
         for queue in sample.queues:
             last = worker.queues.get(queue.report.id)
-            self._count(_COUNTED_OF_QUEUES, queue.report, last and last.sample.report)
+            self._count(_COUNTED_OF_QUEUES, queue.vhost, queue.report, last and last.sample.report)
             seen = worker.queues[queue.report.id] = SeenQueue(node, queue, figures.of_queue(queue.report))
             name = (queue.vhost, queue.name)
             if name in self.queues and self.queues[name].sample.report.id != queue.report.id:
@@ -159,7 +160,7 @@ class Mirror:
 
     def _take_connection(self, node: str, report: ConnectionReport) -> None:
         last = self.connections.get(report.name)
-        self._count(_COUNTED_OF_CONNECTIONS, report, last and last.report)
+        self._count(_COUNTED_OF_CONNECTIONS, report.vhost, report, last and last.report)
         before = {one.number: one for one in last.report.channels} if last else {}
         growths = []
         for channel in report.channels:
@@ -175,9 +176,11 @@ class Mirror:
         self.connections[report.name] = SeenConnection(node, report)
         self.changed_connections.add(report.name)
 
-    def _count(self, fields: tuple[str, ...], new: object, old: object | None) -> None:
+    def _count(self, fields: tuple[str, ...], vhost: str, new: object, old: object | None) -> None:
         for name in fields:
-            self.counted[name] += max(0, getattr(new, name) - getattr(old, name, 0))
+            growth = max(0, getattr(new, name) - getattr(old, name, 0))
+            self.counted[name] += growth
+            self.counted_by_vhost[vhost][name] += growth
 
     def _drop_queue(self, seen: SeenQueue) -> None:
         name, past = (seen.sample.vhost, seen.sample.name), self._past_queues
@@ -259,7 +262,7 @@ class Mirror:
         }
 
     def keep_vhosts(self, names: set[str]) -> None:
-        totals = (self._past_queues, self._vhost_publishes, self._vhost_published)
+        totals = (self._past_queues, self._vhost_publishes, self._vhost_published, self.counted_by_vhost)
         gone = {vhost for by_vhost in totals for vhost in by_vhost} - names
         for by_vhost in totals:
             for vhost in gone:

@@ -12,7 +12,7 @@ from broker.amqp.errors import AmqpError
 from broker.amqp.properties import Properties
 from broker.definitions import plain
 from broker.ipc.control import PeerGone
-from broker.management import figures
+from broker.management import counts, figures
 from broker.management.findings import Examiner, Finding, Origin
 from broker.management.mirror import Mirror, Name, channel_name
 from broker.management.series import History
@@ -49,6 +49,7 @@ class Monitor:
                 await self._sample(with_processes=self._own_only or not self.mirror.nodes)
             if self._own_only:
                 self.mirror.forget_changes()
+                self.mirror.keep_vhosts(set(self.mirror.own.vhosts))
         return self.mirror
 
     async def _sample(self, *, with_processes: bool) -> None:
@@ -115,6 +116,7 @@ class Monitor:
         }
         long |= {("queues", vhost): totals for vhost, totals in mirror.queues_by_vhost().items()}
         long |= {("publishes", vhost): totals for vhost, totals in mirror.publishes_by_vhost().items()}
+        long |= counts.by_key(mirror)
         usual: dict[Hashable, Sequence[int]] = {}
         usual |= {("exchange", *name): totals for name, totals in mirror.exchanges().items()}
         usual |= {("dropped", *name): (report.count,) for name, report in mirror.dropped().items()}

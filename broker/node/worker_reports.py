@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import msgspec
+
 from broker import reports
 from broker.amqp.properties import Properties
 from broker.bounds import BOUNDS
@@ -89,6 +91,8 @@ def report_queue(queue: MessageQueue) -> reports.QueueReport:
         disk_writes=queue.storage.written_count,
         utilisation=queue.utilisation(),
         unacknowledged_on_disk=held_count - held_in_memory,
+        ready_high=sum(lane.count for lane in backlog.lanes if lane.number),
+        ready_returned=sum(len(lane.returned) for lane in backlog.lanes),
         is_head_on_disk=backlog.count > 0 and not (fronts and _is_resident(fronts[0])),
     )
 
@@ -142,7 +146,11 @@ def _report_channel(channel: Channel) -> reports.ChannelReport:
         uncommitted=transaction.uncommitted if transaction else 0,
         acks_uncommitted=sum(run.end - run.first for run, _ in transaction.settled) if transaction else 0,
         publishes=publisher.counters,
-        deliveries=consumers.counters,
+        deliveries=msgspec.structs.replace(
+            consumers.counters,
+            redelivered=sum(one.redelivered for one in consumers.by_queue.values()),
+            got_nothing=sum(one.got_nothing for one in consumers.by_queue.values()),
+        ),
         consumers=[_report_consumer(one, held[one]) for one in consumers.by_tag.values()],
     )
 
@@ -159,6 +167,7 @@ def _report_consumer(subscription: Subscription, unacknowledged: int) -> reports
         arguments=subscription.arguments,
         unacknowledged=unacknowledged,
         settled=subscription.settled,
+        timeout_ms=round(1000 * subscription.timeout_s),
     )
 
 

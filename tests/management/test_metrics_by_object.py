@@ -205,6 +205,16 @@ def test_logins_are_counted_by_protocol(own_api, client_of):
     assert by_label(api, "", "rabbitmq_auth_attempts_failed_total", "protocol") == {"amqp091": 0, "http": 1}
 
 
+def test_the_metrics_can_be_kept_for_monitoring_users(own_api, client_of):
+    api = own_api("prometheus.authentication.enabled = true")
+    for tag in ("management", "monitoring"):
+        api.make(f"users/{tag}", password="secret", tags=tag)
+    logins = [None, ("monitoring", "wrong"), ("management", "secret"), ("monitoring", "secret")]
+    for path in ("", "/per-object", DETAILED):
+        url = f"http://127.0.0.1:{api.node.port + 10020}/metrics{path}"
+        assert [client_of(api.node, auth).get(url).status_code for auth in logins] == [401, 401, 401, 200]
+
+
 def test_queues_can_be_left_out_of_the_sums(own_api):
     api = own_api("prometheus.filter_aggregated_queue_metrics_pattern = ^tmp")
     channel = api.node.channel()
