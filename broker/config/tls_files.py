@@ -11,6 +11,7 @@ from broker.config.errors import ConfigError
 from broker.config.settings import SslOptions
 
 FILE_SIZE_MAX = 16 << 20
+TRUST_STORE_FILES_MAX = 5000  # OpenSSL sorts them anew for each one, while a worker waits.
 TRUST_STORE_KEY = "trust_store.directory"
 
 
@@ -53,6 +54,8 @@ def _read_directory(directory: str) -> dict[str, bytes]:
         return {}
     except OSError as error:
         raise OptionError(TRUST_STORE_KEY, f"cannot read {directory}: {error.strerror}") from error
+    if len(names) > TRUST_STORE_FILES_MAX:
+        raise OptionError(TRUST_STORE_KEY, f"{directory} has more than {TRUST_STORE_FILES_MAX} files")
     paths = (os.path.join(directory, name) for name in names)
     return {path: _read(path, TRUST_STORE_KEY) for path in paths if os.path.isfile(path)}
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from broker.config import keys
+from broker.config import keys, tls_files
 from broker.config.render import render_environment
-from broker.config.settings import DefaultLimits, DefaultPolicy
+from broker.config.settings import DefaultLimits, DefaultPolicy, SslOptions
 from tests.support.rabbitmq import rabbitmq_prefix
 
 APPLICATIONS = ("rabbit", "credentials_obfuscation")
@@ -141,3 +141,11 @@ def test_variables_set_the_log_and_the_product(site):
 def test_interceptors_are_read_from_terms(site, pair):
     settings = site.settings("", f"[{{rabbit, [{pair}]}}].")
     assert (settings.timestamp_overwrites, settings.routing_node_overwrites) == (False, None)
+
+
+def test_a_trust_store_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(tls_files, "TRUST_STORE_FILES_MAX", 1)
+    for name in "ab":
+        (tmp_path / name).touch()
+    with pytest.raises(tls_files.OptionError, match="has more than 1 files"):
+        tls_files.read_files(SslOptions(), "ssl_options", str(tmp_path))
