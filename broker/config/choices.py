@@ -8,7 +8,7 @@ from broker.config import keys
 from broker.config.conf_file import Entry
 from broker.config.errors import ConfigError, Origin, printable, quoted
 from broker.config.inert_keys import HARMLESS_TLS_OPTIONS
-from broker.config.rows import Setting
+from broker.config.table.rows import Setting
 from broker.config.terms import Atom, Parser, Term, Tuple
 
 _TLS_SECTIONS = ("ssl_options", "ssl_config", "ssl_opts")

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from broker.config.errors import suggestion
 from broker.config.inert_keys import INERT_KEYS, PLUGIN_SECTIONS
-from broker.config.rows import Setting
 from broker.config.table import TABLE
+from broker.config.table.rows import Setting
 
 Words = tuple[str, ...]
 T = TypeVar("T")

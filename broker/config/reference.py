@@ -5,9 +5,9 @@ from pathlib import Path
 
 from broker.config.kinds import Secret
 from broker.config.render import field_value
-from broker.config.rows import Setting
 from broker.config.settings import Settings
 from broker.config.table import SECTIONS
+from broker.config.table.rows import Setting
 from broker.config.terms import format_term
 
 MARKER = ".. The rest is written by: python -m broker.config.reference docs/configuration.rst\n"

@@ -347,18 +347,13 @@ def test_a_default_type_that_would_fail_every_declare_is_refused(site):
     assert "default_queue_type: 'stream'" in site.refusal("default_queue_type = stream")
 
 
-NOT_WIRED_YET = set(
-    """channel_max_per_node connection_max consumer_max_per_channel default_consumer_prefetch http_log_dir
-    idle_timeout max_keepalive request_timeout node_tags operator_policy_changes_disabled product_name
-    product_version quorum_cluster_size quorum_relaxed_checks_on_redeclaration replica_operations_disabled
-    target_size_hint filter_aggregated_queue_metrics_pattern authentication_enabled""".split()  # noqa: SIM905
-)
+NOT_WIRED_YET = {"replica_operations_disabled"}
 
 
 def test_every_setting_is_read_by_the_broker():
     """One that is only parsed belongs among the inert keys, so that the log says so."""
     package = Path(broker.__file__).parent
-    readers = {*package.rglob("*.py")} - {*package.glob("config/*.py")} | {
+    readers = {*package.rglob("*.py")} - {*package.glob("config/**/*.py")} | {
         package / f"config/{name}.py" for name in ("settings", "tls")
     }
     read = {name for path in readers for name in re.findall(r"\.(\w+)", path.read_text())}

@@ -1,8 +1,6 @@
 """The part of the settings table for the management and Prometheus plugins."""
 
-from broker.config.compound_kinds import (
-    ListOf,
-)
+from broker.config.compound_kinds import ListOf
 from broker.config.kinds import (
     INT32_MAX,
     PORT,
@@ -16,7 +14,7 @@ from broker.config.kinds import (
     Size,
     UrlPath,
 )
-from broker.config.rows import FLAG, INTERNAL_BACKEND, PATH, Setting, row, tls_rows
+from broker.config.table.rows import FLAG, INTERNAL_BACKEND, PATH, Setting, row, tls_rows
 
 
 def _plugin_row(field: str, kind: Kind, meaning: str, classic: str = "", keys: str | None = None) -> Setting:

@@ -7,8 +7,8 @@ from broker.config.compound_kinds import pairs
 from broker.config.errors import quoted
 from broker.config.inert_keys import HARMLESS_TLS_OPTIONS
 from broker.config.kinds import Choice, Flag, Host, Integer, Kind, LogFile, Only, RotationTime, Size, Text
-from broker.config.rows import FLAG, PATH, Setting, row, tls_rows
 from broker.config.settings import LOG_LEVELS, SYSLOG_FACILITIES
+from broker.config.table.rows import FLAG, PATH, Setting, row, tls_rows
 from broker.config.terms import Term
 
 _LEVEL = Choice(*LOG_LEVELS)

@@ -1,10 +1,10 @@
 """The rows of the settings table that limit what clients may make, or give it defaults."""
 
-from broker.config import vhost_defaults
 from broker.config.compound_kinds import Named, Prefetch
 from broker.config.kinds import Integer
 from broker.config.limits import BYTES_MAX
-from broker.config.rows import FLAG, row
+from broker.config.table import vhost_defaults
+from broker.config.table.rows import FLAG, row
 from broker.config.terms import Atom
 
 _LIMIT, _POSITIVE_LIMIT = (Integer(lowest, BYTES_MAX, infinity=None) for lowest in (0, 1))

@@ -4,8 +4,6 @@ Parsing, validation, `environment` and the reference in docs/configuration.rst a
 Defaults are those of `Settings`.
 """
 
-from broker.config import vhost_defaults
-from broker.config.cluster_table import CLUSTER
 from broker.config.compound_kinds import (
     DiskLimit,
     Interceptors,
@@ -16,7 +14,6 @@ from broker.config.compound_kinds import (
     PermissionSet,
     Properties,
 )
-from broker.config.http_table import MANAGEMENT, PROMETHEUS
 from broker.config.kinds import (
     INT32_MAX,
     Choice,
@@ -31,9 +28,6 @@ from broker.config.kinds import (
     Size,
     Text,
 )
-from broker.config.limits_table import DEFAULTS, LIMITS
-from broker.config.log_table import LOG, SYSTEM_LOG
-from broker.config.rows import FLAG, INTERNAL_BACKEND, PATH, TLS_VERSIONS, row, tls_rows
 from broker.config.settings import (
     ACCEPT_EVERYTHING,
     FRAME_SIZE_MAX,
@@ -43,6 +37,12 @@ from broker.config.settings import (
     PASSWORD_REGEXP,
     WORKERS_MAX,
 )
+from broker.config.table import vhost_defaults
+from broker.config.table.cluster import CLUSTER
+from broker.config.table.http import MANAGEMENT, PROMETHEUS
+from broker.config.table.limits import DEFAULTS, LIMITS
+from broker.config.table.log import LOG, SYSTEM_LOG
+from broker.config.table.rows import FLAG, INTERNAL_BACKEND, PATH, TLS_VERSIONS, row, tls_rows
 from broker.config.terms import Atom, Binary
 
 _MILLISECONDS = Integer(1, unit="milliseconds", infinity=INT32_MAX)

@@ -7,8 +7,8 @@ from typing import Any
 from broker.config.compound_kinds import ListOf, Named
 from broker.config.conf_file import Entry
 from broker.config.kinds import Choice, Host, Integer, Name, Only, Size, Text
-from broker.config.rows import FLAG, PATH, row
 from broker.config.settings import MIB
+from broker.config.table.rows import FLAG, PATH, row
 from broker.config.terms import Atom, Term
 
 _PORT = Integer(1, 65535)

@@ -2,19 +2,8 @@
 
 from typing import NamedTuple
 
-from broker.config.compound_kinds import (
-    ListOf,
-)
-from broker.config.kinds import (
-    Choice,
-    Flag,
-    Integer,
-    Kind,
-    Only,
-    Path,
-    Secret,
-    Text,
-)
+from broker.config.compound_kinds import ListOf
+from broker.config.kinds import Choice, Flag, Integer, Kind, Only, Path, Secret, Text
 
 
 class Setting(NamedTuple):
