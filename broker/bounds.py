@@ -36,7 +36,7 @@ class Bounds(msgspec.Struct, forbid_unknown_fields=True):
 
     # A worker's
     reads: int = 8  # From a store at once, so that thousands of queues do not all have one on its way.
-    slice_count: int = 500  # Queues or definitions that a long job handles in one turn.
+    slice_count: int = 250  # Queues or definitions that a long job handles in one turn.
 
 
 BOUNDS: Final = msgspec.json.decode(os.environ.get("LEVERET_TEST_BOUNDS", "{}"), type=Bounds)

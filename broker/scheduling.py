@@ -126,6 +126,14 @@ class Scheduler:
         """A long job waits for this between its slices, so that other clients are served."""
         return self.sleep(1e-6)
 
+    async def in_turns(self, items: Iterable[T], count: int, visit: Callable[[T], object]) -> None:
+        """Visits `count` in each turn, the first of them at once."""
+        for number, piece in enumerate(slices(items, count)):
+            if number:
+                await self.next_turn()
+            for item in piece:
+                visit(item)
+
     @property
     def next_deadline_s(self) -> float:
         return self._timers[0][0] if self._timers else math.inf

@@ -2,8 +2,6 @@
 
 #include <stddef.h>
 
-#include "properties.h"
-
 #define CAPACITY_MIN 4
 #define CAPACITY_KEPT 16 /* An emptied batch keeps this much, so thousands of idle queues stay small. */
 
@@ -118,64 +116,11 @@ entry *batch_at(batch *b, uint64_t position) {
     return position < clamp(b, UINT64_MAX) ? batch_slot(b, position) : NULL;
 }
 
-static message *compose(const char *route, size_t route_size, const char *properties, size_t properties_size,
-                        const void *body, size_t body_size, unsigned flags) {
-    if (route_size > UINT16_MAX || properties_size > UINT32_MAX || body_size > UINT32_MAX) return NULL;
-    message_head head = {.id = message_fresh_id(), .body_size = (uint32_t)body_size,
-                         .route_size = (uint16_t)route_size, .flags = (uint16_t)flags};
-    if (properties_inspect((const uint8_t *)properties, properties_size, &head) != PROPERTIES_OK) return NULL;
-    message *m = message_new(&head);
-    if (m) store_bytes(store_bytes(store_bytes(m->bytes, route, route_size), properties, properties_size), body, body_size);
-    return m;
-}
-
-bool batch_add(batch *b, const char *route, size_t route_size, const char *properties, size_t properties_size,
-               const char *body, size_t body_size, unsigned flags) {
-    message *m = compose(route, route_size, properties, properties_size, body, body_size, flags);
-    if (!m) return false;
-    entry e = {0};
-    entry_attach(&e, m);
-    batch_push(b, &e);
-    return true;
-}
-
-bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_size, const char *properties,
-                   size_t properties_size, unsigned flags) {
-    entry *e = batch_at(b, position);
-    if (!e || !e->message) return false;
-    message *old = e->message;
-    message *m = compose(route, route_size, properties, properties_size, message_body(old), e->body_size,
-                         flags | (old->head.flags & (MESSAGE_MANDATORY | MESSAGE_DEAD_LETTER)));
-    if (!m) return false;
+void batch_replace(batch *b, entry *e, message *m) {
+    message_release(e->message);
     count_out(b, e);
     entry_attach(e, m);
     count_in(b, e);
-    message_release(old);
-    return true;
-}
-
-void batch_address_replies(batch *b, uint64_t count, const char *address, uint8_t address_size) {
-    count = clamp(b, count);
-    for (uint64_t i = 0; i < count; i++) {
-        entry *e = batch_slot(b, i);
-        message *old = e->message;
-        if (!old || !(old->head.flags & MESSAGE_DIRECT_REPLY)) continue;
-        size_t at = properties_reply_to_at(message_properties(old), old->head.properties_size);
-        if (!at) continue;
-        at += old->head.route_size;
-        size_t behind = at + 1 + old->bytes[at];
-        message_head head = old->head;
-        head.flags &= (uint16_t)~MESSAGE_DIRECT_REPLY;
-        head.properties_size = head.properties_size - old->bytes[at] + address_size;
-        message *m = message_new(&head);
-        if (!m) continue;
-        uint8_t *next = store_bytes(store_bytes(m->bytes, old->bytes, at), &address_size, 1);
-        store_bytes(store_bytes(next, address, address_size), old->bytes + behind, message_size(&old->head) - behind);
-        count_out(b, e);
-        entry_attach(e, m);
-        count_in(b, e);
-        message_release(old);
-    }
 }
 
 uint64_t batch_move(batch *to, batch *from, uint64_t count) {
@@ -415,6 +360,13 @@ uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs) {
         pairs[2 * count - 1] = e->index + 1;
     }
     return count;
+}
+
+void batch_returns(batch *b, uint64_t *pairs) {
+    EACH(e, b) {
+        pairs[2 * i] = e->index;
+        pairs[2 * i + 1] = e->returns;
+    }
 }
 
 batch_totals batch_measure_resident(const batch *b) {

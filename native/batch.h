@@ -42,15 +42,6 @@ uint64_t batch_size(const batch *b);
 uint64_t batch_body_size(const batch *b);
 entry *batch_at(batch *b, uint64_t position); /* NULL past the end. */
 
-/* Appends a new message. False if the properties are malformed or a size is out of range. */
-bool batch_add(batch *b, const char *route, size_t route_size, const char *properties,
-               size_t properties_size, const char *body, size_t body_size, unsigned flags);
-/* Gives one entry a new message with the same body, and `flags` added. False as for batch_add. */
-bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_size,
-                   const char *properties, size_t properties_size, unsigned flags);
-/* Of the first `count`, gives those flagged MESSAGE_DIRECT_REPLY this reply-to instead. */
-void batch_address_replies(batch *b, uint64_t count, const char *address, uint8_t address_size);
-
 /* These work at the front of `from` and the back of `to`, and return the size of what they took. */
 uint64_t batch_move(batch *to, batch *from, uint64_t count);
 uint64_t batch_copy(batch *to, batch *from, uint64_t position, uint64_t count);
@@ -94,6 +85,8 @@ batch_totals batch_measure(batch *b, unsigned flag);
 /* Writes [first, end) pairs that cover the indexes of the entries with `flag`; returns how many pairs.
  * `pairs` has room for one pair an entry. */
 uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs);
+/* Writes an (index, returns) pair for each entry. */
+void batch_returns(batch *b, uint64_t *pairs);
 
 batch_totals batch_measure_resident(const batch *b); /* The entries that have their bodies. */
 void batch_strip(batch *b); /* Lets go of the bodies that a store has. */
@@ -105,6 +98,8 @@ uint64_t batch_fill(batch *b, batch *loaded, unsigned store_flag, uint64_t first
 /* Takes over the entry's reference. */
 void batch_push(batch *b, const entry *e);
 void batch_squeeze(batch *b);
+/* Gives one of its entries another message, and takes over that reference. */
+void batch_replace(batch *b, entry *e, message *m);
 /* Forgets the first `count` entries of a squeezed batch, whose references the caller has taken. */
 void batch_forget(batch *b, uint64_t count);
 

@@ -10,7 +10,8 @@
 #define DIRECT_READ_MIN (16u << 10)
 #define EDGE_SIZE 1024u
 #define DIRECT_READ_SHARE (1u << 20) /* A large body costs little to scan, so its share is larger. */
-#define MOVING_READ_SHARE (16u << 10) /* What is read and not scanned must travel with the socket. */
+/* What is read must travel with a socket that moves, and cannot be paged out under an alarm. */
+#define SMALL_READ_SHARE (16u << 10)
 #define FILTER_SHARE (256u << 10)
 #define PIECES_MAX 256
 
@@ -111,10 +112,21 @@ void client_write_wire(client *c, const char *data, size_t size) {
 
 void client_write(client *c, const char *data, size_t size) { output_add(writable(c), data, size, NULL); }
 
-uint64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
-                        uint64_t first_tag, batch *entries) {
+static bool are_presentable(batch *entries, uint32_t frame_max) {
+    batch_squeeze(entries);
+    for (uint64_t i = 0; i < entries->count; i++) {
+        const message_head *head = &batch_slot(entries, i)->message->head;
+        if (head->flags & MESSAGE_BLIND_KEYS) return false;
+        if (head->properties_size + CONTENT_PREFIX_SIZE + FRAME_OVERHEAD > frame_max) return false;
+    }
+    return true;
+}
+
+int64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
+                       uint64_t first_tag, batch *entries, bool as_they_are) {
     framing to = {channel, c->scanner.frame_max};
-    return encode_deliveries(writable(c), to, consumer_tag, consumer_tag_size, first_tag, entries);
+    if (!as_they_are && !are_presentable(entries, to.frame_max)) return -1;
+    return (int64_t)encode_deliveries(writable(c), to, consumer_tag, consumer_tag_size, first_tag, entries);
 }
 
 void client_write_content(client *c, uint16_t channel, const char *before, size_t before_size, const char *after,
@@ -131,9 +143,9 @@ static void scan(client *c, const uint8_t *data, size_t size) {
     c->unscanned_size = 0;
     if (used < size) keep_unscanned(c, data + used, size - used);
     free(previous);
-    if (!c->scanner.stopped && !scanner_is_still(&c->scanner)) return;
-    if (c->scanner.mode == SCAN_OPEN) client_pause(c, true);
-    else if (c->unscanned_size) mark_due(c);
+    bool must_wait = c->scanner.stopped || scanner_is_still(&c->scanner);
+    if (must_wait && c->scanner.mode == SCAN_OPEN) client_pause(c, true);
+    else if ((must_wait || c->scanner.had_its_share) && c->unscanned_size) mark_due(c);
 }
 
 static bool is_drained(const client *c) { return c->watches_drain && client_backlog(c) <= c->drain_mark; }
@@ -179,9 +191,13 @@ static size_t receive(client *c, struct iovec *pieces, size_t count) {
     return 0;
 }
 
+static size_t read_share(const client *c) {
+    return c->scanner.hold_still || c->scanner.hold_large ? SMALL_READ_SHARE : READ_SHARE;
+}
+
 static size_t read_filtered(client *c) {
     uint8_t *scratch = poller_scratch(c->poller, READ_SHARE);
-    size_t size = receive(c, &(struct iovec){scratch, READ_SHARE}, 1);
+    size_t size = receive(c, &(struct iovec){scratch, read_share(c)}, 1);
     if (size) {
         events_add(&c->poller->found, EVENT_FILTER_IN, c->watched.source);
         events_attach(&c->poller->found, scratch, size);
@@ -216,7 +232,7 @@ static size_t read_plain(client *c) {
             /* The next frame is likely to be bulky too, and what scratch takes of it is copied twice. */
             size = read_through_scratch(c, asked = window_size + EDGE_SIZE);
         } else {
-            return total + read_through_scratch(c, c->scanner.hold_still ? MOVING_READ_SHARE : READ_SHARE);
+            return total + read_through_scratch(c, read_share(c));
         }
         total += size;
     } while (size == asked && total < DIRECT_READ_SHARE && !c->paused && c->scanner.frames_are_bulky);

@@ -30,8 +30,10 @@ void client_feed(client *c, const char *data, size_t size);
 void client_write_wire(client *c, const char *data, size_t size);
 
 void client_write(client *c, const char *data, size_t size);
-uint64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
-                        uint64_t first_tag, batch *entries);
+/* Returns how many were flagged as redelivered. Unless `as_they_are`, it sends nothing and returns -1 if one has
+ * blind keys, or properties that do not fit a frame. */
+int64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
+                       uint64_t first_tag, batch *entries, bool as_they_are);
 void client_write_content(client *c, uint16_t channel, const char *before, size_t before_size,
                           const char *after, size_t after_size, batch *entries);
 /* python: end */

@@ -4,7 +4,7 @@
 
 /* python: begin */
 enum {
-    EVENT_PUBLISH = 1,     /* a channel, b size, c the union of the messages' flags; count messages */
+    EVENT_PUBLISH = 1,     /* a channel, b size, c the union of the messages' flags, d the largest body; count messages */
     EVENT_SETTLE,          /* a channel, b first tag, c last tag, d SETTLE_ outcome and SETTLE_MULTIPLE */
     EVENT_METHOD,          /* a channel; payload */
     EVENT_PROTOCOL_HEADER, /* payload */

@@ -16,7 +16,9 @@ enum {
     MESSAGE_EXPIRES = 64,
     MESSAGE_ODD_EXPIRATION = 128, /* Its expiration is not a short string of digits. */
     MESSAGE_HAS_PRIORITY = 256,
-    MESSAGE_DEAD_LETTER = 512   /* The broker wrote its x-death header. */
+    MESSAGE_DEAD_LETTER = 512,  /* The broker wrote its x-death header. */
+    MESSAGE_BLIND_KEYS = 1024,  /* It has a BCC header. */
+    MESSAGE_REKEYED = 2048      /* A dead-letter routing key has replaced all its keys, CC too. */
 };
 
 typedef struct {
@@ -42,7 +44,7 @@ void message_trim_allocator(void);
 /* python: end */
 
 #define MESSAGE_BODY_MAX (512u << 20)
-#define MESSAGE_PROPERTIES_MAX (16u << 20)
+#define MESSAGE_PROPERTIES_MAX (17u << 20) /* The largest frame, and room for the broker's own headers. */
 
 static inline size_t message_size(const message_head *head) {
     return (size_t)head->route_size + head->properties_size + head->body_size;

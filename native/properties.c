@@ -41,7 +41,8 @@ static properties_verdict check_fields(cursor fields, bool named, int depth, tab
     if (depth > TABLE_DEPTH_MAX) return PROPERTIES_TOO_DEEP;
     for (cursor part; fields.at < fields.end;) {
         if (named && !cut_short(&fields, &part)) return PROPERTIES_MALFORMED;
-        if (named && depth == 1 && (spells(part, "CC") || spells(part, "BCC"))) found->has_more_keys = true;
+        if (named && depth == 1 && spells(part, "CC")) found->key_flags |= MESSAGE_MORE_KEYS;
+        if (named && depth == 1 && spells(part, "BCC")) found->key_flags |= MESSAGE_MORE_KEYS | MESSAGE_BLIND_KEYS;
         found->values++;
         if (!cut(&fields, 1, &part)) return PROPERTIES_MALFORMED;
         uint8_t type = *part.at;
@@ -91,6 +92,29 @@ size_t properties_reply_to_at(const uint8_t *properties, size_t size) {
     return cut_short(&rest, &value) ? at : 0;
 }
 
+static bool cut_value(cursor *from, cursor *value) {
+    if (!cut(from, 1, value)) return false;
+    int width = fixed_width(*value->at);
+    return width < 0 ? cut_long(from, value) : cut(from, (size_t)width, value);
+}
+
+header_place properties_find_header(const uint8_t *properties, size_t size, const char *name) {
+    cursor rest = {properties, properties + size}, fields, part;
+    unsigned present = cut(&rest, 2, &part) ? load16(properties) : 0;
+    for (int property = 15; property > HEADERS; property--)
+        if (present >> property & 1) cut_short(&rest, &part);
+    size_t table = (size_t)(rest.at - properties);
+    if (!(present >> HEADERS & 1) || !cut_long(&rest, &fields)) return (header_place){false, table, table, table, table};
+    for (size_t field = table + 4; cut_short(&fields, &part); field = (size_t)(fields.at - properties)) {
+        size_t value = (size_t)(fields.at - properties);
+        bool is_wanted = spells(part, name);
+        if (!cut_value(&fields, &part)) break;
+        if (is_wanted) return (header_place){true, table, field, value, (size_t)(fields.at - properties)};
+    }
+    size_t end = (size_t)(rest.at - properties);
+    return (header_place){true, table, end, end, end};
+}
+
 properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head) {
     cursor rest = {properties, properties + size}, value;
     head->expiration_ms = UINT64_MAX;
@@ -105,7 +129,7 @@ properties_verdict properties_inspect(const uint8_t *properties, size_t size, me
         if (property == HEADERS) {
             table_summary headers = table_inspect((const char *)value.at, (size_t)(value.end - value.at));
             if (headers.verdict != PROPERTIES_OK) return headers.verdict;
-            if (headers.has_more_keys) head->flags |= MESSAGE_MORE_KEYS;
+            head->flags |= (uint16_t)headers.key_flags;
         } else if (property == DELIVERY_MODE) {
             if (*value.at == 2) head->flags |= MESSAGE_PERSISTENT;
         } else if (property == PRIORITY) {

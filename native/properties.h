@@ -8,8 +8,8 @@ typedef enum { PROPERTIES_OK, PROPERTIES_MALFORMED, PROPERTIES_TOO_DEEP } proper
 
 typedef struct {
     properties_verdict verdict;
-    uint64_t values;    /* At every depth. */
-    bool has_more_keys; /* CC or BCC. */
+    uint64_t values;   /* At every depth. */
+    unsigned key_flags; /* MESSAGE_MORE_KEYS and MESSAGE_BLIND_KEYS. */
 } table_summary;
 
 table_summary table_inspect(const char *table, size_t size);
@@ -19,3 +19,12 @@ table_summary table_inspect(const char *table, size_t size);
 properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head);
 /* The offset of the reply-to short string, or 0 if there is none. */
 size_t properties_reply_to_at(const uint8_t *properties, size_t size);
+
+/* Offsets into a property list. The value begins with its type letter, and ends with the field. */
+typedef struct {
+    bool has_table;
+    size_t table, field, value, end;
+} header_place;
+
+/* Finds the first header of that name. Without one, the place is empty and where a new last one would go. */
+header_place properties_find_header(const uint8_t *properties, size_t size, const char *name);

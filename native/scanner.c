@@ -35,6 +35,7 @@ static void finish(scanner *s, events *found, assembly *a) {
         run->a = a->channel;
         run->b += whole.size;
         run->c |= a->message->head.flags;
+        run->d = most(run->d, whole.body_size);
         run->count++;
     }
     if (a != &s->unfinished[--s->unfinished_count]) *a = s->unfinished[s->unfinished_count];
@@ -210,13 +211,22 @@ static size_t protocol_header(scanner *s, events *found, const uint8_t *data, si
 
 size_t scanner_feed(scanner *s, events *found, const uint8_t *data, size_t size) {
     size_t at = 0, step = 1;
-    for (s->stopped = false; at < size && step && !s->stopped && !scanner_is_still(s); at += step) {
+    uint64_t enough = found->count + EVENTS_SHARE;
+    for (s->stopped = s->had_its_share = false; at < size && step && !s->stopped && !scanner_is_still(s); at += step) {
+        if ((s->had_its_share = found->count >= enough)) break;
         if (s->mode == SCAN_DEAF) return size;
         if (s->in_body) step = continue_body(s, found, data + at, size - at);
         else if (s->mode == SCAN_PROTOCOL_HEADER) step = protocol_header(s, found, data + at, size - at);
         else step = next_frame(s, found, data + at, size - at);
     }
     return at;
+}
+
+uint64_t scanner_held(const scanner *s) {
+    uint64_t size = s->unfinished_size;
+    for (uint32_t i = 0; i < s->unfinished_count; i++)
+        if (s->unfinished[i].message) size -= s->unfinished[i].body_left;
+    return size;
 }
 
 void scanner_free(scanner *s) {

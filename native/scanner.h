@@ -31,7 +31,7 @@ enum {
     FAULT_BODY_TOO_LARGE       /* size, limit */
 };
 
-enum { UNFINISHED_COUNT_MAX = 2048, UNFINISHED_SIZE_MAX = 1073741824, LARGE_BODY = 65536 };
+enum { UNFINISHED_COUNT_MAX = 2048, UNFINISHED_SIZE_MAX = 1073741824, LARGE_BODY = 65536, EVENTS_SHARE = 512 };
 
 typedef struct assembly assembly;
 
@@ -45,6 +45,7 @@ typedef struct {
     uint64_t source;
 
     bool stopped;          /* The last feed ended early so that Python can act first. */
+    bool had_its_share;    /* Or because Python has enough of its events for one turn. */
     assembly *unfinished;  /* Publishes begun, one a channel. */
     uint32_t unfinished_count, unfinished_capacity;
     uint64_t unfinished_size;
@@ -52,6 +53,8 @@ typedef struct {
     uint32_t frame_left;
     bool frames_are_bulky; /* The latest body began with a large frame, and no other method has come since. */
 } scanner;
+
+uint64_t scanner_held(const scanner *s); /* What has arrived of the unfinished publishes. */
 /* python: end */
 
 static inline bool scanner_is_still(const scanner *s) {

@@ -4,7 +4,7 @@ Changing one property, or one header, leaves every other byte as the publisher s
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Final
 
 from pamqp.commands import Basic
@@ -68,12 +68,7 @@ class Properties:
         return present.to_bytes(2) + b"".join(parts)
 
 
-def header(encoded: bytes, name: str) -> tables.Field | None:
-    """Costs next to nothing for a message that does not have it."""
-    return Properties(encoded).headers().get(name) if name.encode() in encoded else None
-
-
-def with_headers(encoded: bytes, added: Mapping[str, Any]) -> bytes:
+def without_headers(encoded: bytes, names: Container[str]) -> bytes:
     properties = Properties(encoded)
-    properties.set_headers({**properties.headers(), **added})
+    properties.set_headers({name: one for name, one in properties.headers().items() if name not in names})
     return properties.encode()

@@ -13,7 +13,7 @@ from broker.amqp.errors import AmqpError, CommandInvalid, NotFound, Precondition
 from broker.definitions import access, topology
 from broker.definitions.records import Queue
 from broker.definitions.requests import Amendment
-from broker.front import declaring
+from broker.front import declaring, presenting
 from broker.front.consuming import Consumers
 from broker.front.ledger import Ledger
 from broker.front.publishing import Publisher
@@ -36,7 +36,7 @@ class ChannelGone(Exception):
 class Channel:
     __slots__ = (
         *("connection", "context", "socket", "number", "vhost", "user"),
-        *("publisher", "consumers", "ledger", "last_queue", "released", "_releases"),
+        *("publisher", "consumers", "ledger", "last_queue", "released", "_releases", "_has_cut_headers"),
     )
 
     def __init__(self, connection: "Connection", number: int) -> None:
@@ -50,6 +50,7 @@ class Channel:
         self.last_queue = ""
         self.released = False  # It holds nothing and sends nothing, and only the closing is left.
         self._releases: list[Future[Counts]] = []
+        self._has_cut_headers = False
         self.ledger = Ledger()
         self.publisher: Publisher = Publisher(self)
         self.consumers: Consumers = Consumers(self)
@@ -68,6 +69,14 @@ class Channel:
 
     def send(self, method: type[Method], **fields: Any) -> None:
         self.write(methods.encode(self.number, method, **fields))
+
+    def present(self, messages: Batch) -> None:
+        if presenting.present(messages, self.connection.frame_max) and not self._has_cut_headers:
+            self._has_cut_headers = True
+            log.warning(
+                "channel %d of %s gets messages without the broker's headers, which would pass its frame_max",
+                *(self.number, self.connection),
+            )
 
     def write_content(self, before: bytes, after: bytes, messages: Batch) -> None:
         size = messages.size

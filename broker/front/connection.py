@@ -125,6 +125,13 @@ class Connection:
         who = f", vhost: '{self.vhost.name}', user: '{self.user}'" if self.vhost else ""
         return f"connection ({self.name}{who})"
 
+    def memory(self) -> int:
+        """What it holds that cannot be paged out."""
+        if self.phase == Phase.GONE:
+            return 0
+        uncommitted = sum(tx.size for one in self.channels.values() if (tx := one.publisher.transaction))
+        return uncommitted + self.flow.parked_size + self.socket.unfinished_size + self.socket.backlog
+
     @property
     def is_writable(self) -> bool:
         return self.phase < Phase.HUNG_UP
@@ -206,6 +213,8 @@ class Connection:
         if isinstance(error, ChannelGone):
             return
         if not isinstance(error, AmqpError):
+            faults.end_worker_if_in_a_queue(error)
+            self.context.switchboard.empty_outboxes()
             log.error("%s met a fault in Leveret", self, exc_info=error)
             error = InternalError("see the broker's log")
         if (channel := self.channels.get(number)) and not error.closes_connection:
@@ -325,9 +334,31 @@ class Connection:
                 break
             event = waiting.popleft()
             flow.unparked(event)
-            self._act(event.kind, number, *event[1:6], event.messages or _NO_MESSAGES)
+            self._act_on_parked(number, event)
         if self._when_idle and not flow.parked:
             self._once_idle(self._when_idle)
+
+    def _act_on_parked(self, number: int, event: Parked) -> None:
+        barrier = self.flow.barrier
+        outer, barrier.in_hand = barrier.in_hand, event.position
+        self._act(event.kind, number, *event[1:6], event.messages or _NO_MESSAGES)
+        barrier.in_hand = outer
+        if event.kind == PUBLISH:
+            channel = self.channels.get(number)
+            barrier.note_published(event.position, is_taken=bool(channel and not channel.released))
+
+    def take_parked_publishes(self) -> None:
+        """Though an alarm is on."""
+        held_by_alarm = self.flow.held_by_alarm
+        while held_by_alarm and self.is_open:
+            number = next(iter(held_by_alarm))
+            del held_by_alarm[number]
+            self._resume(number, despite_alarms=True)
+
+    def _keep_postponed_settles(self) -> None:
+        """Before an end. The client acked on the strength of its parked publishes, so both take effect."""
+        if self.flow.postponed:
+            self.take_parked_publishes()
 
     def _once_idle(self, callback: Callable[[], object]) -> None:
         """What a client sent before it closed is acted on first."""
@@ -346,9 +377,10 @@ class Connection:
     async def _open_channel(self, number: int, method: Method) -> None:
         if not isinstance(method, commands.Channel.Open):
             raise ChannelError("expected 'channel.open'")
-        if number > self.channel_max:
+        if len(self.channels) >= self.channel_max:
             raise NotAllowed(
-                f"channel number {number} is above the negotiated channel_max ({self.channel_max})"
+                f"number of channels opened ({len(self.channels)}) has reached "
+                f"the negotiated channel_max ({self.channel_max})"
             )
         channel = self.channels[number] = Channel(self, number)
         self.context.counters.channels_opened += 1
@@ -372,6 +404,7 @@ class Connection:
         asked_by_client = isinstance(method, commands.Channel.Close)
         # If both sides close at once, each answers the other, and the client's answer finds nothing.
         if channel and (asked_by_client or channel.released):
+            await channel.consumers.postponed_settles()
             await channel.finish()
             self._drop_channel(number)
         if asked_by_client and self.phase == Phase.OPEN:
@@ -387,6 +420,7 @@ class Connection:
 
     def release(self) -> Future[None]:
         """Lets go of channels and exclusive queues. Resolves once other clients can see that."""
+        self._keep_postponed_settles()
         if not self._released:
             was_open, self.phase = self.phase == Phase.OPEN, max(self.phase, Phase.CLOSING)
             if was_open:
@@ -418,6 +452,7 @@ class Connection:
             self.set_timer(CLOSE_OK_WAIT_S, self._finish_writing)
 
     def close(self, error: AmqpError, method_index: int = 0) -> None:
+        self._keep_postponed_settles()
         if self.phase > Phase.OPEN:
             return
         log.warning("%s is closed: %s", self, error.reply_text)
@@ -446,10 +481,6 @@ class Connection:
         return self.set_timer(CLOSE_OK_WAIT_S, self.destroy)
 
     def _on_client_gone(self) -> None:
-        if self.flow.acks_overtook:
-            # It acked on the strength of these publishes, so they must not be dropped.
-            for number in list(self.flow.held_by_alarm):
-                self._resume(number, despite_alarms=True)
         reason = "client unexpectedly closed TCP connection" if self.phase == Phase.OPEN else None
         if self.flow.told_blocked:
             self.abort(reason)
@@ -470,6 +501,7 @@ class Connection:
     def leave(self) -> None:
         """Forgets it and its socket. By itself, this is for one that another worker has taken."""
         self.phase = Phase.GONE
+        self.flow.stop()
         self.set_timer(None)
         self.socket.close()
         del self.context.connections[self.id]

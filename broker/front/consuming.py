@@ -1,9 +1,11 @@
 """A channel's consumers and gets, what they hold, and the prefetch count that they may share."""
 
+import contextlib
 import functools
 import secrets
 import struct
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
 from pamqp.commands import Basic
@@ -35,7 +37,7 @@ _GET_OK: Final = struct.Struct(">IQ?")
 class Consumers:
     __slots__ = (
         *("by_tag", "by_queue", "counters", "prefetch", "shared_prefetch", "unacknowledged"),
-        *("_channel", "_getter", "_granted", "_wanting", "_timer", "_timer_s"),
+        *("_channel", "_getter", "_granted", "_wanting", "_timer", "_timer_s", "_last_barrier", "_untold"),
     )
 
     def __init__(self, channel: "Channel") -> None:
@@ -53,6 +55,8 @@ class Consumers:
         self._wanting: dict[Subscription, None] = {}
         self._timer: Timer | None = None
         self._timer_s = 0.0
+        self._last_barrier: Future[bool] | None = None
+        self._untold: list[Subscription] | None = None  # Cancelled while the channel deletes a queue.
 
     def counters_of(self, queue: Queue) -> DeliveryCounters:
         if not (counters := self.by_queue.get(queue.id)):
@@ -67,13 +71,43 @@ class Consumers:
         channel, outcome = self._channel, how & ~MULTIPLE
         transaction = channel.publisher.transaction
         taken = channel.ledger.take_through(last)[::-1] if how & MULTIPLE else None
+        barrier = channel.connection.flow.barrier
+        earlier = barrier.earlier() if barrier.waiting and outcome != REQUEUE else None
         while taken or (taken is None and first <= last):
             held = taken.pop() if taken else channel.ledger.take(first, last + 1)
             first = held.end
             if transaction:
                 transaction.settled.append((held, outcome))
+            elif earlier:
+                self._postpone(held, outcome, earlier)
             else:
                 self.settle(held, outcome)
+
+    def _postpone(self, held: Held, outcome: int, earlier: Future[bool]) -> None:
+        """The consumer has room again at once. If the earlier publishes are not taken, these are requeued."""
+
+        def settle() -> None:
+            self._note_postponed(held.subscription, held.first - held.end)
+            self.settle(held, outcome if earlier.result() else REQUEUE)
+
+        self._note_postponed(held.subscription, held.end - held.first)
+        self._last_barrier = earlier
+        earlier.then(settle)
+
+    def _note_postponed(self, subscription: Subscription, count: int) -> None:
+        subscription.postponed += count
+        self._channel.connection.flow.postpone(count)
+        if subscription.prefetch:
+            subscription.link.request(subscription.prefetch_request())
+        if subscription.tag:
+            self.unacknowledged -= count
+            if self._wanting:
+                self._channel.context.scheduler.soon(self._grant)
+
+    async def postponed_settles(self) -> None:
+        """Returns once they have taken effect."""
+        if self._last_barrier:
+            await self._last_barrier
 
     def settle(self, held: Held, outcome: int) -> None:
         subscription, count = held.subscription, held.end - held.first
@@ -175,8 +209,21 @@ class Consumers:
         return True
 
     def _tell_cancelled(self, subscription: Subscription) -> None:
-        if self._channel.connection.can("consumer_cancel_notify"):
+        if self._untold is not None:
+            self._untold.append(subscription)
+        elif self._channel.connection.can("consumer_cancel_notify"):
             self._channel.send(Basic.Cancel, consumer_tag=tables.to_text(subscription.tag), nowait=True)
+
+    @contextlib.contextmanager
+    def cancels_held_back(self) -> Iterator[None]:
+        """A client that deletes a queue of its own consumer's expects delete-ok first."""
+        untold = self._untold = []
+        try:
+            yield
+        finally:
+            self._untold = None
+            for subscription in untold:
+                self._tell_cancelled(subscription)
 
     def recheck_permissions(self) -> None:
         for subscription in list(self.by_tag.values()):
@@ -209,6 +256,7 @@ class Consumers:
             tracing.trace_deliveries(tracing.Client.on(channel), getter.message, queue.name)
         redelivered = getter.message.entry().flags & REDELIVERED
         getter.counters.redelivered += bool(redelivered)
+        channel.present(getter.message)
         start = _GET_OK.pack(Basic.GetOk.index, getter.assign_tags(1), redelivered)
         return channel.write_content(start, min(counts.messages, 2**32 - 1).to_bytes(4), getter.message)
 
@@ -240,7 +288,7 @@ class Consumers:
             if self._channel.connection.expects_live_prefetch:
                 for subscription in self.by_tag.values():
                     subscription.prefetch = count
-                    requests.append((subscription.link, links.SetPrefetch(subscription.id, count)))
+                    requests.append((subscription.link, subscription.prefetch_request()))
         for applied in [link.request(request) for link, request in requests]:
             await self._channel.wait(applied)
         self._channel.send(Basic.QosOk)

@@ -42,6 +42,7 @@ class FrontContext:
     hand_over: Callable[[int, "ConnectionState", int], bool] = lambda worker, state, fd: False
     connections: dict[int, "Connection"] = field(default_factory=dict)
     alarms: tuple[str, ...] = ()  # "memory", "disk"
+    parked_size: int = 0  # Of all its connections.
     counters: FrontCounters = field(default_factory=FrontCounters)
     past_publishes: PublishCounters = field(default_factory=PublishCounters)  # Of closed channels.
     # The user and host of the connections that closed last.

@@ -42,7 +42,7 @@ async def on_exchange_declare(channel: "Channel", method: commands.Exchange.Decl
     else:
         flags = (method.durable, method.auto_delete, method.internal)
         wanted = Exchange(vhost.name, name, method.exchange_type, *flags, channel.arguments(method))
-        topology.check_exchange(wanted)
+        topology.check_exchange(wanted, vhost)
         channel.require("configure", "exchange", name)
         if existing := vhost.exchanges.get(name):
             topology.require_equivalent_exchange(existing, wanted)
@@ -111,8 +111,8 @@ async def on_queue_declare(channel: "Channel", method: commands.Queue.Declare) -
     else:
         generated = topology.GENERATED_PREFIX + secrets.token_urlsafe(16) if not name else None
         name, counts = generated or name, await _declare_queue(channel, method, generated or name)
+        channel.context.counters.queues_declared += 1
     channel.last_queue = name
-    channel.context.counters.queues_declared += 1
     _reply(
         channel,
         method,
@@ -147,7 +147,8 @@ async def _declare_queue(channel: "Channel", method: commands.Queue.Declare, nam
             await channel.amend(requests.DeclareQueue(wanted))
             if not (existing := vhost.queues.get(name)) or existing.id == wanted.id:
                 return Counts()
-        topology.require_equivalent_queue(existing, wanted)
+        relaxed = context.settings.quorum_relaxed_checks_on_redeclaration
+        topology.require_equivalent_queue(existing, wanted, relaxed=relaxed)
         try:
             return await channel.wait(context.switchboard.link_to(existing).request(links.Count(existing.id)))
         except QueueGone:
@@ -157,12 +158,13 @@ async def _declare_queue(channel: "Channel", method: commands.Queue.Declare, nam
 
 async def on_queue_delete(channel: "Channel", method: commands.Queue.Delete) -> None:
     name = channel.queue_name(_stripped(method.queue))
-    try:
-        queue = channel.find_queue(name, "configure")
-        counts = await channel.ask(queue, links.Delete(queue.id, method.if_unused, method.if_empty))
-    except NotFound:
-        counts = Counts()
-    _reply(channel, method, commands.Queue.DeleteOk, message_count=min(counts.messages, COUNT_MAX))
+    with channel.consumers.cancels_held_back():
+        try:
+            queue = channel.find_queue(name, "configure")
+            counts = await channel.ask(queue, links.Delete(queue.id, method.if_unused, method.if_empty))
+        except NotFound:
+            counts = Counts()
+        _reply(channel, method, commands.Queue.DeleteOk, message_count=min(counts.messages, COUNT_MAX))
 
 
 async def on_queue_purge(channel: "Channel", method: commands.Queue.Purge) -> None:

@@ -1,5 +1,6 @@
-"""The reply to each thing that the frame scanner can find wrong."""
+"""The reply to each thing that the frame scanner can find wrong, and what follows a fault of our own."""
 
+import traceback
 from typing import Final
 
 from broker.amqp import tables
@@ -9,6 +10,19 @@ from broker.native.client import UNFINISHED_COUNT_MAX, UNFINISHED_SIZE_MAX, Faul
 _FRAME_NAMES: Final = {1: "method", 2: "content header", 3: "content body", 8: "heartbeat"}
 # After these, no frame boundary is known, so the client's close-ok cannot be waited for.
 FRAMING_LOST: Final = (Fault.FRAME_TOO_LARGE, Fault.FRAME_END, Fault.FRAME_TYPE)
+# What lies behind a QueueLink.
+_QUEUE_PACKAGES: Final = ("broker.queues.", "broker.cluster.")
+
+
+class QueueFault(BaseException):
+    """Nothing catches it, so it ends the worker."""
+
+
+def end_worker_if_in_a_queue(error: Exception) -> None:
+    """A queue that was left halfway through a change could lose messages, or give them to anyone."""
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_globals["__name__"].startswith(_QUEUE_PACKAGES) for frame, _ in frames):
+        raise QueueFault from error
 
 
 def error_for(fault: Fault, channel: int, first: int, second: int) -> AmqpError:

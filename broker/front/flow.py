@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 from pamqp import commands
 
 from broker.bounds import BOUNDS
+from broker.front.barrier import PublishBarrier
 from broker.native.batch import Batch
+from broker.native.client import LARGE_BODY
 from broker.native.poller import PUBLISH, SETTLE
 from broker.scheduling import Future
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 PARKED_EVENT_SIZE: Final = 200
 FLOW_SHOWN_S: Final = 1.0
+PARKED_SHARE: Final = 1 / 8  # Of the memory limit, for all connections. Beyond it each stops at once.
 
 
 class Parked(NamedTuple):
@@ -26,6 +29,11 @@ class Parked(NamedTuple):
     count_: int
     payload: bytes
     messages: Batch | None
+    position: int = 0
+
+    @property
+    def is_large(self) -> bool:
+        return self.kind == PUBLISH and self.d > LARGE_BODY
 
     @property
     def size(self) -> int:
@@ -34,8 +42,9 @@ class Parked(NamedTuple):
 
 class Flow:
     __slots__ = (
-        *("parked", "held_by_alarm", "told_blocked", "acks_overtook", "paused", "caught_up", "_hung_up"),
-        *("_connection", "_in_flight", "_parked_size", "_reasons", "_owing", "_flow_until_s", "_reply_size"),
+        *("parked", "held_by_alarm", "told_blocked", "barrier", "paused", "caught_up", "_hung_up"),
+        *("parked_size", "parked_large", "postponed"),
+        *("_connection", "_in_flight", "_reasons", "_owing", "_flow_until_s", "_reply_size"),
     )
 
     def __init__(self, connection: "Connection") -> None:
@@ -45,12 +54,13 @@ class Flow:
         # Those that wait for an alarm to end, and whether only publishes wait behind it.
         self.held_by_alarm: dict[int, bool] = {}
         self.told_blocked = False
-        self.acks_overtook = False
+        self.barrier = PublishBarrier()
+        self.postponed = 0  # Deliveries whose settling waits at the barrier.
         self.paused = False
         self.caught_up: Future[None] | None = None  # While the client has too many replies unread.
         self._hung_up = False
         self._in_flight = 0
-        self._parked_size = 0
+        self.parked_size = self.parked_large = 0
         self._reply_size = 0
         self._reasons: set[str] = set()
         self._owing: dict[Subscription, None] = {}
@@ -96,25 +106,37 @@ class Flow:
             self._pause("credit", False)
 
     def park(self, channel: int, event: Parked) -> None:
-        self.parked.setdefault(channel, deque()).append(event)
+        context, size = self._connection.context, event.size
+        position = self.barrier.note_parked(event.kind == PUBLISH)
+        self.parked.setdefault(channel, deque()).append(event._replace(position=position))
         if event.kind != PUBLISH and channel in self.held_by_alarm:
             self.held_by_alarm[channel] = False
-        self._parked_size += event.size
-        if self._parked_size > BOUNDS.parked_size:
+        self.parked_size += size
+        self.parked_large += event.is_large
+        context.parked_size += size
+        shared_max = context.host.context.memory_limit * PARKED_SHARE / len(context.switchboard.links)
+        if self.parked_size > BOUNDS.parked_size or (context.alarms and context.parked_size > shared_max):
             self._pause("parked", True)
 
     def unparked(self, event: Parked) -> None:
-        self._parked_size -= event.size
-        if self.paused and self._parked_size <= BOUNDS.parked_size // 2:
+        self.parked_size -= event.size
+        self.parked_large -= event.is_large
+        self._connection.context.parked_size -= event.size
+        if self.paused and self.parked_size <= BOUNDS.parked_size // 2:
             self._pause("parked", False)
 
     def may_overtake(self, channel: int, kind: int) -> bool:
-        """Acks pass publishes that an alarm holds, since acks are what ends an alarm."""
+        """Acks pass publishes that an alarm holds, so that consumers go on. They then wait at the barrier."""
         found = self._connection.channels.get(channel)
-        if kind != SETTLE or not self.held_by_alarm.get(channel) or not found or found.publisher.transaction:
-            return False
-        self.acks_overtook = True
-        return True
+        return kind == SETTLE and bool(
+            self.held_by_alarm.get(channel) and found and not found.publisher.transaction
+        )
+
+    def postpone(self, count: int) -> None:
+        """A client that acks far more than it publishes is what ends an alarm, so it is let through."""
+        self.postponed += count
+        if self.postponed - count <= BOUNDS.postponed_settles < self.postponed:
+            self._connection.context.scheduler.soon(self._connection.take_parked_publishes)
 
     def block(self, channel: int | None) -> None:
         """For a publish under an alarm. Without a channel it is a large one, which stays unread."""
@@ -131,7 +153,7 @@ class Flow:
         """Returns the channels that may go on."""
         if self.told_blocked and self._connection.can("connection.blocked"):
             self._connection.send(commands.Connection.Unblocked)
-        self.told_blocked = self.acks_overtook = False
+        self.told_blocked = False
         self._pause("large", False)
         channels, self.held_by_alarm = list(self.held_by_alarm), {}
         return channels
@@ -175,6 +197,9 @@ class Flow:
     def stop(self) -> None:
         """The connection is closing: it must be read to see that through, and nothing parked matters."""
         self.parked.clear()
+        self._connection.context.parked_size -= self.parked_size
+        self.parked_size = self.parked_large = 0
+        self.barrier.drop_all()
         self.held_by_alarm.clear()
         self._owing.clear()
         self._reasons.clear()

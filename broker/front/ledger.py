@@ -1,9 +1,10 @@
 """Which delivery tags a channel has out, and whose they are, kept as runs."""
 
 import bisect
+import itertools
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import msgspec
 
@@ -12,10 +13,11 @@ from broker.amqp.errors import PreconditionFailed
 if TYPE_CHECKING:
     from broker.front.subscription import Subscription
 
+PAGE_LENGTH: Final = 256
 _END = attrgetter("end")
 
 
-class Held(msgspec.Struct):
+class Held(msgspec.Struct, gc=False):
     """The tags [first, end). Adding `offset` to one gives the subscription's number for that delivery."""
 
     first: int
@@ -29,21 +31,24 @@ class Held(msgspec.Struct):
 
 
 class Ledger:
-    __slots__ = ("_gone", "_runs", "next_tag")
+    __slots__ = ("_bounds", "_pages", "next_tag")
 
     def __init__(self) -> None:
         self.next_tag = 1
-        self._runs: list[Held] = []  # Sorted.
-        self._gone = 0  # How many at the front are settled. Removing each by itself would move all the rest.
+        # Sorted runs, in pages so that a change in the middle moves few. Only the last may be empty.
+        self._pages: list[list[Held]] = [[]]
+        self._bounds: list[int] = []  # Between each page and the next.
 
     def add(self, subscription: "Subscription", first_number: int, count: int, deadline_s: float) -> int:
         """Gives out the next `count` tags, and returns the first."""
-        first, runs = self.next_tag, self._runs
+        first, runs = self.next_tag, self._pages[-1]
         self.next_tag = end = first + count
         if runs and (last := runs[-1]).end == first and last.subscription is subscription and not deadline_s:
             last.end = end
         else:
             runs.append(Held(first, end, subscription, first_number - first, deadline_s))
+            if len(runs) > PAGE_LENGTH:
+                self._split(len(self._bounds))
         return first
 
     def skip(self, count: int) -> int:
@@ -54,49 +59,60 @@ class Ledger:
 
     def take(self, first: int, end: int) -> Held:
         """Removes `first` and as many of the tags up to `end` as are in its run."""
-        runs, at = self._runs, self._gone
-        if not runs or runs[at].first != first:
-            at = self._find(first)
+        page = at = 0
+        runs = self._pages[0]
+        if not runs or runs[0].first != first:
+            page, at = self._find(first)
+            runs = self._pages[page]
         run = runs[at]
         if end < run.end:
-            if first > run.first:
-                runs.insert(at, run.part(run.first, first))
-            run.first = end
+            before, run.first = run.first, end
+            if first > before:
+                self._insert(page, at, run.part(before, first))
             return run.part(first, end)
         if first > run.first:
             taken, run.end = run.part(first, run.end), first
             return taken
-        if at == self._gone:
-            self._pass(at + 1)
-        else:
-            del runs[at]
+        del runs[at]
+        if not runs and page < len(self._bounds):
+            del self._pages[page], self._bounds[page]
         return run
 
     def take_through(self, tag: int) -> list[Held]:
         """Tag 0 stands for all."""
-        runs = self._runs
-        end = self._find(tag) + 1 if tag else len(runs)
-        taken = runs[self._gone : end]
-        if tag and (last := taken[-1]).end > tag + 1:
-            end -= 1
-            taken[-1], last.first = last.part(last.first, tag + 1), tag + 1
-        self._pass(end)
+        if not self._bounds and len(runs := self._pages[0]) == 1 and runs[0].first <= tag < runs[0].end:
+            return [self.take(runs[0].first, tag + 1)]
+        if not tag:
+            taken, self._pages, self._bounds = list(self), [[]], []
+            return taken
+        page, at = self._find(tag)
+        runs = self._pages[page]
+        taken = [*itertools.chain.from_iterable(self._pages[:page]), *runs[:at]]
+        del self._pages[:page], self._bounds[:page], runs[:at]
+        taken.append(self.take(runs[0].first, tag + 1))
         return taken
 
-    def _pass(self, gone: int) -> None:
-        if 2 * gone >= len(self._runs):
-            del self._runs[:gone]
-            gone = 0
-        self._gone = gone
-
-    def _find(self, tag: int) -> int:
-        at = bisect.bisect_right(self._runs, tag, self._gone, key=_END)
-        if at == len(self._runs) or self._runs[at].first > tag:
+    def _find(self, tag: int) -> tuple[int, int]:
+        runs = self._pages[page := bisect.bisect_right(self._bounds, tag)]
+        at = bisect.bisect_right(runs, tag, key=_END)
+        if at == len(runs) or runs[at].first > tag:
             raise PreconditionFailed(f"unknown delivery tag {tag}")
-        return at
+        return page, at
 
     def put_back(self, held: Held) -> None:
-        bisect.insort(self._runs, held, self._gone, key=_END)
+        page = bisect.bisect_right(self._bounds, held.first)
+        self._insert(page, bisect.bisect_right(self._pages[page], held.first, key=_END), held)
+
+    def _insert(self, page: int, at: int, held: Held) -> None:
+        self._pages[page].insert(at, held)
+        if len(self._pages[page]) > PAGE_LENGTH:
+            self._split(page)
+
+    def _split(self, page: int) -> None:
+        runs, half = self._pages[page], PAGE_LENGTH // 2
+        self._pages.insert(page + 1, runs[half:])
+        self._bounds.insert(page, runs[half].first)
+        del runs[half:]
 
     def __iter__(self) -> Iterator[Held]:
-        return iter(self._runs[self._gone :])
+        return itertools.chain.from_iterable(self._pages)

@@ -9,11 +9,13 @@ from broker.amqp import tables
 from broker.amqp.errors import AccessRefused, PreconditionFailed, Unimplemented
 from broker.amqp.properties import Properties
 from broker.bounds import BOUNDS
+from broker.capabilities import Capability
 from broker.definitions import access
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import DELAYED_EXCHANGE, Exchange
 from broker.front import interceptors, tracing
 from broker.front.confirms import Confirms, Run
+from broker.front.presenting import HEADER_FRAME_OVERHEAD, visible_properties
 from broker.front.switchboard import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
@@ -25,6 +27,7 @@ from broker.scheduling import Future
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
+    from broker.front.context import FrontContext
     from broker.front.transaction import Transaction
 
 # A message with any of these is looked at by itself, whatever is remembered of its route.
@@ -32,7 +35,6 @@ NEEDS_A_LOOK: Final = (
     batch.IMMEDIATE | batch.USER_ID | batch.MORE_KEYS | batch.DIRECT_REPLY | batch.ODD_EXPIRATION
 )
 _RETURN: Final = struct.pack(">IH", Basic.Return.index, 312) + tables.short_string(b"NO_ROUTE")
-_looked_at: Final = Batch()
 
 
 def checked_exchange(vhost: VhostCatalog, user: str, envelope: Envelope) -> tuple[Exchange, list[bytes]]:
@@ -51,12 +53,12 @@ def checked_exchange(vhost: VhostCatalog, user: str, envelope: Envelope) -> tupl
     return exchange, keys
 
 
-def check_properties(messages: Batch, catalog: Catalog, user: str, exchange: Exchange) -> Envelope:
+def check_properties(messages: Batch, context: "FrontContext", user: str, exchange: Exchange) -> Envelope:
     """Of the first message, which may be rewritten."""
     envelope = messages.envelope()
     properties, flags = Properties(envelope.properties), envelope.flags
     if flags & batch.USER_ID:
-        _check_user_id(catalog, user, tables.to_text(properties.values["user_id"]))
+        _check_user_id(context.switchboard.catalog, user, tables.to_text(properties.values["user_id"]))
     if flags & batch.ODD_EXPIRATION:
         raise PreconditionFailed(
             f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
@@ -64,13 +66,12 @@ def check_properties(messages: Batch, catalog: Catalog, user: str, exchange: Exc
         )
     if flags & batch.DIRECT_REPLY:
         raise PreconditionFailed("fast reply consumer does not exist")
-    headers = properties.headers() if flags & batch.MORE_KEYS else {}
-    # A delayed message is routed later, and needs its keys until then.
-    if "BCC" not in headers or (exchange.type == DELAYED_EXCHANGE and delay_ms(headers)):
+    # BCC keys stay with a message, to route its dead letter. An older node would show them to consumers.
+    if not flags & batch.BLIND_KEYS or context.host.context.capabilities.all_have(Capability.BLIND_KEYS):
         return envelope
-    del headers["BCC"]
-    properties.set_headers(headers)
-    messages.rewrite(0, envelope.exchange, envelope.key, properties.encode())
+    if exchange.type == DELAYED_EXCHANGE and delay_ms(properties.headers()):
+        return envelope  # It is routed later.
+    messages.rewrite(0, envelope.exchange, envelope.key, visible_properties(envelope))
     return messages.envelope()
 
 
@@ -119,7 +120,8 @@ class Publisher:
     def publish(self, messages: Batch, count: int, size: int) -> None:
         """Takes `count` from the front of `messages`, even if it raises."""
         if self.reply_address:
-            messages.address_replies(count, self.reply_address)
+            size_max = self._channel.connection.frame_max - HEADER_FRAME_OVERHEAD
+            messages.address_replies(count, self.reply_address, size_max)
         if self._intercepts:
             interceptors.intercept(self._channel.context, messages, count)
         first = self.next_tag
@@ -129,11 +131,11 @@ class Publisher:
         self.next_tag = first + placed
         if placed == count:
             return self._send(first, size)
-        messages.move_to(_looked_at, count - placed)
+        looked_at = messages.take(count - placed)
         try:
-            self._place_all(_looked_at)
+            self._place_all(looked_at)
         finally:
-            self._send(first, size - _looked_at.drop())
+            self._send(first, size - looked_at.drop())
         return self._switchboard.trim()
 
     def _place_all(self, messages: Batch) -> None:
@@ -148,8 +150,10 @@ class Publisher:
     def _place_one(self, messages: Batch) -> None:
         vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
         exchange, keys = checked_exchange(vhost, user, envelope)
+        if envelope.flags & batch.DIRECT_REPLY and self.reply_address:
+            raise PreconditionFailed("the properties leave no room in a frame for the reply address")
         if envelope.flags & NEEDS_A_LOOK:
-            envelope = check_properties(messages, self._switchboard.catalog, user, exchange)
+            envelope = check_properties(messages, self._channel.context, user, exchange)
         queues, remember = self._switchboard.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
             tracing.trace_publish(tracing.Client.on(self._channel), messages, keys, queues)
@@ -228,6 +232,7 @@ class Publisher:
             self.counters.dropped += len(unroutable)
             unroutable.drop()
         self.counters.returned += len(returned)
+        self._channel.present(returned)
         for _ in range(len(returned)):
             self._channel.write_content(_RETURN, b"", returned)
 

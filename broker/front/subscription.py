@@ -6,7 +6,7 @@ from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.front import tracing
 from broker.native.batch import Batch
-from broker.queues.links import Notice
+from broker.queues.links import Notice, SetPrefetch
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
@@ -18,6 +18,7 @@ class Subscription:
     __slots__ = (
         *("id", "channel", "queue", "link", "tag", "no_ack", "timeout_s"),
         *("prefetch", "exclusive", "arguments", "delivered", "settled", "owed", "granted", "counters"),
+        "postponed",
     )
 
     def __init__(self, channel: "Channel", queue: Queue, tag: bytes, no_ack: bool, timeout_s: float) -> None:
@@ -33,6 +34,7 @@ class Subscription:
         self.exclusive = False
         self.arguments = b""
         self.delivered = self.settled = 0
+        self.postponed = 0  # Settled by the client, and not yet at the queue.
         self.owed = 0  # Bytes that went to the socket, and for which the queue has no credit yet.
         self.granted = 0  # Of the channel's shared prefetch count, and not used yet.
 
@@ -53,9 +55,11 @@ class Subscription:
             consumers.unacknowledged += count
             if self.granted:
                 consumers.use_grant(self, count)
-        counters.redelivered += channel.socket.deliver(
-            channel.number, self.tag, self.assign_tags(count), messages
-        )
+        first_tag = self.assign_tags(count)
+        if (repeats := channel.socket.deliver(channel.number, self.tag, first_tag, messages)) < 0:
+            channel.present(messages)
+            repeats = channel.socket.deliver(channel.number, self.tag, first_tag, messages, as_they_are=True)
+        counters.redelivered += repeats
         self.owed += size
         if self.owed >= CREDIT_STEP:
             channel.connection.flow.credit_when_drained(self)
@@ -68,6 +72,10 @@ class Subscription:
         self.delivered = number + count
         deadline_s = self.timeout_s and self.channel.consumers.watch(self.timeout_s)
         return self.channel.ledger.add(self, number, count, deadline_s)
+
+    def prefetch_request(self) -> SetPrefetch:
+        """What is postponed takes up no room."""
+        return SetPrefetch(self.id, self.prefetch and self.prefetch + self.postponed)
 
     def give_credit(self) -> None:
         owed, self.owed = self.owed, 0

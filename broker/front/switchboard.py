@@ -8,7 +8,7 @@ from broker.amqp.errors import PreconditionFailed
 from broker.amqp.properties import Properties
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import Change, Exchange, Queue
-from broker.native.batch import MORE_KEYS, Batch, Envelope
+from broker.native.batch import MORE_KEYS, REKEYED, Batch, Envelope
 from broker.native.route_counts import OUTCOMES, RouteCounts, exchange_id
 from broker.native.routes import RouteCache, Tally
 from broker.queues.links import Counts, QueueLink, Receipt, Release
@@ -31,6 +31,8 @@ class Locator(Protocol):
 
     def worker_of(self, queue: Queue) -> int | None: ...
 
+    def pending_publishes(self) -> int: ...
+
 
 class Target:
     """A queue as its publishers see it. The outbox is empty between runs."""
@@ -47,7 +49,7 @@ class Target:
 
 def routing_keys(envelope: Envelope) -> list[bytes]:
     keys = [envelope.key]
-    if envelope.flags & MORE_KEYS:
+    if envelope.flags & MORE_KEYS and not envelope.flags & REKEYED:
         headers = Properties(envelope.properties).headers()
         for name in filter(headers.__contains__, ("CC", "BCC")):
             if headers[name].type != "A":
@@ -65,12 +67,14 @@ class Switchboard:
         self.targets: list[Target] = []  # By number.
         self.tallies: dict[tuple[str, str], Tally] = {}  # By vhost and exchange.
         self.dropped: dict[tuple[str, str], DroppedReport] = {}  # Likewise.
+        self.version = 0
         self._router = Router()
         self._by_queue_id: dict[int, Target] = {}
         self._scopes: dict[tuple[str, str], int] = {}
         self._forget()
 
     def apply(self, changes: Sequence[Change]) -> None:
+        self.version += 1
         for change in changes:
             self._router.note(change, self.catalog.apply(change))
             if change.removed and isinstance(change.record, Exchange):
@@ -96,6 +100,12 @@ class Switchboard:
             self.cache.forget()
             self._by_queue_id.clear()
             self.targets[:] = [Target(0, None, None, self.cache)]
+
+    def empty_outboxes(self) -> None:
+        """After a fault in the middle of a run, or the next publisher would send what it left."""
+        self.cache.take_touched()
+        for target in self.targets:
+            target.outbox.drop()
 
     def trim(self) -> None:
         """Call this only between runs."""

@@ -8,6 +8,7 @@ from broker.amqp.properties import Properties
 from broker.definitions.accounts import TRACE_EXCHANGE
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.records import Queue
+from broker.front.presenting import visible_properties
 from broker.native.batch import REDELIVERED, Batch
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def _trace(client: Client, messages: Batch, position: int, key: bytes, details: 
     envelope, switchboard = messages.envelope(position), client.context.switchboard
     if envelope.exchange == TRACE_EXCHANGE.encode() or TRACE_EXCHANGE not in client.vhost.bindings_from:
         return
-    original = Properties(envelope.properties)
+    original = Properties(visible_properties(envelope))
     shown = {name: tables.to_text(v) if isinstance(v, bytes) else v for name, v in original.values.items()}
     if "headers" in shown:
         shown["headers"] = original.headers()

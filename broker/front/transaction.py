@@ -22,7 +22,7 @@ class Transaction:
     def __init__(self, channel: "Channel") -> None:
         self._channel = channel
         self._published: dict[int, tuple[Target, Batch]] = {}  # By queue id.
-        self._size = 0
+        self.size = 0
         self._published_before = channel.publisher.counters.published
         self.settled: list[tuple[Held, int]] = []  # With the outcome.
 
@@ -35,13 +35,13 @@ class Transaction:
             if target.queue_id not in self._published:
                 self._published[target.queue_id] = (target, Batch())
             target.outbox.move_to(self._published[target.queue_id][1])
-        self._size += size
-        if self._size > SIZE_MAX:
+        self.size += size
+        if self.size > SIZE_MAX:
             raise PreconditionFailed(f"the transaction holds more than {SIZE_MAX} bytes of messages")
 
     def _clear(self) -> tuple[list[tuple[Target, Batch]], list[tuple[Held, int]]]:
         taken = list(self._published.values()), self.settled
-        self._published, self.settled, self._size = {}, [], 0
+        self._published, self.settled, self.size = {}, [], 0
         self._published_before = self._channel.publisher.counters.published
         return taken
 
@@ -50,6 +50,9 @@ class Transaction:
             self._channel.ledger.put_back(held)
 
     async def commit(self) -> None:
+        earlier = self._channel.connection.flow.barrier.earlier() if self.settled else None
+        if earlier and not await self._channel.wait(earlier):
+            raise PreconditionFailed("a publish on another channel, from before this commit, was refused")
         published, settled = list(self._published.values()), self.settled
         finished: Future[Run] = Future()
         run = Run(0, 0, 0, len(published) + 1, finished.resolve)

@@ -1,6 +1,6 @@
-"""Lists of messages in C memory. native/batch.h describes each operation."""
+"""Lists of messages in C memory. native/batch.h and native/composing.h describe each operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final, NamedTuple
 
 from broker.native import functions as lib
@@ -20,6 +20,8 @@ EXPIRES: Final[int] = lib.MESSAGE_EXPIRES
 HAS_PRIORITY: Final[int] = lib.MESSAGE_HAS_PRIORITY
 ODD_EXPIRATION: Final[int] = lib.MESSAGE_ODD_EXPIRATION
 DEAD_LETTER: Final[int] = lib.MESSAGE_DEAD_LETTER
+BLIND_KEYS: Final[int] = lib.MESSAGE_BLIND_KEYS
+REKEYED: Final[int] = lib.MESSAGE_REKEYED
 
 # What a queue noted about its entry.
 REDELIVERED: Final[int] = lib.ENTRY_REDELIVERED
@@ -102,8 +104,11 @@ class Batch:
         if not lib.batch_rewrite(self._c, position, route, len(route), properties, len(properties), flags):
             raise MalformedMessage
 
-    def address_replies(self, count: int, address: bytes) -> None:
-        lib.batch_address_replies(self._c, count, address, len(address))
+    def address_replies(self, count: int, address: bytes, properties_max: int) -> None:
+        lib.batch_address_replies(self._c, count, address, len(address), properties_max)
+
+    def note_returns(self, header: bytes) -> None:
+        lib.batch_note_returns(self._c, header)
 
     def entry(self, position: int = 0) -> Entry:
         found = lib.batch_at(self._c, position)
@@ -119,6 +124,11 @@ class Batch:
             found.returns,
             found.flags,
         )
+
+    def message_flags(self) -> int:
+        """Of the first."""
+        flags: int = self._message(0).head.flags
+        return flags
 
     def envelope(self, position: int = 0) -> Envelope:
         message = self._message(position)
@@ -152,6 +162,12 @@ class Batch:
     def copy_to(self, to: "Batch", position: int = 0, count: int = ALL) -> int:
         size: int = lib.batch_copy(to._c, self._c, position, count)
         return size
+
+    def copy_of(self, positions: Iterable[int]) -> "Batch":
+        copies = Batch()
+        for position in positions:
+            lib.batch_copy(copies._c, self._c, position, 1)
+        return copies
 
     def drop(self, count: int = ALL) -> int:
         size: int = lib.batch_drop(self._c, count)
@@ -228,6 +244,12 @@ class Batch:
         """Packed [first, end) pairs of unsigned 64-bit indexes."""
         pairs = ffi.new("uint64_t[]", 2 * self.count())
         return bytes(ffi.buffer(pairs, 16 * lib.batch_ranges(self._c, flag, pairs)))
+
+    def returns(self) -> bytes:
+        """Packed (index, returns) pairs of unsigned 64-bit numbers."""
+        pairs = ffi.new("uint64_t[]", 2 * self.count())
+        lib.batch_returns(self._c, pairs)
+        return bytes(ffi.buffer(pairs))
 
     def measure_resident(self) -> Totals:
         totals = lib.batch_measure_resident(self._c)

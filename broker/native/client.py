@@ -14,6 +14,7 @@ REQUEUE: Final[int] = lib.SETTLE_REQUEUE
 DISCARD: Final[int] = lib.SETTLE_DISCARD
 MULTIPLE: Final[int] = lib.SETTLE_MULTIPLE
 
+LARGE_BODY: Final[int] = lib.LARGE_BODY
 UNFINISHED_COUNT_MAX: Final[int] = lib.UNFINISHED_COUNT_MAX
 UNFINISHED_SIZE_MAX: Final[int] = lib.UNFINISHED_SIZE_MAX
 
@@ -105,6 +106,11 @@ class ClientSocket:
     def is_within_publish(self) -> bool:
         return bool(lib.client_scanner(self._c).unfinished_count)
 
+    @property
+    def unfinished_size(self) -> int:
+        size: int = lib.scanner_held(lib.client_scanner(self._c))
+        return size
+
     def unscanned(self) -> bytes:
         size = ffi.new("size_t *")
         data = lib.client_unscanned(self._c, size)
@@ -128,10 +134,12 @@ class ClientSocket:
     def write(self, frames: bytes) -> None:
         lib.client_write(self._c, frames, len(frames))
 
-    def deliver(self, channel: int, consumer_tag: bytes, first_tag: int, messages: Batch) -> int:
-        """Returns how many were flagged as redelivered."""
-        size = len(consumer_tag)
-        repeats: int = lib.client_deliver(self._c, channel, consumer_tag, size, first_tag, messages._c)
+    def deliver(
+        self, channel: int, consumer_tag: bytes, first_tag: int, messages: Batch, as_they_are: bool = False
+    ) -> int:
+        repeats: int = lib.client_deliver(
+            self._c, channel, consumer_tag, len(consumer_tag), first_tag, messages._c, as_they_are
+        )
         return repeats
 
     def write_content(self, channel: int, before: bytes, after: bytes, messages: Batch) -> None:

@@ -35,6 +35,7 @@ class Alarms:
         pids: Callable[[], Iterable[int]],
         on_alarms: Callable[[tuple[str, ...]], object],
         on_excess: Callable[[int], object],
+        on_memory_limit: Callable[[int], object] = lambda size: None,
     ) -> None:
         self._directory, self._pids, self._on_alarms, self._on_excess = directory, pids, on_alarms, on_excess
         self._paging_ratio = settings.vm_memory_high_watermark_paging_ratio
@@ -42,6 +43,8 @@ class Alarms:
         self.active: tuple[str, ...] = ()
         self.memory_watermark = settings.vm_memory_high_watermark
         self.disk_limit = settings.disk_free_limit
+        self.watches_disk = True
+        self._on_memory_limit = on_memory_limit
         self._excess = 0
         self._counted_twice: dict[int, int] = {}  # By process: its resident size less its share.
         self._exact_until_s = 0.0
@@ -59,6 +62,7 @@ class Alarms:
     def set_limits(self, memory: Limit | None = None, disk: Limit | None = None) -> None:
         self.memory_watermark, self.disk_limit = memory or self.memory_watermark, disk or self.disk_limit
         self._log_limits()
+        self._on_memory_limit(self.memory_limit)
         self.check()
         self._changed.set()
 
@@ -107,9 +111,8 @@ class Alarms:
         paging_level = int(self.memory_limit * min(self._paging_ratio, 1))
         used = self._memory_used(exact_above=paging_level)
         free = self.disk_free()
-        self._set_alarm(
-            "disk", free < self.disk_free_limit, f"{free} bytes free, limit {self.disk_free_limit}"
-        )
+        is_low = self.watches_disk and free < self.disk_free_limit
+        self._set_alarm("disk", is_low, f"{free} bytes free, limit {self.disk_free_limit}")
         self._set_alarm("memory", used >= self.memory_limit, f"{used} bytes used, limit {self.memory_limit}")
         # A watermark of 0 is how an operator stops publishing, and no reason to page.
         excess = max(0, used - paging_level) if self.memory_limit else 0

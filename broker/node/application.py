@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Final, TypeVar
 
 import trio
 
+from broker.bounds import BOUNDS
 from broker.config.environment import Environment
 from broker.config.settings import Settings
 from broker.definitions import topology
@@ -29,7 +30,7 @@ from broker.node.loads import create_load_table
 from broker.node.persistent_store import open_persistent_store
 from broker.node.processes import Launcher
 from broker.node.tls_watch import TlsWatch
-from broker.scheduling import Future
+from broker.scheduling import Future, slices
 
 if TYPE_CHECKING:
     from broker.cluster.seat import Seat
@@ -41,6 +42,7 @@ R = TypeVar("R")
 STOP_STEP_S: Final = 20.0  # A step of a clean stop that takes longer is given up. That loses nothing.
 DRAINED: Final = "Node was put into maintenance mode"
 OTHERS_USAGE_S: Final = 2.0  # A node that takes longer to count its connections is left out.
+DRAIN_ROUNDS_MAX: Final = 16  # In a cluster, other nodes' clients can go on making work.
 STRAGGLERS_S: Final = 0.1  # For sockets that were accepted, but that no worker has taken yet.
 
 
@@ -88,6 +90,7 @@ class Application:
             self.pids,
             self._on_own_alarms,
             lambda excess: self.tell(self.workers, protocol.PageOut(excess)),
+            lambda size: self.tell(self.workers, protocol.SetMemoryLimit(size)),
         )
         self.member: Member | None = None
         if seat:
@@ -237,6 +240,7 @@ class Application:
             await self.ask_workers(
                 protocol.StopServing("broker forced connection closure with reason 'shutdown'")
             )
+        await self._drain()
         if self.member:
             await self.member.retire()
         with trio.move_on_after(STOP_STEP_S):
@@ -252,6 +256,23 @@ class Application:
             log.warning("every stored message will come back flagged redelivered: %s", error)
         if self.member:
             await self.member.leave_in_sync_sets()
+
+    async def _drain(self) -> None:
+        """Sees dead letters and delayed messages into their queues, or the next start would repeat them.
+
+        One worker's letter can make another's, so it takes a round in which nothing moves.
+        """
+        rounds, done_before = 0, None
+        with trio.move_on_after(STOP_STEP_S) as patience:
+            while rounds < DRAIN_ROUNDS_MAX:
+                answers = await self.ask_workers(protocol.Drain())
+                done, is_through = sum(count for count, _ in answers), all(one for _, one in answers)
+                if done != done_before:
+                    patience.relative_deadline = STOP_STEP_S
+                elif is_through:
+                    return
+                rounds, done_before = rounds + is_through, done
+        log.warning("Some messages were still on their way between queues, and may come twice")
 
     # Letting clients in, and keeping them out
 
@@ -337,7 +358,11 @@ class Application:
                 self.member.introduce(child)
             marks = {} if child.restarts else self._delivered_marks
             call = protocol.Load(
-                list(self.registry.catalog.records()), marks, self.alarms_in_force, child.restarts > 0
+                list(self.registry.catalog.records()),
+                marks,
+                self.alarms_in_force,
+                child.restarts > 0,
+                self.alarms.memory_limit,
             )
             inboxes = [self._inboxes[child.number][1], *(sending for sending, _ in self._inboxes)]
             loaded = control.channel.call(call, [self._load_table, *(one.fileno() for one in inboxes)])
@@ -380,9 +405,17 @@ class Application:
     # Serving workers
 
     async def _spread(self, changes: list[Change]) -> None:
-        new_queues: defaultdict[int | None, list[Queue]] = defaultdict(list)
+        """In slices, between which the workers serve their clients."""
+        pieces = list(slices(changes, BOUNDS.slice_count))
         # A member's workers host a queue by its state, which has gone ahead.
-        for change in () if self.member else changes:
+        for piece in () if self.member else pieces:
+            await self._host_new_queues(piece)
+        for piece in pieces:
+            await self.ask_workers(protocol.Apply(piece, piece is pieces[-1]))
+
+    async def _host_new_queues(self, changes: list[Change]) -> None:
+        new_queues: defaultdict[int | None, list[Queue]] = defaultdict(list)
+        for change in changes:
             if isinstance(change.record, Queue) and not change.removed:
                 new_queues[change.record.owner].append(change.record)
         hosting = [
@@ -390,7 +423,6 @@ class Application:
             for owner, queues in new_queues.items()
         ]
         await gather(answer for answers in hosting for answer in answers)
-        await self.ask_workers(protocol.Apply(changes))
 
     async def count_own_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
         return _sums(await self.ask_workers(call))

@@ -98,6 +98,7 @@ class Load(Request[None], frozen=True):
     delivered_marks: dict[int, int]
     alarms: tuple[str, ...]
     replaces_another: bool
+    memory_limit: int
 
 
 class Host(Request[None], frozen=True):
@@ -107,11 +108,18 @@ class Host(Request[None], frozen=True):
 
 
 class Apply(Request[None], frozen=True):
+    """A large group comes in slices. Policies take effect with the last, since a part could do harm."""
+
     changes: list[Change]
+    is_last: bool = True
 
 
 class SetAlarms(Request[None], frozen=True):
     alarms: tuple[str, ...]
+
+
+class SetMemoryLimit(Request[None], frozen=True):
+    size: int
 
 
 class PageOut(Request[None], frozen=True):
@@ -133,6 +141,11 @@ class StopServing(Request[None], frozen=True):
     """Takes no more sockets, and closes every connection."""
 
     reason: str
+
+
+class Drain(Request[tuple[int, bool]], frozen=True):
+    """Nothing more dies or falls due. Answered within a second, with how many jobs it has ever done, and
+    whether those that it had on hand are among them."""
 
 
 class Finish(Request[dict[int, int]], frozen=True):

@@ -3,28 +3,32 @@
 import itertools
 import logging
 import socket
-import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import AmqpError, ConnectionForced, NotFound
+from broker.bounds import BOUNDS
 from broker.definitions import requests
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.queue_settings import QueueSettings, effective_settings
 from broker.definitions.records import Change, Permission, Policy, Queue, User, Vhost
 from broker.front.context import LOCAL_ID_BITS, FrontContext
+from broker.front.relief import Relief
 from broker.front.switchboard import Switchboard
 from broker.ipc.store_protocol import ToStore
-from broker.native.batch import message_memory, trim_allocator, tune_allocator
+from broker.native.batch import tune_allocator
 from broker.node import child, cluster_protocol, log_exchange, protocol, samples, worker_reports
 from broker.node.doorway import Doorway
 from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
+from broker.node.worker_memory import Pager
 from broker.node.worker_messages import serve_message_calls
 from broker.node.worker_sampling import Sampler
 from broker.node.worker_usage import report_usage
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.queues.links import QueueGone
+from broker.queues.queue import MessageQueue
 from broker.scheduling import spawn
 
 if TYPE_CHECKING:
@@ -32,7 +36,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("leveret.node")
 
-PAGING_TIME_SHARE: Final = 0.1
+DRAIN_CHECKS: Final = 100
 GOODBYE_CHECKS: Final = 20
 GOODBYE_CHECK_S: Final = 0.01
 
@@ -73,7 +77,9 @@ class Worker:
         self._doorway: Doorway | None = None
         self._cluster: WorkerCluster | None = None
         self._workers = boot.workers
-        self._next_page_out_s = 0.0
+        self._pager = Pager(self.host, Path(boot.environment.data_dir))
+        self._relief = Relief(self.front)
+        self._policed: set[str] = set()  # Vhosts whose policies have changed in the present group.
         self._serve_calls()
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
@@ -83,11 +89,13 @@ class Worker:
         serve(cluster_protocol.EnterCluster, self._enter_cluster)
         serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
         serve(protocol.Host, lambda call: self._host(call.queues))
-        serve(protocol.Apply, lambda call: self._apply(call.changes))
+        serve(protocol.Apply, lambda call: spawn(self._apply(call)))
         serve(protocol.SetAlarms, lambda call: self._set_alarms(call.alarms))
+        serve(protocol.SetMemoryLimit, lambda call: self._set_memory_limit(call.size))
         serve(protocol.PageOut, lambda call: self._page_out(call.excess))
         serve(protocol.CloseConnections, lambda call: spawn(self._close_connections(call)))
         serve(protocol.StopServing, lambda call: spawn(self._stop_serving(call.reason)))
+        serve(protocol.Drain, lambda _: spawn(self._drain()))
         serve(protocol.Finish, lambda _: spawn(self._finish()))
         serve(protocol.ActOnQueue, lambda call: spawn(self._act_on_queue(call), AmqpError))
         serve(protocol.CountUsage, lambda call: worker_reports.count_usage(front, call.vhost, call.user))
@@ -97,12 +105,7 @@ class Worker:
         serve(samples.SampleWorker, Sampler(front, self.links).take)
         serve(samples.SampleUsage, lambda _: report_usage(front))
         serve(protocol.ReportWorker, lambda _: worker_reports.report_worker(front, self.links))
-        serve(
-            protocol.ReportConnections,
-            lambda _: [
-                worker_reports.report_connection(one) for one in front.connections.values() if one.is_writable
-            ],
-        )
+        serve(protocol.ReportConnections, lambda _: worker_reports.report_connections(front))
 
     def _on_control(self) -> None:
         self.control.receive()
@@ -120,6 +123,7 @@ class Worker:
     async def _load(self, call: protocol.Load, *fds: int) -> None:
         self.switchboard.apply([Change(record) for record in call.records])
         self.front.alarms = call.alarms
+        self._set_memory_limit(call.memory_limit)
         is_ours = self._cluster.is_ours if self._cluster else lambda queue: queue.owner == self.number
         own = list(filter(is_ours, self.catalog.queues_by_id.values()))
         self._host(own)
@@ -142,6 +146,15 @@ class Worker:
         for _ in range(GOODBYE_CHECKS):
             if any(connection.is_writable for connection in self.front.connections.values()):
                 await self.loop.scheduler.sleep(GOODBYE_CHECK_S)
+
+    async def _drain(self) -> tuple[int, bool]:
+        context, cluster = self.host.context, self.switchboard.cluster
+        context.stopping, goal = True, context.jobs.begun
+        for _ in range(DRAIN_CHECKS):
+            if context.jobs.done >= goal and not (cluster and cluster.pending_publishes()):
+                return context.jobs.done, True
+            await self.loop.scheduler.sleep(GOODBYE_CHECK_S)
+        return context.jobs.done, False
 
     async def _finish(self) -> dict[int, int]:
         await self.host.context.persistent.sync()
@@ -173,6 +186,7 @@ class Worker:
         self.front.alarms = alarms
         for connection in list(self.front.connections.values()):
             connection.on_alarms()
+        self._relief.watch()
 
     # Queues
 
@@ -192,27 +206,31 @@ class Worker:
         except QueueGone:
             raise NotFound("the queue has just been deleted") from None
 
+    # Memory
+
+    def _set_memory_limit(self, size: int) -> None:
+        if size:  # 0 only stops publishers.
+            self.host.context.memory_limit = size
+
     def _page_out(self, excess: int) -> None:
         self.host.context.short_of_memory = excess > 0
-        if excess and message_memory() and time.monotonic() >= self._next_page_out_s:
-            began_s = time.process_time()
-            self.host.page_out(excess)
-            trim_allocator()
-            # It looks at every queue, and is asked for as long as memory is short, whatever holds that.
-            self._next_page_out_s = time.monotonic() + (time.process_time() - began_s) / PAGING_TIME_SHARE
+        self._relief.watch()
+        if excess:
+            self._pager.page_out_tables(may_write="disk" not in self.front.alarms)
+            self._pager.page_out_messages(excess)
 
     # Definitions
 
-    def _apply(self, changes: list[Change]) -> None:
-        self.switchboard.apply(changes)
-        policed, permitted = set[str](), set[tuple[str, str]]()
-        for record, removed in ((change.record, change.removed) for change in changes):
+    async def _apply(self, group: protocol.Apply) -> None:
+        self.switchboard.apply(group.changes)
+        permitted = set[tuple[str, str]]()
+        for record, removed in ((change.record, change.removed) for change in group.changes):
             if isinstance(record, Queue) and removed:
                 (self._cluster.forget if self._cluster else self.host.remove)(record.id)
             elif isinstance(record, Queue) and self._cluster and record.id in self.catalog.queues_by_id:
                 self._cluster.place([record])
             elif isinstance(record, Policy):
-                policed.add(record.vhost)
+                self._policed.add(record.vhost)
             elif isinstance(record, Permission):
                 permitted.add((record.vhost, record.user))
             elif isinstance(record, User) and removed:
@@ -221,10 +239,15 @@ class Worker:
             elif isinstance(record, Vhost) and removed:
                 call = protocol.CloseConnections(f"vhost '{record.name}' is down", vhost=record.name)
                 spawn(self._close_connections(call))
-        for queue in list(self.host.queues.values()) if policed else ():
-            if queue.record.vhost in policed and queue.record.id in self.catalog.queues_by_id:
-                self.host.configure(queue, self._settings_of(queue.record))
         for connection in self.front.connections.values() if permitted else ():
             if connection.vhost and (connection.vhost.name, connection.user) in permitted:
                 for channel in connection.channels.values():
                     channel.consumers.recheck_permissions()
+        if group.is_last and self._policed:
+            policed, self._policed = self._policed, set()
+            queues = [queue for queue in self.host.queues.values() if queue.record.vhost in policed]
+            await self.loop.scheduler.in_turns(queues, BOUNDS.slice_count, self._configure)
+
+    def _configure(self, queue: MessageQueue) -> None:
+        if not queue.removed and queue.record.id in self.catalog.queues_by_id:
+            self.host.configure(queue, self._settings_of(queue.record))

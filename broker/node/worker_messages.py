@@ -17,6 +17,7 @@ from broker.definitions import access
 from broker.definitions.records import DELAY
 from broker.front import interceptors, tracing
 from broker.front.context import FrontContext
+from broker.front.presenting import visible_properties
 from broker.front.publishing import check_properties, checked_exchange
 from broker.front.switchboard import routing_keys
 from broker.ipc.control import ControlChannel
@@ -73,7 +74,7 @@ async def _publish(front: FrontContext, call: calls.Publish) -> bool:
     if interceptors.are_configured(front.settings):
         interceptors.intercept(front, messages, 1)
     exchange, keys = checked_exchange(vhost, call.user, messages.envelope())
-    envelope = check_properties(messages, switchboard.catalog, call.user, exchange)
+    envelope = check_properties(messages, front, call.user, exchange)
     if front.alarms:
         raise ResourceError(f"publishers are blocked: the node is low on {' and '.join(front.alarms)}")
     queues = switchboard.route(vhost, call.exchange, envelope, keys).queues
@@ -118,7 +119,8 @@ class _Showcase:
 
     def add(self, messages: Batch) -> bool:
         """Shows the first. Returns whether there is room for more."""
-        entry, (exchange, key, properties, _) = messages.entry(), messages.envelope()
+        entry, envelope = messages.entry(), messages.envelope()
+        exchange, key, properties = envelope.exchange, envelope.key, visible_properties(envelope)
         body, redelivered = messages.body(0, self._truncate), bool(entry.flags & REDELIVERED)
         self.messages.append(
             calls.ShownMessage(

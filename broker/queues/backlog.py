@@ -11,21 +11,26 @@ from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, PERSISTENT, R
 from broker.queues.context import QueueContext
 from broker.queues.deduplication import Deduplication
 from broker.queues.lane import Lane
-from broker.queues.storage import EPOCH_SHIFT, LANE_SHIFT, QueueStorage
-from broker.scheduling import Future
+from broker.queues.parking import Parking
+from broker.queues.storage import LANE_SHIFT, QueueStorage
+from broker.queues.store_client import LogSummary
+from broker.scheduling import Future, spawn
 
 # A quorum queue has two priorities, and serves this many high messages for each normal one.
 QUORUM_HIGH_PRIORITY: Final = 5
 QUORUM_HIGH_SHARE: Final = 2
+READS_BESIDE_THE_HEAD: Final = 4  # What other lanes may have read ahead, above a queue's allowance.
 # A commit that is quicker than this does not count against a message's TTL.
 UNCOUNTED_COMMIT_MAX_MS: Final = 1000
+
+Run = tuple[Lane, Batch, int]  # Where the next messages are, and how many may go now.
 
 
 class Backlog:
     __slots__ = (
         *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed", "uncommitted"),
         *("known_empty", "_context", "_record", "_on_loaded", "_lowest_lane", "_top_lane", "_lazy"),
-        "_high_streak",
+        *("_high_streak", "parking", "finding_keys"),
     )
 
     def __init__(
@@ -46,6 +51,8 @@ class Backlog:
         self._lowest_lane = Lane(0, self.storage, on_loaded)
         self.lanes = [self._lowest_lane]  # The highest priority first.
         self.deduplication: Deduplication | None = None
+        self.finding_keys: Future[None] | None = None  # After a start. Nothing may come or go meanwhile.
+        self.parking: Parking | None = None
         self.ttl_ms = NEVER
         self.may_expire = False
         self.consumed = False
@@ -56,9 +63,11 @@ class Backlog:
         self._lazy = settings.queue_mode == "lazy"
         self.ttl_ms = NEVER if settings.message_ttl is None else settings.message_ttl
         self.may_expire |= self.ttl_ms != NEVER
-        self.deduplication = (
-            (self.deduplication or Deduplication()) if settings.message_deduplication else None
-        )
+        if settings.message_deduplication:
+            self.deduplication = self.deduplication or Deduplication(self.storage, self._context.pageable)
+        elif self.deduplication and not (self.deduplication.backups or self.finding_keys):
+            self.deduplication.close()
+            self.deduplication = None
         for lane in self.lanes:
             lane.unloaded_deadline_ms = 0
         if self._lazy:
@@ -66,17 +75,40 @@ class Backlog:
 
     async def recover(self, delivered_marks: Mapping[int, int]) -> None:
         """Without a mark from a clean stop, all of a log may have been delivered."""
+        ready = []
         for summary in await self.storage.open():
-            lane = self.lane(summary.log % (1 << LANE_BITS))
-            lane.recover(self._context.persistent, summary, delivered_marks.get(summary.log, ALL))
+            if (number := summary.log % (1 << LANE_BITS)) > self._top_lane:
+                self.open_parking().recover(summary)
+                continue
+            self.lane(number).recover(
+                self._context.persistent, summary, delivered_marks.get(summary.log, ALL)
+            )
             self.may_expire |= summary.messages > 0
-            if self.deduplication:
-                await self.storage.scan(summary, self.deduplication.remember)
+            ready.append(summary)
         for lane in self.lanes:
             self._enter_epoch(lane)
+        if self.deduplication and self.count:
+            # Only this queue waits for it. A replicated one is not served until we return.
+            self.finding_keys = finding = Future[None]()
+            spawn(self._find_keys(self.deduplication, ready, finding))
+            if self.storage.replication:
+                await finding
+
+    async def _find_keys(self, keys: Deduplication, logs: list[LogSummary], finding: Future[None]) -> None:
+        self._context.jobs.begun += 1  # Publishes wait for it.
+        for summary in logs:
+            await self.storage.scan(summary, keys.remember)
+        self.finding_keys = None
+        finding.resolve(None)
+        self._context.jobs.done += 1
+        self._on_loaded()
+
+    def open_parking(self) -> Parking:
+        self.parking = self.parking or Parking(self.storage, self._top_lane + 1)
+        return self.parking
 
     def _enter_epoch(self, lane: Lane) -> Lane:
-        lane.next_index = max(lane.next_index, lane.number << LANE_SHIFT | self.storage.epoch << EPOCH_SHIFT)
+        lane.next_index = max(lane.next_index, self.storage.first_index(lane.number))
         return lane
 
     def delivered_marks(self) -> dict[int, int]:
@@ -101,7 +133,22 @@ class Backlog:
     def body_size(self) -> int:
         return sum(lane.body_size for lane in self.lanes)
 
-    def next_lane(self) -> tuple[Lane | None, int]:
+    def next_run(self) -> Run | None:
+        """None if the next is not in memory, in which case it is being read."""
+        lane, count = (self._lowest_lane, ALL) if self.storage.single_lane else self._next_lane()
+        if lane is None:
+            return None
+        source = lane.returned
+        if not (available := len(source)):
+            source = lane.fresh
+            available = len(source)
+        if not available or (source is lane.returned and not source.count_within(1, ALL)):
+            if available or lane.spills:
+                lane.load()
+            return None
+        return lane, source, available if available < count else count
+
+    def _next_lane(self) -> tuple[Lane | None, int]:
         """The lane whose turn it is, and how many it may give."""
         lanes = [lane for lane in self.lanes if lane.fresh or lane.returned or lane.spills]
         if len(lanes) < 2 or self._record.type != QUORUM:
@@ -155,10 +202,10 @@ class Backlog:
 
     def _admit(self, lane: Lane, entries: Batch, count: int, flags: int) -> None:
         lane.next_index += count
-        if self.deduplication:
-            self.deduplication.remember(entries)
         if (flags & PERSISTENT or self.storage.commits_first) and self.storage.keeps_any(flags):
             self.storage.keep(lane.number, entries)
+        if self.deduplication:
+            self.deduplication.remember(entries)
 
     def _add_to(self, lane: Lane, entries: Batch, count: int, flags: int, repeated: bool) -> None:
         if repeated:
@@ -205,14 +252,25 @@ class Backlog:
         self.known_empty = False
         self.lane(lane).take_back(entries)
 
-    def _is_full(self, lane: Lane) -> bool:
-        if lane.spills:
-            return True
+    def _allowance(self) -> int:
+        """How much of the ready messages stays in memory."""
         if self._lazy or self._context.short_of_memory:
-            return not self.consumed or lane.fresh.size >= BOUNDS.read_size
-        return lane.fresh.size >= (
-            BOUNDS.head_size_consumed if self.consumed else BOUNDS.head_size_unconsumed
+            return BOUNDS.read_size if self.consumed else 0
+        return BOUNDS.head_size_consumed if self.consumed else BOUNDS.head_size_unconsumed
+
+    def _is_full(self, lane: Lane) -> bool:
+        return bool(lane.spills) or lane.fresh.size >= self._allowance()
+
+    def trim(self) -> None:
+        """All lanes share one allowance, and the lowest give way."""
+        filled = [(lane, size) for lane in self.lanes if (size := lane.fresh.size)]
+        excess = (
+            sum(size for _, size in filled) - self._allowance() - READS_BESIDE_THE_HEAD * BOUNDS.read_size
         )
+        while excess > 0 and len(filled) > 1 and not self._context.transient.failing:
+            lane, size = filled.pop()
+            lane.page_out(self.ttl_ms)
+            excess -= size
 
     def read_ahead(self, lane: Lane) -> None:
         if lane.fresh.size < (1 if self._context.short_of_memory else 2 * BOUNDS.read_size):
@@ -232,6 +290,10 @@ class Backlog:
                 self.deduplication.forget_range(first, (lane.number + 1) << LANE_SHIFT)
             self.retire(lane.purge())
         return count
+
+    def lane_ends(self) -> dict[int, int]:
+        parked = self.parking.lanes.values() if self.parking else ()
+        return {lane.number: lane.next_index for lanes in (self.lanes, parked) for lane in lanes}
 
     def page_out(self) -> None:
         if not self._context.transient.failing:

@@ -18,14 +18,16 @@ class Consumer:
         *("window", "held", "held_count", "delivered", "in_rotation", "awaits_grant", "cancelled"),
     )
 
-    def __init__(self, queue: "MessageQueue", request: Subscribe, sink: ConsumerSink) -> None:
+    def __init__(
+        self, queue: "MessageQueue", request: Subscribe, sink: ConsumerSink, held_max: int = ALL
+    ) -> None:
         self.id = request.consumer_id
         self.queue = queue
         self.sink = sink
         self.no_ack = request.no_ack
         self.priority = request.priority
         self.exclusive = request.exclusive
-        self.prefetch = request.prefetch or ALL
+        self.prefetch = request.prefetch or held_max
         self.shared = request.shared_prefetch and not request.no_ack
         self.granted = 0  # By its channel, if the channel's consumers share a prefetch count.
         self.window = BOUNDS.delivery_window

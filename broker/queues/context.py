@@ -7,7 +7,8 @@ from typing import Protocol
 
 from broker.capabilities import Capabilities
 from broker.definitions.records import Queue
-from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Envelope
+from broker.native.batch import ALL, IN_PERSISTENT, IN_TRANSIENT, Envelope
+from broker.native.pageable import PageableMemory
 from broker.queues.links import QueueLink
 from broker.queues.store_client import StoreClient
 from broker.scheduling import Future, Scheduler
@@ -16,10 +17,20 @@ from broker.scheduling import Future, Scheduler
 class Directory(Protocol):
     """How a queue finds others, for the messages that it passes on."""
 
+    version: int  # It rises whenever a route may have changed.
+
     def resolve(self, vhost: str, exchange: str, envelope: Envelope) -> list[Queue] | None:
         """None if there is no such exchange."""
 
     def link_to(self, queue: Queue) -> QueueLink: ...
+
+
+@dataclass
+class Jobs:
+    """Totals of the work that a clean stop must see through, such as letters on their way."""
+
+    begun: int = 0
+    done: int = 0
 
 
 @dataclass
@@ -32,6 +43,15 @@ class QueueContext:
     transient: StoreClient = field(default_factory=lambda: StoreClient(IN_TRANSIENT))
     capabilities: Capabilities = field(default_factory=Capabilities)  # Of the cluster's members.
     started: bool = False
+    stopping: bool = False  # Nothing more expires, is dropped or falls due.
+    jobs: Jobs = field(default_factory=Jobs)
     short_of_memory: bool = False
+    memory_limit: int = ALL  # The node's.
+    pageable: PageableMemory = field(default_factory=PageableMemory)
     # By reason, queue type and strategy. The reason "confirmed" is for letters that their targets have.
     dead_lettered: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+
+    @property
+    def held_max(self) -> int:
+        """For a consumer with no prefetch count. The 48 bytes for each delivery cannot be paged out."""
+        return max(0xFFFF, self.memory_limit // 256)

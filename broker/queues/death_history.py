@@ -1,26 +1,27 @@
 """The headers that tell where a dead letter has been: x-death, x-first-death-* and x-last-death-*."""
 
-from typing import Any, NamedTuple
+import itertools
+from typing import Any, Final, NamedTuple
 
 from broker.amqp import tables
+from broker.amqp.properties import Properties
+from broker.definitions.queue_settings import QueueSettings
+from broker.native.batch import DEAD_LETTER, REKEYED, Batch
 
-
-class Death(NamedTuple):
-    queue: str
-    reason: str
-    unix_s: int
-    new_key: str | None  # The queue's dead-letter routing key.
+# Together these keep the history within the 1 MiB that properties may have above the largest frame.
+ROUTING_KEYS_SIZE_MAX: Final = 64 << 10
+HISTORY_SIZE_MAX: Final = 512 << 10
 
 
 class Deceased(NamedTuple):
     """All that a message's new headers depend on."""
 
+    reason: str
     exchange: bytes
     key: bytes
     headers: bytes
     expiration: bytes | None
-    # As in RabbitMQ, a history that a publisher sent counts for nothing. It could fake a cycle.
-    died_before: bool
+    flags: int
 
 
 class History(NamedTuple):
@@ -29,36 +30,76 @@ class History(NamedTuple):
     visited: set[str]
 
 
-def record_death(message: Deceased, death: Death) -> History:
-    fields = tables.decode(message.headers)
+def turn_into_letter(
+    letters: Batch,
+    position: int,
+    queue: str,
+    settings: QueueSettings,
+    reason: str,
+    unix_s: int,
+    known: dict[Deceased, History],
+) -> set[str]:
+    """Returns the queues that it must not go to. `known` saves the work for like messages."""
+    exchange, key, encoded, flags = letters.envelope(position)
+    properties, new_key = Properties(encoded), settings.dead_letter_routing_key
+    # Left in place, the expiration would strike again wherever it goes.
+    headers, expiration = properties.values.get("headers", b""), properties.values.pop("expiration", None)
+    message = Deceased(reason, exchange, key, headers, expiration, flags)
+    if message not in known:
+        known[message] = _record_death(message, queue, unix_s, is_rekeyed=new_key is not None)
+    properties.values["headers"], visited = known[message]
+    letters.rewrite(
+        position,
+        tables.to_bytes(settings.dead_letter_exchange or ""),
+        key if new_key is None else tables.to_bytes(new_key),
+        properties.encode(),
+        DEAD_LETTER if new_key is None else DEAD_LETTER | REKEYED,
+    )
+    return visited
+
+
+def _record_death(message: Deceased, queue: str, unix_s: int, *, is_rekeyed: bool) -> History:
+    fields, reason = tables.decode(message.headers), message.reason
     headers: dict[str, Any] = dict(fields)
     exchange = tables.to_text(message.exchange)
-    copied_to = fields["CC"].value if "CC" in fields and fields["CC"].type == "A" else []
     newest: dict[str, Any] = {
         "count": 1,
-        "reason": death.reason,
-        "queue": death.queue,
-        "time": tables.timestamp(death.unix_s),
+        "reason": reason,
+        "queue": queue,
+        "time": tables.timestamp(unix_s),
         "exchange": exchange,
-        "routing-keys": [tables.to_text(message.key), *(key for key in copied_to if key.type == "S")],
+        "routing-keys": [tables.to_text(message.key), *_copied_to(fields, message.flags)],
     }
     if message.expiration is not None:
         newest["original-expiration"] = tables.to_text(message.expiration)
 
-    others, since_rejection = [], death.reason != "rejected"
-    visited = {death.queue} if since_rejection else set()
-    for item in fields["x-death"].value if message.died_before else ():
-        queue, reason = item.value["queue"].value, item.value["reason"].value
-        if since_rejection := since_rejection and reason != "rejected":
-            visited.add(queue)
-        if (queue, reason) == (death.queue, death.reason):
+    # As in RabbitMQ, a history that a publisher sent counts for nothing. It could fake a cycle.
+    died_before = bool(message.flags & DEAD_LETTER)
+    others, since_rejection = [], reason != "rejected"
+    visited = {queue} if since_rejection else set()
+    for item in fields["x-death"].value if died_before else ():
+        its_queue, its_reason = item.value["queue"].value, item.value["reason"].value
+        if since_rejection := since_rejection and its_reason != "rejected":
+            visited.add(its_queue)
+        if (its_queue, its_reason) == (queue, reason):
             newest = {**item.value, "count": item.value["count"].value + 1}
         else:
             others.append(item)
-    headers["x-death"] = [newest, *others]
-    for which in ("last",) if message.died_before else ("first", "last"):
-        for part, value in (("exchange", exchange), ("queue", death.queue), ("reason", death.reason)):
+    headers["x-death"] = [newest, *_within(others, HISTORY_SIZE_MAX)]
+    for which in ("last",) if died_before else ("first", "last"):
+        for part, value in (("exchange", exchange), ("queue", queue), ("reason", reason)):
             headers[f"x-{which}-death-{part}"] = value
-    if death.new_key is not None:
-        headers.pop("CC", None)
+    if is_rekeyed:
+        headers.pop("BCC", None)
     return History(tables.encode(headers), visited)
+
+
+def _copied_to(fields: tables.Table, flags: int) -> list[tables.Field]:
+    if flags & REKEYED or "CC" not in fields or fields["CC"].type != "A":
+        return []
+    return _within([key for key in fields["CC"].value if key.type == "S"], ROUTING_KEYS_SIZE_MAX)
+
+
+def _within(items: list[tables.Field], size_max: int) -> list[tables.Field]:
+    sizes = itertools.accumulate(len(item.encoded) for item in items)
+    return [item for item, size in zip(items, sizes, strict=True) if size <= size_max]

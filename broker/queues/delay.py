@@ -1,6 +1,6 @@
 """Where a delayed exchange keeps messages until they are due.
 
-Messages go straight to a store. Memory holds 16 bytes for each, and there is one timer.
+Messages go straight to a store. Pageable memory holds 16 bytes for each, and there is one timer.
 """
 
 from collections import deque
@@ -8,6 +8,7 @@ from typing import Final
 
 from broker.amqp.properties import Properties
 from broker.bounds import BOUNDS
+from broker.capabilities import Capability
 from broker.definitions.records import Queue
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.queues.context import QueueContext
@@ -19,6 +20,7 @@ from broker.queues.timetable import Timetable
 from broker.routing.delay import DELAY_HEADER, delay_ms
 from broker.scheduling import Timer, spawn
 
+NOTED_IN_A_TURN: Final = 2048
 GAP_SIZE_MAX: Final = 64 << 10  # Reading this much in vain costs less than asking twice.
 # A message's place is one number: | index | the bit length of its size | the flag of its store |
 _SIZE_SHIFT: Final = 3
@@ -31,7 +33,7 @@ class DelayQueue:
         self._context = context
         self.record = record
         self.storage = QueueStorage(context, record)
-        self._pending = Timetable()
+        self._pending = Timetable(context.pageable)
         self._unseen = 0  # Recovered, and not in the timetable yet.
         self._next_index = 0
         self._timer: Timer | None = None
@@ -53,7 +55,7 @@ class DelayQueue:
             self._unseen -= len(entries)
             self._note(entries)
 
-        await self.storage.scan(summary, visit)
+        await self.storage.scan(summary, visit, NOTED_IN_A_TURN)
         self._busy, self._unseen = False, 0
         self.schedule()
 
@@ -87,7 +89,10 @@ class DelayQueue:
             self._timer = scheduler.later(wait_ms / 1000, lambda: spawn(self._release()))
 
     async def _release(self) -> None:
+        if self._context.stopping:
+            return
         self._busy = True
+        self._context.jobs.begun += 1
         places = self._take_due()
         loaded = await self._load(places)
         shipments = []
@@ -103,6 +108,7 @@ class DelayQueue:
         if not self._removed:
             self.storage.report_lost(len(places) - len(loaded))
             self.storage.settle(loaded)
+        self._context.jobs.done += 1
         self._busy = False
         self.schedule()
 
@@ -136,7 +142,8 @@ class DelayQueue:
         return loaded
 
     def _address(self, entries: Batch) -> Shipment:
-        shipment, directory = Shipment(self._context, insist=False), self._context.directory
+        shipment, directory = Shipment(self._context, entries), self._context.directory
+        hides_blind_keys = self._context.capabilities.all_have(Capability.BLIND_KEYS)
         for position in range(0 if self._removed else len(entries)):
             envelope = entries.envelope(position)
             properties = Properties(envelope.properties)
@@ -146,15 +153,16 @@ class DelayQueue:
             properties.set_headers(headers)
             envelope = envelope._replace(properties=properties.encode())
             targets = directory.resolve(self.record.vhost, self.record.name, envelope)
-            if headers.pop("BCC", None):
+            if not hides_blind_keys and headers.pop("BCC", None):
                 properties.set_headers(headers)
                 envelope = envelope._replace(properties=properties.encode())
             entries.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
-            shipment.add(entries, position, targets or [])
+            shipment.add(position, targets or [])
         return shipment
 
     def remove(self) -> None:
         self._removed = True
+        self._pending.clear()
         self.schedule()
         self.storage.close(delete=True)
 

@@ -1,12 +1,14 @@
 """Passing messages from one queue to others, so that the first can let go once they are safe."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.native.batch import Batch
 from broker.queues.context import QueueContext
-from broker.scheduling import Future, spawn
+from broker.queues.links import WILL_RETRY
+from broker.scheduling import Future
 
 
 class Answer(Future[tuple[bool, Sequence[int]]]):
@@ -16,34 +18,45 @@ class Answer(Future[tuple[bool, Sequence[int]]]):
         self.resolve((safe, refused_tags))
 
 
-class Shipment:
-    def __init__(self, context: QueueContext, *, insist: bool) -> None:
-        """A queue that is full and says so is asked again only if we `insist`. One in doubt always is."""
-        self._context = context
-        self._insist = insist
-        self._parcels: dict[int, tuple[Queue, Batch]] = {}  # By queue id.
+class Untaken(NamedTuple):
+    queue: Queue
+    positions: list[int]
+    is_full: bool  # Or else they are in doubt.
 
-    def add(self, messages: Batch, position: int, queues: list[Queue]) -> None:
+
+class Shipment:
+    def __init__(self, context: QueueContext, messages: Batch) -> None:
+        self._context, self._messages = context, messages
+        self._parcels: dict[int, tuple[Queue, list[int]]] = {}  # Positions in `messages`, by queue id.
+
+    def add(self, position: int, queues: Iterable[Queue]) -> None:
         for queue in queues:
             if queue.id not in self._parcels:
-                self._parcels[queue.id] = (queue, Batch())
-            messages.copy_to(self._parcels[queue.id][1], position, 1)
+                self._parcels[queue.id] = (queue, [])
+            self._parcels[queue.id][1].append(position)
 
-    async def send(self) -> None:
-        for sending in [spawn(self._send_to(queue, parcel)) for queue, parcel in self._parcels.values()]:
-            await sending
-
-    async def _send_to(self, queue: Queue, parcel: Batch) -> None:
-        while True:
-            outgoing, kept, answer = Batch(), Batch(), Answer()
-            parcel.lend(outgoing, kept, len(parcel), 0)
-            self._context.directory.link_to(queue).enqueue(queue.id, outgoing, answer)
+    async def attempt(self, *, insist: bool) -> list[Untaken]:
+        """What a full queue refuses is done with, unless we `insist`."""
+        first_tag = WILL_RETRY if insist else 0
+        parcels, self._parcels = self._parcels.values(), {}
+        answers = [self._send(queue, positions, first_tag) for queue, positions in parcels]
+        untaken = []
+        for (queue, positions), answer in zip(parcels, answers, strict=True):
             safe, refused_tags = await answer
             if not safe:
-                parcel = kept
-            elif self._insist:
-                for tag in refused_tags:
-                    kept.take_tags(parcel, tag, tag + 1)
-            if not parcel:
-                return
+                untaken.append(Untaken(queue, positions, False))
+            elif insist and refused_tags:
+                untaken.append(Untaken(queue, [positions[tag - first_tag] for tag in refused_tags], True))
+        return untaken
+
+    async def send(self) -> None:
+        """Tries again for as long as any is in doubt."""
+        while in_doubt := await self.attempt(insist=False):
+            self._parcels = {one.queue.id: (one.queue, one.positions) for one in in_doubt}
             await self._context.scheduler.sleep(BOUNDS.retry_ms / 1000)
+
+    def _send(self, queue: Queue, positions: list[int], first_tag: int) -> Answer:
+        parcel, outgoing, answer = self._messages.copy_of(positions), Batch(), Answer()
+        parcel.lend(outgoing, Batch(), len(parcel), first_tag)
+        self._context.directory.link_to(queue).enqueue(queue.id, outgoing, answer)
+        return answer

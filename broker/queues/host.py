@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 
 from broker.amqp.errors import AmqpError, PreconditionFailed, ResourceError
+from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import DELAY, Queue
 from broker.native.batch import ALL, Batch
@@ -45,7 +46,8 @@ class QueueHost:
     def install(self, queue: MessageQueue) -> None:
         self.queues[queue.record.id] = queue
         self._note_use(queue)
-        queue.wake()
+        if self.context.started:
+            queue.start()
 
     def configure(self, queue: MessageQueue, settings: QueueSettings) -> None:
         if settings != queue.settings:
@@ -64,7 +66,7 @@ class QueueHost:
         """Expiry and delays may begin now, since every other queue can be reached."""
         self.context.started = True
         for queue in self.queues.values():
-            queue.wake()
+            queue.start()
         for delay in self.delays.values():
             delay.schedule()
 
@@ -72,10 +74,8 @@ class QueueHost:
         if delay := self.delays.pop(queue_id, None):
             delay.remove()
         elif queue := self.queues.get(queue_id):
-            if queue.dead_letters:
-                queue.dead_letters.outlive_queue()
             self._stop(queue, Notice.CANCELLED)
-            queue.storage.close(delete=True)
+            queue.close(delete=True)
         self._end_sessions(queue_id)
 
     async def withdraw(self, queue_id: int, *, keep_all: bool = False) -> None:
@@ -84,10 +84,10 @@ class QueueHost:
             self._end_sessions(queue_id)
             in_memory = self._stop(queue, Notice.MOVED)
             if keep_all:
-                await queue.storage.keep_all(
-                    in_memory, {lane.number: lane.next_index for lane in queue.backlog.lanes}
-                )
-            queue.storage.close(delete=False)
+                await queue.storage.keep_all(in_memory, queue.backlog.lane_ends())
+                if queue.backlog.deduplication:
+                    queue.backlog.deduplication.forget_all()  # The originals need no backup now.
+            queue.close(delete=False)
 
     def _stop(self, queue: MessageQueue, notice: Notice) -> Batch:
         del self.queues[queue.record.id]
@@ -150,10 +150,15 @@ class QueueHost:
                     await deleting
                 if not (queue := self.queues.get(request.queue_id)):
                     raise QueueGone
+                if queue.backlog.finding_keys:
+                    await queue.backlog.finding_keys
                 if queue.backlog.uncommitted and not isinstance(request, links.Count | links.Subscribe):
                     await queue.backlog.committed()
-                    if queue.removed:
-                        raise QueueGone
+                if isinstance(request, links.Purge | links.Delete) and not queue.removed:
+                    queue.serve()
+                    await queue.dropping.caught_up()
+                if queue.removed:
+                    raise QueueGone
                 return await self._answer_for(queue, request, sink)
         return Counts()
 
@@ -170,7 +175,7 @@ class QueueHost:
     ) -> Counts:
         if isinstance(request, links.Subscribe):
             assert sink
-            consumer = Consumer(queue, request, sink)
+            consumer = Consumer(queue, request, sink, self.context.held_max)
             queue.subscribe(consumer)
             self.consumers[consumer.id] = consumer
             self._note_use(queue)
@@ -192,7 +197,9 @@ class QueueHost:
         elif isinstance(request, links.Delete):
             if request.if_unused and counts.consumers:
                 raise PreconditionFailed(f"{queue.record} in use")
-            if request.if_empty and counts.messages:
+            if request.if_empty and (
+                counts.messages or (queue.backlog.parking and queue.backlog.parking.count)
+            ):
                 raise PreconditionFailed(f"{queue.record} not empty")
             await self._delete(queue)
         elif isinstance(request, links.Purge):
@@ -208,7 +215,7 @@ class QueueHost:
         if not (consumer := self.consumers.get(request.consumer_id)) or consumer.no_ack:
             return
         if isinstance(request, links.SetPrefetch):
-            consumer.prefetch = request.prefetch or ALL
+            consumer.prefetch = request.prefetch or self.context.held_max
         else:
             consumer.shared, consumer.awaits_grant = request.shared, False
         consumer.queue.consumers.rest(consumer)
@@ -238,9 +245,17 @@ class QueueHost:
         """Requests wait meanwhile, and then find the queue gone."""
         queue_id = queue.record.id
         if not (deleting := self._deleting.get(queue_id)):
-            deleting = self._deleting[queue_id] = self.context.undeclare(queue.record)
-            deleting.then(lambda: self._deleting.pop(queue_id))
+            deleting = self._deleting[queue_id] = spawn(self._undeclare(queue), AmqpError)
+            deleting.then(lambda: self._deleting.pop(queue_id, None))
         return deleting
+
+    async def _undeclare(self, queue: MessageQueue) -> None:
+        """What has died, or should have, goes out first."""
+        queue.serve()
+        for wait in (queue.dropping.caught_up, queue.dropping.flushed):
+            if not queue.removed:
+                await wait()
+        await self.context.undeclare(queue.record)
 
     def _note_use(self, queue: MessageQueue) -> None:
         if timer := self._idle_timers.pop(queue.record.id, None):
@@ -250,19 +265,28 @@ class QueueHost:
             self._idle_timers[queue.record.id] = timer
 
     def _expire(self, queue: MessageQueue) -> None:
+        queue.serve()
+        letters = queue.dead_letters
+        if queue.backlog.finding_keys or queue.dropping.has_letters_to_come or (letters and letters.count):
+            retry = self.context.scheduler.later(BOUNDS.retry_ms / 1000, lambda: self._expire(queue))
+            self._idle_timers[queue.record.id] = retry
+            return
         log.debug("%s was not used for %d ms, and is deleted", queue.record, queue.settings.expires)
         self._note_use(queue)  # To try again, should the delete fail.
         self._delete(queue)
 
     # Memory
 
-    def page_out(self, size: int) -> None:
+    async def page_out(self, size: int) -> None:
         """Moves about `size` bytes of messages to disk, from the largest queues."""
-        by_size = sorted(
-            ((queue.memory(), queue_id) for queue_id, queue in self.queues.items()), reverse=True
+        sizes: dict[MessageQueue, int] = {}
+        in_turns, count = self.context.scheduler.in_turns, BOUNDS.slice_count
+        await in_turns(
+            list(self.queues.values()), count, lambda queue: sizes.setdefault(queue, queue.memory())
         )
-        for resident, queue_id in by_size:
-            if size <= 0 or not resident:
-                return
-            self.queues[queue_id].page_out()
-            size -= resident
+        chosen = []
+        for queue in sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True):
+            if size > 0:
+                chosen.append(queue)
+                size -= sizes[queue]
+        await in_turns(chosen, count, MessageQueue.page_out)

@@ -1,31 +1,31 @@
 """One queue: what it takes, who gets it, and when it lets go."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from broker.amqp.errors import AccessRefused
-from broker.amqp.properties import with_headers
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import QUORUM, Queue
-from broker.native.batch import ALL, NEVER, PERSISTENT, REDELIVERED, Batch
+from broker.native.batch import ALL, DEAD_LETTER, NEVER, PERSISTENT, REDELIVERED, Batch
 from broker.native.client import ACK, REQUEUE
 from broker.queues.backlog import Backlog
 from broker.queues.consumers import Consumer, Consumers
 from broker.queues.context import QueueContext
 from broker.queues.counters import QueueCounters
 from broker.queues.dead_letters import DeadLetters
+from broker.queues.dropping import Dropping, is_limited
 from broker.queues.lane import Lane
-from broker.queues.links import Counts, Notice, QueueGone, Receipt
+from broker.queues.links import WILL_RETRY, Counts, Notice, QueueGone, Receipt
 from broker.queues.storage import QueueStorage, Replication, by_lane
 from broker.queues.utilisation import Utilisation
-from broker.scheduling import Future, Timer
+from broker.scheduling import Future
 
 # Up to this many waiting messages are dealt to competing consumers one by one, and more in equal runs.
 DEALT_SINGLY_MAX: Final = 128
-DROPPED_AT_ONCE_MAX: Final = 4096
-OUTSIDE_ANY_LOG: Final = 1 << 63
+RETURNS_HEADER: Final = b"x-delivery-count"
 
-# No call keeps anything in these, and none that uses one calls another that does.
+# No call keeps anything in these, and none that uses one calls another that does. An exception could
+# leave something behind, which is why any in a queue ends the worker.
 _outgoing: Final = Batch()
 _leaving: Final = Batch()
 
@@ -33,7 +33,7 @@ _leaving: Final = Batch()
 class MessageQueue:
     __slots__ = (
         *("record", "settings", "backlog", "storage", "consumers", "holders", "counters", "removed"),
-        *("dead_letters", "_context", "_getters", "_awake", "_limited", "_timer", "_timer_ms"),
+        *("dropping", "_context", "_getters", "_awake", "_refuses", "_is_guarded"),
         *("_counts_returns", "_passed_in_turn", "_utilisation"),
     )
 
@@ -51,22 +51,32 @@ class MessageQueue:
         self.consumers = Consumers(settings.single_active_consumer, record.type == QUORUM)
         self.holders: dict[int, Consumer] = {}  # Consumers, also cancelled ones that still hold messages.
         self.counters = QueueCounters()
-        self.dead_letters: DeadLetters | None = None
+        self.dropping = Dropping(context, record, self.backlog, self.counters, self.wake)
         self.removed = False
         self._utilisation: Utilisation | None = None  # Until its consumers are first all busy.
         self._getters: list[tuple[Consumer, Future[Counts]]] = []
         self._awake = False
         self._passed_in_turn = -1
-        self._timer: Timer | None = None
-        self._timer_ms = NEVER
         self._counts_returns = record.type == QUORUM
         self.configure(settings)
 
     def configure(self, settings: QueueSettings) -> None:
         self.settings = settings
-        self._limited = settings.max_length is not None or settings.max_length_bytes is not None
+        self._refuses = is_limited(settings) and settings.overflow != "drop-head"
         self.backlog.configure(settings)
+        self.dropping.configure(settings)
+        self._is_guarded = bool(
+            is_limited(settings) or self.backlog.deduplication or settings.dead_letter_exchange is not None
+        )
         self.wake()
+
+    def start(self) -> None:
+        self.dropping.start()
+        self.wake()
+
+    @property
+    def dead_letters(self) -> DeadLetters | None:
+        return self.dropping.letters
 
     def wake(self) -> None:
         """Has it served once at the end of the turn, however much the turn brings."""
@@ -76,10 +86,7 @@ class MessageQueue:
 
     def counts(self) -> Counts:
         self.serve()
-        count, length_max = self.backlog.count, self.settings.max_length
-        if length_max is not None and self.settings.overflow == "drop-head" and self._may_discard():
-            count = min(count, length_max)  # The rest go as soon as they are read from disk.
-        return Counts(count, len(self.consumers.members))
+        return Counts(self.dropping.ready_count(), len(self.consumers.members))
 
     # Taking messages
 
@@ -92,19 +99,48 @@ class MessageQueue:
             if receipt or backlog.is_blocked_by_disk(messages):
                 messages.drop()
                 return receipt.part_done(False) if receipt else None
-        if backlog.deduplication:
-            backlog.deduplication.drop_repeats(messages)
-        refused_tags: list[int] | tuple[()] = ()
-        if self._limited and self.settings.overflow != "drop-head":
-            refused_tags = self._add_what_fits(messages, repeated)
-        elif count := messages.count():
+        if self._is_guarded:
+            return self._enqueue_guarded(messages, receipt, repeated)
+        if count := messages.count():
             self.counters.published += count
             if count == 1 and backlog.known_empty and not repeated and self._pass_through(messages):
                 return self.storage.confirm(receipt) if receipt else None
             backlog.add(messages, count, repeated)
         if not self._awake:
             self.wake()
-        return self.storage.confirm(receipt, refused_tags) if receipt else None
+        return self.storage.confirm(receipt) if receipt else None
+
+    def _enqueue_guarded(self, messages: Batch, receipt: Receipt | None, repeated: bool) -> None:
+        """With a length limit, de-duplication or dead letters."""
+        if finding_keys := self.backlog.finding_keys:
+            waiting = messages.take()
+            return finding_keys.then(lambda: self._enqueue_later(waiting, receipt, repeated))
+        for_letters = bool(receipt and messages and messages.message_flags() & DEAD_LETTER)
+        add = self._add_without_repeats if self.settings.message_deduplication else self._add_what_fits
+        refused_tags = add(messages, repeated)
+        self.wake()
+        return self.dropping.confirm(receipt, refused_tags, for_letters=for_letters) if receipt else None
+
+    def _enqueue_later(self, messages: Batch, receipt: Receipt | None, repeated: bool) -> None:
+        if not self.removed:
+            self.enqueue(messages, receipt, repeated)
+        elif receipt:
+            receipt.part_done(False)
+
+    def _add_without_repeats(self, messages: Batch, repeated: bool) -> Sequence[int]:
+        """A message is a repeat only of one that the queue has taken."""
+        keys, refused_tags = self.backlog.deduplication, list[int]()
+        assert keys
+        while messages:
+            if count := keys.count_new(messages):
+                refused_tags += self._add_what_fits(messages.take(count), repeated)
+            elif self.storage.has_lost and not self._has_messages():
+                keys.forget_all()  # These are the keys of messages that were damaged on disk.
+            else:
+                tag = messages.entry().tag
+                if not keys.absorb(messages.take(1), self.backlog.lanes):
+                    refused_tags.append(tag)
+        return refused_tags
 
     def _pass_through(self, message: Batch) -> bool:
         """Gives a lone message to the consumer that waits for it. Any more in this turn make a batch."""
@@ -119,30 +155,43 @@ class MessageQueue:
         self._hand_over(consumer, message, 1)
         return True
 
-    def _add_what_fits(self, messages: Batch, repeated: bool) -> list[int]:
+    def _add_what_fits(self, messages: Batch, repeated: bool) -> Sequence[int]:
+        """Returns the tags of the rest."""
+        if not self._refuses:
+            self._add(messages, repeated)
+            return ()
         refused = Batch()
         while messages:
             if not (count := self._room_for(messages)):
                 self._dispatch()
                 count = self._room_for(messages)
             if count:
-                self.counters.published += count
-                self.backlog.add(messages.take(count), count, repeated)
+                self._add(messages.take(count), repeated)
             else:
                 # Behind one that is too large, a smaller one may still fit.
                 messages.move_to(refused, ALL if self.settings.max_length_bytes is None else 1)
         tags = [refused.entry(position).tag for position in range(len(refused))]
-        if refused and self.settings.overflow == "reject-publish-dlx":
-            refused.stamp(OUTSIDE_ANY_LOG, 0, 0)
-            self.discard(refused, "maxlen")
+        if tags and self.settings.overflow == "reject-publish-dlx" and not tags[0] & WILL_RETRY:
+            self.dropping.discard_refused(refused)
         return tags
 
+    def _add(self, messages: Batch, repeated: bool) -> None:
+        if count := messages.count():
+            self.counters.published += count
+            if not (
+                count == 1 and self.backlog.known_empty and not repeated and self._pass_through(messages)
+            ):
+                self.backlog.add(messages, count, repeated)
+
     def _room_for(self, messages: Batch) -> int:
-        count = len(messages)
+        """As in RabbitMQ, letters that wait for their target take up room, which keeps them bounded."""
+        backlog, count = self.backlog, len(messages)
         if (length_max := self.settings.max_length) is not None:
-            count = min(count, length_max - self.backlog.count - sum(map(len, self.backlog.uncommitted)))
+            parked = backlog.parking.count if backlog.parking else 0
+            count = min(count, length_max - backlog.count - parked - sum(map(len, backlog.uncommitted)))
         if (size_max := self.settings.max_length_bytes) is not None:
-            room = size_max - self.backlog.body_size - sum(one.body_size for one in self.backlog.uncommitted)
+            parked = backlog.parking.body_size if backlog.parking else 0
+            room = size_max - backlog.body_size - parked - sum(one.body_size for one in backlog.uncommitted)
             if messages.body_size > room:
                 count = min(count, messages.count_covering(max(0, room + 1)) - 1)
         return max(0, count)
@@ -151,20 +200,27 @@ class MessageQueue:
 
     def serve(self) -> None:
         self._awake = False
-        if self.removed or not self._context.started:
+        backlog, dropping = self.backlog, self.dropping
+        if self.removed or not self._context.started or backlog.finding_keys:
             return
         if (replication := self.storage.replication) and replication.stalled:
             return  # Another leader may be delivering the same messages.
-        if self.consumers.rotation:
+        if dropping.is_overdue:
+            dropping.drop_overflow()
+        if self.consumers.rotation and not dropping.is_overdue:
             self._dispatch()
-        if self._limited and self.settings.overflow == "drop-head":
-            self._drop_overflow()
-        if self.backlog.may_expire:
+        if dropping.drops_head and not dropping.is_overdue:
+            dropping.drop_overflow(is_wanted=bool(self.consumers.rotation))
+        if backlog.may_expire:
             self._expire()
         if self._getters:
             self._serve_getters()
-            if self.backlog.may_expire:
+            if backlog.may_expire:
                 self._expire()  # Another message is first now.
+        if not self.storage.single_lane:
+            backlog.trim()
+        if dropping.is_awaited:
+            dropping.review()
         if self._utilisation or (self.consumers.members and not self.consumers.rotation):
             self._note_stall()
 
@@ -185,28 +241,14 @@ class MessageQueue:
             round(self._utilisation.read(self._context.scheduler.elapsed_s), 3) if self._utilisation else 1.0
         )
 
-    def _next_run(self) -> tuple[Lane, Batch, int] | None:
-        """Where the next messages are and how many may go now. None if there are none in memory."""
-        backlog = self.backlog
-        while True:
-            lane, count = (backlog.lanes[0], ALL) if self.storage.single_lane else backlog.next_lane()
-            if lane is None:
-                return None
-            source = lane.returned
-            if not (available := len(source)):
-                source = lane.fresh
-                available = len(source)
-            if not available or (source is lane.returned and not source.count_within(1, ALL)):
-                if available or lane.spills:
-                    lane.load()
-                return None
-            if not backlog.may_expire:
-                return lane, source, available if available < count else count
-            now_ms, count = self._context.scheduler.unix_ms, min(count, DROPPED_AT_ONCE_MAX)
-            if live := source.count_by_expiry(count, now_ms, backlog.ttl_ms, expired=False):
-                return lane, source, live
-            if not self._drop_expired(source, now_ms):
-                return None
+    def _expire(self) -> None:
+        if not self.dropping.expire() and self.backlog.ttl_ms == NEVER and not self._has_messages():
+            self.backlog.may_expire = False
+
+    def _has_messages(self) -> bool:
+        if self.backlog.count or self.backlog.uncommitted:
+            return True
+        return any(holder.held_count for holder in self.holders.values())
 
     def _dispatch(self) -> None:
         consumers, backlog = self.consumers, self.backlog
@@ -215,7 +257,7 @@ class MessageQueue:
             if not consumer.has_room():
                 consumers.rest(consumer)
                 continue
-            if not (run := self._next_run()):
+            if not (run := self.dropping.next_live_run() if backlog.may_expire else backlog.next_run()):
                 return
             lane, source, count = run
             is_last_run = (
@@ -268,7 +310,7 @@ class MessageQueue:
         if consumer.shared:
             consumer.granted -= count
         if self._counts_returns and _outgoing.entry().flags & REDELIVERED:
-            _add_delivery_counts(_outgoing)
+            _outgoing.note_returns(RETURNS_HEADER)
         consumer.sink.deliver(_outgoing, count, size)
 
     def get(self, getter: Consumer) -> Future[Counts]:
@@ -279,12 +321,10 @@ class MessageQueue:
         return answer
 
     def _serve_getters(self) -> None:
-        while self._getters and not (
-            self._limited and self.settings.overflow == "drop-head" and self._excess()
-        ):
+        while self._getters and not self.dropping.is_overdue:
             getter, answer = self._getters[0]
             if not getter.cancelled:
-                if run := self._next_run():
+                if run := self.dropping.next_live_run():
                     self._hand_over_run(getter, run[0], run[1], 1)
                     self.counters.note_get(getter.no_ack)
                 elif self.backlog.count:
@@ -327,7 +367,7 @@ class MessageQueue:
             elif outcome == REQUEUE:
                 self._requeue(_leaving.take())
             else:
-                self.discard(_leaving.take(), "rejected")
+                self.dropping.discard(_leaving.take(), "rejected")
         consumer.held_count -= count
         if outcome == ACK:
             self.counters.acknowledged += count
@@ -341,85 +381,13 @@ class MessageQueue:
         if (limit := self.settings.delivery_limit) is not None:
             spent = Batch()
             entries.move_returned(spent, min(limit + 1, 0xFFFF))
-            self.discard(spent, "delivery_limit")
+            self.dropping.discard(spent, "delivery_limit")
         for number, part in by_lane(entries):
             if self._counts_returns:
                 self.storage.record_returns(number, part)
             self.backlog.take_back(number, part)
 
-    # Letting go
-
-    def retire(self, entries: Batch) -> None:
-        self.backlog.retire(entries)
-
-    def discard(self, entries: Batch, reason: str) -> None:
-        """Empties `entries`, through the dead-letter exchange if there is one."""
-        if not (count := len(entries)):
-            return None
-        self.counters.discarded += count
-        if self.settings.dead_letter_exchange is None:
-            self._context.dead_lettered[reason, self.record.type, "disabled"] += count
-            return self.backlog.retire(entries)
-        self._context.dead_lettered[reason, self.record.type, self.settings.dead_letter_strategy] += count
-        self.dead_letters = self.dead_letters or DeadLetters(self._context, self)
-        self.dead_letters.add(entries, reason)
-
-    def _may_discard(self) -> bool:
-        return not (self.dead_letters and self.dead_letters.congested)
-
-    def _excess(self) -> tuple[int, int] | None:
-        """By how many messages and bytes it is over its limits, if it is."""
-        length_max, size_max = self.settings.max_length, self.settings.max_length_bytes
-        count = 0 if length_max is None else max(0, self.backlog.count - length_max)
-        size = 0 if size_max is None else max(0, self.backlog.body_size - size_max)
-        return (count, size) if count or size else None
-
-    def _drop_overflow(self) -> None:
-        while self._may_discard() and (excess := self._excess()) and (run := self._next_run()):
-            _, source, available = run
-            if excess == self._excess():  # Finding the run may have expired some.
-                count = min(available, max(excess[0], source.count_covering(excess[1])))
-                self.discard(source.take(count), "maxlen")
-
-    def _drop_expired(self, source: Batch, now_ms: int) -> int:
-        if not self._may_discard():
-            return 0
-        count = source.count_by_expiry(DROPPED_AT_ONCE_MAX, now_ms, self.backlog.ttl_ms, expired=True)
-        self.discard(source.take(count), "expired")
-        return count
-
-    def _expire(self) -> None:
-        backlog, now_ms = self.backlog, self._context.scheduler.unix_ms
-        soonest_ms = NEVER
-        for lane in backlog.lanes:
-            dropped = 0
-            # Consumers have had their chance, so what is due in this very millisecond goes too.
-            while (deadline_ms := lane.first_deadline_ms(backlog.ttl_ms)) <= now_ms and (
-                count := self._drop_expired(lane.returned or lane.fresh, now_ms + 1)
-            ):
-                dropped += count
-            if deadline_ms > now_ms:
-                soonest_ms = min(soonest_ms, deadline_ms)
-            elif self._may_discard():
-                # The first is on disk. Reading it, or the end of the congestion, wakes us again.
-                lane.load(ALL if dropped or deadline_ms else 1)
-        if soonest_ms < self._timer_ms:
-            self._set_timer(soonest_ms, (soonest_ms - now_ms) / 1000)
-        elif backlog.ttl_ms == NEVER and self._timer is None and not self._has_messages():
-            backlog.may_expire = False
-
-    def _has_messages(self) -> bool:
-        return bool(self.backlog.count) or any(holder.held_count for holder in self.holders.values())
-
-    def _set_timer(self, deadline_ms: int, delay_s: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer_ms = deadline_ms
-        self._timer = self._context.scheduler.later(delay_s, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_ms = None, NEVER
-        self.wake()
+    # Memory, and the end
 
     def batches(self) -> list[Batch]:
         """All its ready and unacknowledged entries that are not only on disk."""
@@ -427,25 +395,25 @@ class MessageQueue:
         return list(filter(None, ready + [holder.held for holder in self.holders.values()]))
 
     def memory(self) -> int:
-        """The size of its messages that are in memory, though other queues may share their bodies."""
-        return sum(batch.measure_resident().size for batch in self.batches())
+        """What it has in memory, though other queues may share its messages' bodies."""
+        letters, keys = self.dropping.letters, self.backlog.deduplication
+        batches = self.batches() + (letters.batches() if letters else [])
+        return sum(batch.measure_resident().size for batch in batches) + (keys.memory if keys else 0)
 
     def page_out(self) -> None:
-        if self._context.transient.failing:
+        if self._context.transient.failing or self.removed:
             return
         self.backlog.page_out()
         for holder in self.holders.values():
             self.storage.page_out(holder.held)
+        if self.dropping.letters:
+            self.dropping.letters.page_out()
 
     def stop(self, on_consumer_gone: Callable[[Consumer], None], notice: Notice) -> Batch:
         """Serves no more. Returns what it had in memory."""
         self.removed = True
-        if self._timer:
-            self._timer.cancel()
-        in_memory = Batch()
-        batches = [batch for lane in self.backlog.lanes for batch in (lane.returned, lane.fresh)]
-        batches += [entries for _, entries in self.dead_letters.waiting] if self.dead_letters else []
-        for batch in batches + [holder.held for holder in self.holders.values()]:
+        in_memory = self.dropping.stop(is_deleted=notice == Notice.CANCELLED)
+        for batch in self.batches():
             batch.move_to(in_memory)
         self.backlog.uncommitted.clear()
         for holder in list(self.holders.values()):
@@ -456,9 +424,8 @@ class MessageQueue:
             answer.fail(QueueGone())
         return in_memory
 
-
-def _add_delivery_counts(entries: Batch) -> None:
-    for position in range(len(entries)):
-        if returns := entries.entry(position).returns:
-            exchange, key, properties, _ = entries.envelope(position)
-            entries.rewrite(position, exchange, key, with_headers(properties, {"x-delivery-count": returns}))
+    def close(self, *, delete: bool) -> None:
+        """After `stop`."""
+        if self.backlog.deduplication:
+            self.backlog.deduplication.close()
+        self.storage.close(delete=delete)

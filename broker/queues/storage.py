@@ -5,24 +5,27 @@ top bits, so that an entry whose body is on disk still tells where it belongs. U
 the epoch of the leader that took it, which is 0 unless the queue is replicated.
 """
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final, Protocol
 
 from broker.bounds import BOUNDS
+from broker.capabilities import Capability
 from broker.definitions.records import QUORUM, Queue
-from broker.ipc.store_protocol import INDEX_RANGE, RETURN_COUNT, ToStore, log_id
+from broker.ipc.store_protocol import INDEX_RANGE, ToStore, log_id
 from broker.native.batch import ALL, IN_PERSISTENT, IN_TRANSIENT, PERSISTENT, Batch
 from broker.queues.context import QueueContext
 from broker.queues.links import Receipt
 from broker.queues.store_client import Loaded, LogSummary, StoreClient
-from broker.scheduling import Future
+from broker.scheduling import Future, spawn
 
 log = logging.getLogger("leveret.queue")
 
 LANE_SHIFT: Final = 55
 EPOCH_SHIFT: Final = 32
-READ_SIZE: Final = BOUNDS.read_size
+OUTSIDE_ANY_LOG: Final = 1 << 63  # As an index, and any above it.
+CHANGED_AT_ONCE_MAX: Final = 16_384  # Entries in one change, since the store handles it in one piece.
 
 
 class Writer(Protocol):
@@ -58,6 +61,7 @@ class QueueStorage:
     __slots__ = (
         *("in_use", "single_lane", "replication", "epoch", "commits_first", "read_count", "written_count"),
         *("_context", "_queue", "_durable", "_kept_flags", "_last_appends", "_page_outs"),
+        *("has_lost", "is_closed", "_hidden"),
     )
 
     def __init__(self, context: QueueContext, queue: Queue, replication: Replication | None = None) -> None:
@@ -74,10 +78,16 @@ class QueueStorage:
         self._page_outs = 0
         self.in_use: tuple[StoreClient, ...] = ()
         self.single_lane = True
+        self.has_lost = self.is_closed = False
+        self._hidden: set[int] | None = None  # Indexes that are in the log for a restart alone.
         self.read_count = self.written_count = 0  # Messages. A read counts if it is for delivery.
 
     def _writer(self, store: StoreClient) -> Writer:
         return self._durable if store is self._context.persistent else store
+
+    def first_index(self, lane: int) -> int:
+        """Of this epoch."""
+        return lane << LANE_SHIFT | self.epoch << EPOCH_SHIFT
 
     def store_with(self, entry_flags: int) -> StoreClient:
         return self._context.persistent if entry_flags & IN_PERSISTENT else self._context.transient
@@ -101,6 +111,38 @@ class QueueStorage:
         copies = Batch()
         if entries.copy_unstored(copies, self._kept_flags, IN_PERSISTENT):
             self._append(self._context.persistent, lane, copies)
+
+    def keep_hidden(self, message: Batch, index: int) -> None:
+        """Writes a message that no read shows."""
+        message.stamp(index, self.epoch, self._context.scheduler.unix_ms)
+        self.keep(index >> LANE_SHIFT, message)
+        self._hidden = self._hidden or set()
+        self._hidden.add(index)
+
+    def settle_hidden(self, indexes: list[int]) -> None:
+        for lane, of_lane in itertools.groupby(sorted(indexes), lambda index: index >> LANE_SHIFT):
+            ranges = b"".join(INDEX_RANGE.pack(index, index + 1) for index in of_lane)
+            self._durable.change(ToStore.SETTLE, log_id(self._queue.id, lane), ranges)
+
+        def unhide(safe: bool) -> None:
+            if safe and self._hidden:  # Until now, a read that still had them could be on its way.
+                self._hidden.difference_update(indexes)
+
+        if indexes:
+            self._durable.when_safe(self._context.persistent.sequence, unhide)
+
+    @property
+    def parking_store(self) -> StoreClient:
+        return self._context.transient if self._kept_flags is None else self._context.persistent
+
+    @property
+    def may_park(self) -> bool:
+        """An older leader would deliver parked letters to the queue's own consumers."""
+        is_known = not self.replication or self._context.capabilities.all_have(Capability.PARKED_LETTERS)
+        return is_known and not self.parking_store.failing
+
+    def park(self, lane: int, letters: Batch) -> None:
+        self._append(self.parking_store, lane, letters)
 
     def spill(self, entries: Batch) -> None:
         """Writes those that no store has yet, so that their bodies can leave memory."""
@@ -140,7 +182,7 @@ class QueueStorage:
                     self._append(context.persistent, lane, entries)
                     await context.persistent.sync()
 
-    def confirm(self, receipt: Receipt, refused_tags: list[int] | tuple[()] = ()) -> None:
+    def confirm(self, receipt: Receipt, refused_tags: Sequence[int] = ()) -> None:
         """Answers once the stores have all that was written so far, which is also what gives credit."""
         for store, sequence in self._last_appends.items():
             if sequence > store.safe_sequence:
@@ -148,7 +190,7 @@ class QueueStorage:
         return receipt.part_done(True, refused_tags)
 
     def _confirm_after(
-        self, receipt: Receipt, refused_tags: list[int] | tuple[()], waits: list[tuple[Writer, int]]
+        self, receipt: Receipt, refused_tags: Sequence[int], waits: list[tuple[Writer, int]]
     ) -> None:
         store, sequence = waits.pop()
 
@@ -163,23 +205,35 @@ class QueueStorage:
     def settle(self, entries: Batch) -> None:
         """Empties `entries`, for good."""
         for lane, part in ((0, entries),) if self.single_lane else by_lane(entries):
-            for store in self.in_use:
-                if ranges := part.ranges(store.flag):
-                    self._writer(store).change(ToStore.SETTLE, log_id(self._queue.id, lane), ranges)
-            part.drop()
+            self.settle_lane(lane, part)
+
+    def settle_lane(self, lane: int, entries: Batch) -> None:
+        for store in self.in_use:
+            if ranges := entries.ranges(store.flag):
+                self._change_in_pieces(self._writer(store), ToStore.SETTLE, lane, ranges)
+        entries.drop()
+
+    def _change_in_pieces(self, writer: Writer, operation: ToStore, lane: int, pairs: bytes) -> None:
+        step = CHANGED_AT_ONCE_MAX * INDEX_RANGE.size
+        for at in range(0, len(pairs), step):
+            writer.change(operation, log_id(self._queue.id, lane), pairs[at : at + step])
 
     def settle_range(self, store: StoreClient, lane: int, first: int, end: int) -> None:
         self._writer(store).change(ToStore.SETTLE, log_id(self._queue.id, lane), INDEX_RANGE.pack(first, end))
 
     def record_returns(self, lane: int, entries: Batch) -> None:
-        counts = (entries.entry(position) for position in range(len(entries)))
-        if payload := b"".join(RETURN_COUNT.pack(entry.log_index, entry.returns) for entry in counts):
-            self._durable.change(ToStore.RETURNS, log_id(self._queue.id, lane), payload)
+        self._change_in_pieces(self._durable, ToStore.RETURNS, lane, entries.returns())
 
     def read(self, store: StoreClient, first: int, end: int, count_max: int = ALL) -> Future[Loaded]:
-        return store.read(
-            log_id(self._queue.id, first >> LANE_SHIFT), first, end, count_max, BOUNDS.read_size
-        )
+        lane_log = log_id(self._queue.id, first >> LANE_SHIFT)
+        reading = store.read(lane_log, first, end, count_max, BOUNDS.read_size)
+        return spawn(self._without_hidden(reading)) if self._hidden else reading
+
+    async def _without_hidden(self, reading: Future[Loaded]) -> Loaded:
+        entries, next_index = await reading
+        hidden = self._hidden or ()
+        shown = (at for at in range(len(entries)) if entries.entry(at).log_index not in hidden)
+        return Loaded(entries.copy_of(shown), next_index)
 
     async def restore(self, entries: Batch) -> None:
         """Gives bodies back to the front of a sorted batch of one lane, which may change meanwhile."""
@@ -193,15 +247,19 @@ class QueueStorage:
             next_index = front.log_index + 1  # What was written after the read would pass for lost.
         self.report_lost(entries.fill(loaded, store.flag, front.log_index, next_index))
 
-    async def scan(self, summary: LogSummary, visit: Callable[[Batch], None]) -> None:
+    async def scan(self, summary: LogSummary, visit: Callable[[Batch], None], count_max: int = ALL) -> None:
         """Shows all of a recovered log, a piece at a time."""
         at = summary.log % 256 << LANE_SHIFT
         while at < summary.end_index:
-            entries, at = await self.read(self._context.persistent, at, summary.end_index)
+            entries, at = await self.read(self._context.persistent, at, summary.end_index, count_max)
+            if self.is_closed:
+                return
             visit(entries)
 
     def report_lost(self, count: int) -> None:
-        if count:
+        """Once it is closed, a read finds nothing because the log is gone."""
+        if count and not self.is_closed:
+            self.has_lost = True
             log.error("%s lost %d messages that were damaged on disk", self._queue, count)
 
     async def sync(self) -> bool:
@@ -212,4 +270,4 @@ class QueueStorage:
         for store in self.in_use:
             if delete or store is self._context.transient:
                 store.change(ToStore.DELETE, self._queue.id)
-        self.in_use = ()
+        self.in_use, self.is_closed = (), True

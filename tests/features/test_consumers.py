@@ -1,5 +1,6 @@
 import pika
 import pytest
+from pamqp.commands import Basic, Queue
 
 from tests.features.application import QUORUM, bodies, numbers, on_both_types, refused
 from tests.support.waiting import eventually
@@ -145,3 +146,11 @@ def test_a_consumer_timeout_closes_the_channel_and_requeues(app):
         app.channel.start_consuming()
     app.reopen()
     assert app.take(queue)[0].redelivered
+
+
+@on_both_types
+def test_a_client_that_deletes_a_queue_that_it_consumes_gets_delete_ok_before_the_cancel(app, kind):
+    queue, client = app.queue(queue_type=kind), app.node.wire()
+    client.call(Basic.Consume(queue=queue, consumer_tag="mine"))
+    client.send(Queue.Delete(queue=queue))
+    assert [client.next().name for _ in range(2)] == ["Queue.DeleteOk", "Basic.Cancel"]

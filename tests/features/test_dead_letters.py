@@ -118,3 +118,31 @@ def test_at_least_once_letters_wait_for_room_in_a_full_queue(app):
     app.publish(queue, "letter")
     eventually(lambda: app.depth(queue) == 0)
     assert bodies(app.take(morgue, 2)) == ["in the way", "letter"]
+
+
+@on_both_types
+def test_bcc_keys_route_each_dead_letter_and_are_never_shown(app, kind):
+    first, second = app.exchange(), app.exchange()
+    queue = app.queue(queue_type=kind, dead_letter_exchange=first)
+    blind = app.queue(bind=(first, "blind"), dead_letter_exchange=second)
+    last = app.queue(bind=(second, "blind"))
+    app.publish(queue, headers={"CC": ["copy"], "BCC": ["blind"]})
+    assert app.reject_next(queue).headers == {"CC": ["copy"]}
+    letters = [app.reject_next(blind), *app.consume(last).take()]
+    for letter in letters:
+        assert "BCC" not in letter.headers
+        assert letter.headers["x-death"][0]["routing-keys"] == [queue, "copy"]
+
+
+def test_a_dead_letter_key_replaces_all_keys_for_good_and_leaves_the_cc_header(app):
+    first, second = app.exchange(), app.exchange()
+    queue = app.queue(dead_letter_exchange=first, dead_letter_routing_key="set")
+    middle = app.queue(bind=(first, "set"), dead_letter_exchange=second)
+    ends = {key: app.queue(bind=(second, key)) for key in ("copy", "blind", "set")}
+    app.publish(queue, headers={"CC": ["copy"], "BCC": ["blind"]})
+    app.reject_next(queue)
+    app.reject_next(middle)
+    (letter,) = app.take(ends["set"])
+    assert letter.headers["CC"] == ["copy"]
+    assert [death["routing-keys"] for death in letter.headers["x-death"]] == [["set"], [queue, "copy"]]
+    assert (app.depth(ends["copy"]), app.depth(ends["blind"])) == (0, 0)

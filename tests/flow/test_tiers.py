@@ -164,7 +164,7 @@ class World:
 
     def page_out(self):
         self.context.short_of_memory = self.random.random() < 0.3
-        self.host.page_out(1 << 30)
+        spawn(self.host.page_out(1 << 30))
 
     def restart_worker(self):
         while self.consumers:
@@ -228,11 +228,11 @@ def test_a_message_paged_out_while_its_neighbours_are_read_back_is_not_lost(tmp_
     world = World(tmp_path, 0)
     world.subscribe(prefetch=0)
     for _ in range(2):
-        world.host.page_out(1 << 30)
+        spawn(world.host.page_out(1 << 30))
         world.publish(1, persistent_share=0)
         world.come_to_rest()
     world.release()
     world.subscribe(prefetch=0)
     world.context.scheduler.run_due()  # The first is being read, and the second is only in memory.
-    world.host.page_out(1 << 30)
+    spawn(world.host.page_out(1 << 30))
     world.finish()

@@ -41,7 +41,7 @@ static uint32_t scan(uint64_t options, input in, size_t piece_size) {
                  .body_max = options & 8 ? 16 : 200000, .hold_large = options & 16, .published = &published};
     uint64_t handshake_left = 1;
     uint32_t digest = 0;
-    for (size_t offered = 0; offered < in.left || (s.stopped && offered);) {
+    for (size_t offered = 0; offered < in.left || ((s.stopped || s.had_its_share) && offered);) {
         uint8_t *window;
         const uint8_t *bytes;
         bool last_of_body;

@@ -79,7 +79,6 @@ CONNECTION_ERRORS = {
     "method inside content": (PUBLISH + content_header(1) + method(Tx.Select()), 505),
     "heartbeat on a channel": (frame(HEARTBEAT, 1, b""), 505),
     "too many unfinished publishes": (b"".join(method(Basic.Publish(), n) for n in range(1, 2050)), 506),
-    "channel over channel_max": (method(Channel.Open(), 2048), 530),
     "immediate": (wire.publish("", "nowhere", immediate=True), 540),
 }
 CHANNEL_ERRORS = {
@@ -232,3 +231,17 @@ def test_no_damage_to_a_session_harms_the_worker_or_leaves_a_socket_behind(node)
             client.socket.shutdown(socket.SHUT_WR)
             client.rest()
     eventually(lambda: worker.num_fds() <= open_before)
+
+
+def test_channel_max_limits_how_many_are_open_and_not_their_numbers(node):
+    client = node.wire(channel_max=3)
+    for number in (65535, 7):
+        client.call(Channel.Open(), number)
+    client.call(Channel.Close(200, "", 0, 0), 7)
+    client.call(Channel.Open(), 4000)
+
+    client.send(Channel.Open(), channel=2)
+
+    assert client.expect("Connection.Close").reply_text == (
+        "NOT_ALLOWED - number of channels opened (3) has reached the negotiated channel_max (3)"
+    )

@@ -7,6 +7,7 @@ import pytest
 
 from broker.amqp.errors import PreconditionFailed
 from broker.front.ledger import Ledger
+from broker.native.pageable import PageableMemory
 from broker.queues import timetable
 from broker.queues.consumers import Consumer, Consumers
 from broker.queues.links import Subscribe
@@ -17,7 +18,9 @@ def spelled_out(runs):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_ledger_agrees_with_a_plain_dictionary(seed):
+@pytest.mark.parametrize("page_length", [4, 256])
+def test_the_ledger_agrees_with_a_plain_dictionary(monkeypatch, seed, page_length):
+    monkeypatch.setattr("broker.front.ledger.PAGE_LENGTH", page_length)
     rng, ledger, model, delivered, undone = random.Random(seed), Ledger(), {}, {"a": 0, "b": 0}, []
     for _ in range(1500):
         step, tag = rng.random(), rng.randrange(max(1, ledger.next_tag - 60), ledger.next_tag + 1)
@@ -74,7 +77,7 @@ def test_the_turn_is_always_with_the_highest_priority_that_has_room(single_activ
 
 def test_the_timetable_gives_places_in_order_of_time_then_place(monkeypatch):
     monkeypatch.setattr(timetable, "LOOSE_MAX", 16)
-    rng, table, model = random.Random(1), timetable.Timetable(), []
+    rng, table, model = random.Random(1), timetable.Timetable(PageableMemory()), []
     for step in range(6000):
         if step < 3000 and rng.random() < 0.7:
             pair = (2**41 + rng.randrange(100), rng.getrandbits(64))

@@ -9,7 +9,7 @@ from pamqp.header import ContentHeader
 
 from broker.amqp import methods, tables
 from broker.amqp.errors import AmqpError, FrameError, IllegalSyntax, NotFound
-from broker.amqp.properties import Properties, header, with_headers
+from broker.amqp.properties import Properties, without_headers
 from broker.native.batch import Batch
 from broker.native.tables import TABLE_DEPTH_MAX
 from tests.support import wire
@@ -50,14 +50,28 @@ def test_a_table_comes_back_as_it_went_in(table):
     assert tables.plain(tables.decode(tables.encode(table))) == table
 
 
-def test_adding_a_header_keeps_the_bytes_of_the_others():
-    added = with_headers(wire.with_headers(*EVERY_TYPE), {"new": True})
-    assert added == wire.with_headers(*EVERY_TYPE, (b"new", b"t\x01"))
+def test_removing_a_header_keeps_the_bytes_of_the_others():
+    encoded = wire.with_headers((b"old", b"t\x01"), *EVERY_TYPE)
+    assert without_headers(encoded, ["old"]) == wire.with_headers(*EVERY_TYPE)
 
 
-def test_a_header_is_found_by_its_name_and_not_by_a_value_that_spells_it():
-    encoded = with_headers(wire.NO_PROPERTIES, {"one": "two"})
-    assert (header(encoded, "one").value, header(encoded, "two")) == ("two", None)
+@pytest.mark.parametrize("others", [None, (), EVERY_TYPE, ((b"n", b"b\x09"), (b"says", b"S\0\0\0\1n"))])
+def test_the_count_of_returns_is_set_and_every_other_byte_kept(others):
+    def properties(fields):
+        table = b"" if fields is None else wire.table(*fields)
+        return b"%c\x80" % (0x80 if fields is None else 0xA0) + b"\x04text" + table + b"\x02id"
+
+    messages = Batch()
+    for _ in range(2):
+        messages.add(b"exchange", b"key", properties(others), b"body")
+    messages.stamp(0, 0, 0)
+    messages.mark(0, below_index=1, returns=3)
+
+    messages.note_returns(b"n")
+
+    expected = dict(others or ()) | {b"n": b"l" + (3).to_bytes(8)}
+    assert messages.envelope(0)[:3] == (b"exchange", b"key", properties(expected.items()))
+    assert (messages.body(0), messages.envelope(1).properties) == (b"body", properties(others))
 
 
 @seeded

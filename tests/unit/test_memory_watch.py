@@ -6,7 +6,7 @@ import pytest
 
 from broker.config.limits import Limit
 from broker.config.settings import Settings
-from broker.node import alarms, worker
+from broker.node import alarms, worker_memory
 
 MB = 10**6
 
@@ -34,7 +34,7 @@ class Watched(alarms.Alarms):
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (alarms, worker):
+    for module in (alarms, worker_memory):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -64,15 +64,15 @@ def test_growth_between_exact_readings_raises_the_alarm(watched):
 def test_paging_that_frees_nothing_leaves_a_worker_with_many_queues_most_of_its_time(monkeypatch, clock):
     passes = []
 
-    def look_at_every_queue(_excess):
+    async def look_at_every_queue(_excess):
         passes.append(0.15)  # Longer than the supervisor waits before it asks again.
         clock.now_s += passes[-1]
 
-    monkeypatch.setattr(worker, "message_memory", lambda: MB)
-    host = SimpleNamespace(context=SimpleNamespace(), page_out=look_at_every_queue)
-    short = SimpleNamespace(host=host, _next_page_out_s=0.0)
+    monkeypatch.setattr(worker_memory, "message_memory", lambda: MB)
+    host = SimpleNamespace(queues={}, page_out=look_at_every_queue)
+    pager = worker_memory.Pager(host, None)
     began_s = clock.now_s
     while clock.now_s < began_s + 60:
-        worker.Worker._page_out(short, MB)
+        pager.page_out_messages(MB)
         clock.now_s += alarms.INTERVAL_WHILE_PAGING_S
     assert 0.05 < sum(passes) / 60 <= 0.1
