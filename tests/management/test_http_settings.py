@@ -28,7 +28,9 @@ def test_connections_end_after_their_requests_or_their_silence(own_api):
             client.sendall(sent)
             return client.makefile("rb").read()
 
-    api = own_api("management.tcp.max_keepalive = 2\nmanagement.tcp.request_timeout = 2000")
+    limits = "management.tcp.max_keepalive = 2\nmanagement.tcp.request_timeout = 2000\n"
+    api = own_api(limits + "prometheus.tcp.idle_timeout = 200")
     request = b"GET /nothing HTTP/1.1\r\nhost: localhost\r\n\r\n"
     assert until_closed(10000, request * 3).count(b"HTTP/1.1 404") == 2
     assert until_closed(10000, request).count(b"HTTP/1.1 404") == 1
+    assert b"200" not in until_closed(10020, b"GET /metrics HTTP/1.1\r\n")
