@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #define PAGE 4096u /* The page cache reads no less. */
+#define ZEROS_SIZE (512u << 10)
 
 void disk_prefer_direct(int fd) { (void)fcntl(fd, F_SETFL, O_DIRECT); }
 
@@ -33,6 +34,21 @@ static int write_all(int fd, const void *data, size_t size, uint64_t offset) {
         else if (error != EINTR && !(error == EINVAL && stop_direct(fd))) return -error;
     }
     return 0;
+}
+
+/* Not posix_fallocate: in place of fallocate(2) glibc writes single bytes, which O_DIRECT refuses,
+ * and musl does nothing. */
+int disk_allocate(int fd, uint64_t size) {
+    int error;
+    do error = fallocate(fd, 0, 0, (off_t)size) ? errno : 0;
+    while (error == EINTR);
+    if (error != EOPNOTSUPP && error != ENOSYS && error != EINVAL) return error;
+    void *zeros = memset(or_die(aligned_alloc(PAGE, ZEROS_SIZE)), 0, ZEROS_SIZE);
+    error = 0;
+    for (uint64_t done = 0, end = (size + PAGE - 1) / PAGE * PAGE; done < end && !error; done += ZEROS_SIZE)
+        error = -write_all(fd, zeros, least(end - done, ZEROS_SIZE), done);
+    free(zeros);
+    return error;
 }
 
 static int sync_data(int fd) { return fdatasync(fd) == 0 ? 0 : -errno; }

@@ -14,6 +14,8 @@ typedef struct {
 const disk_calls *disk_system_calls(void);
 /* Writes on `fd` bypass the page cache from now on, if its file system can do that. */
 void disk_prefer_direct(int fd);
+/* Gives the file blocks up to `size`, and may overwrite what it holds. Returns an errno. */
+int disk_allocate(int fd, uint64_t size);
 /* Whether the errno may be that of a bad sector, which no retry will mend. */
 bool disk_is_media_error(int error);
 /* python: end */

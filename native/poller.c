@@ -135,8 +135,8 @@ bool poller_prepare_to_sleep(poller *p) {
 }
 
 static void serve_due(poller *p) {
-    struct client_list due = TAILQ_HEAD_INITIALIZER(due);
-    TAILQ_CONCAT(&due, &p->due, due);
+    struct client_list due = p->due;
+    TAILQ_INIT(&p->due);
     for (client *c; (c = TAILQ_FIRST(&due));) {
         TAILQ_REMOVE(&due, c, due);
         c->is_due = false;

@@ -1,9 +1,8 @@
 /* One epoll set over a process's client sockets, ring doorbells and plain descriptors.
  * A turn is: poller_poll, Python walks the events, poller_flush. */
 #pragma once
-#include <sys/queue.h>
-
 #include "link.h"
+#include "tail_queue.h"
 
 /* python: begin */
 typedef struct poller poller;

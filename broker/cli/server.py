@@ -15,6 +15,7 @@ from broker.config.environment import read_environment
 from broker.config.errors import ConfigError
 from broker.config.load import load_settings
 from broker.node.errors import CrashLoop, StartError
+from broker.node.kernel import require_kernel
 
 # Long enough to report a port in use, and short enough for a script that must start the node's peers next.
 DETACHED_WATCH_S: Final = 2.0
@@ -58,6 +59,7 @@ def main(detached: bool) -> None:
 
     report = None
     try:
+        require_kernel()
         environment = read_environment(os.environ)
         loaded = load_settings(environment)
         report = _detach() if detached else None

@@ -87,7 +87,7 @@ class Disk:
         os.close(fd)
 
     def allocate(self, fd: int, size: int) -> None:
-        os.posix_fallocate(fd, 0, size)
+        check(lib.disk_allocate(fd, size))
 
     def rename(self, name: str, new_name: str) -> None:
         os.rename(self.directory / name, self.directory / new_name)

@@ -7,15 +7,20 @@ import mmap
 import os
 from typing import Final
 
+from broker.amqp.errors import ResourceError
+from broker.ipc.rings import create_shared_memory
+from broker.node.errors import StartError
+
 _OPEN, _TAKEN, _HANDED = range(3)
 _CELL_SIZE: Final = 8
 ROW_CELLS: Final = _HANDED + 64  # There are at most as many acceptors as workers.
 
 
 def create_load_table(workers: int) -> int:
-    fd = os.memfd_create("leveret-loads")
-    os.ftruncate(fd, workers * ROW_CELLS * _CELL_SIZE)
-    return fd
+    try:
+        return create_shared_memory(workers * ROW_CELLS * _CELL_SIZE)
+    except ResourceError as error:
+        raise StartError(error.reason) from error
 
 
 class LoadTable:

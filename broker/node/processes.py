@@ -4,33 +4,34 @@ A node's first children are forked before trio runs, from a process that has don
 they share its memory. The supervisor cannot fork safely after that, so later ones are new interpreters.
 """
 
-import contextlib
 import gc
 import os
 import signal
 import socket
 import sys
+from typing import Final
 
 import trio
 
 from broker.node import child
+
+REAP_POLL_S: Final = 0.002
 
 
 class Process:
     def __init__(self, pid: int, control: socket.socket) -> None:
         self.pid = pid
         self.control = control
-        self._pidfd = os.pidfd_open(pid)
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        """Only before `reap`. Until then the pid cannot pass to another process."""
+        os.kill(self.pid, signal.SIGKILL)
 
     async def reap(self) -> str:
-        """Returns how it ended."""
-        await trio.lowlevel.wait_readable(self._pidfd)
-        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        os.close(self._pidfd)
+        """Returns how it ended. It has been killed, so the wait is short."""
+        while not (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            await trio.sleep(REAP_POLL_S)
+        code = os.waitstatus_to_exitcode(ended[1])
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
 

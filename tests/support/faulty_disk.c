@@ -45,12 +45,12 @@ ssize_t pwrite64(int fd, const void *data, size_t size, off64_t offset) {
 
 ssize_t pwrite(int fd, const void *data, size_t size, off_t offset) { return pwrite64(fd, data, size, offset); }
 
-int posix_fallocate64(int fd, off64_t offset, off64_t size) {
+int fallocate64(int fd, int mode, off64_t offset, off64_t size) {
     int error = write_error(fd, offset + size);
-    return error ? error : REAL(posix_fallocate64)(fd, offset, size);
+    return error ? (errno = error, -1) : REAL(fallocate64)(fd, mode, offset, size);
 }
 
-int posix_fallocate(int fd, off_t offset, off_t size) { return posix_fallocate64(fd, offset, size); }
+int fallocate(int fd, int mode, off_t offset, off_t size) { return fallocate64(fd, mode, offset, size); }
 
 static bool may_sync(int fd) {
     if (applies("stall", fd)) close(open_switch("stalled", O_WRONLY | O_CREAT));
