@@ -4,13 +4,21 @@ BIN := $(VENV)/bin
 C_SOURCES := $(wildcard native/*.[ch] native/build.py perf/*.[ch] perf/*/*.[ch])
 STRICT_CFLAGS := -std=c11 -O2 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: run test test-long conformance bench lint build clean
+# Those that start few nodes, and still reach every kind of process, TLS, HTTP and the commands.
+QUICK_TESTS := tests/unit tests/config tests/protocol tests/node tests/store/test_protocol.py \
+	tests/features/test_queues.py tests/features/test_restart.py tests/access/test_logins.py \
+	tests/management/test_objects.py tests/cli/test_lifecycle.py tests/cluster/test_three_nodes.py
+
+.PHONY: run test test-quick test-long conformance bench lint build clean
 
 run: build
 	@exec $(BIN)/leveret-server
 
 test: $(VENV)/test.stamp build
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+
+test-quick: $(VENV)/test.stamp build
+	$(BIN)/pytest -n 3 --dist loadgroup $(QUICK_TESTS) $(ARGS)
 
 test-long: $(VENV)/test.stamp build
 	$(BIN)/pytest -m long $(ARGS)
