@@ -12,17 +12,41 @@ typedef struct {
     type item; \
     for (size_t at = 0; at + sizeof item <= (size) && memcpy(&item, (packed) + at, sizeof item); at += sizeof item)
 
-uint64_t ranges_next(const char *ranges, size_t size, uint64_t from) {
-    uint64_t next = UINT64_MAX;
-    EACH_PACKED(index_range, range, ranges, size)
-        if (most(range.first, from) < range.end) next = least(next, most(range.first, from));
-    return next;
+/* Stable, and linear: one pass for each byte in which the first numbers differ. */
+void pairs_sort(uint64_t *pairs, size_t count) {
+    index_range *items = (index_range *)pairs;
+    uint64_t differing = 0;
+    bool is_sorted = true;
+    for (size_t i = 1; i < count; i++) {
+        differing |= items[i].first ^ items[0].first;
+        is_sorted &= items[i - 1].first <= items[i].first;
+    }
+    if (is_sorted) return;
+    index_range *spare = or_die(malloc(count * sizeof *spare)), *from = items, *to = spare;
+    for (unsigned shift = 0; shift < 64; shift += 8) {
+        if (!(uint8_t)(differing >> shift)) continue;
+        size_t starts[257] = {0};
+        for (size_t i = 0; i < count; i++) starts[(uint8_t)(from[i].first >> shift) + 1]++;
+        for (size_t digit = 1; digit < 256; digit++) starts[digit] += starts[digit - 1];
+        for (size_t i = 0; i < count; i++) to[starts[(uint8_t)(from[i].first >> shift)]++] = from[i];
+        index_range *filled = to;
+        to = from;
+        from = filled;
+    }
+    if (from != items) memcpy(items, from, count * sizeof *items);
+    free(spare);
 }
 
-uint64_t ranges_end(const char *ranges, size_t size) {
-    uint64_t end = 0;
-    EACH_PACKED(index_range, range, ranges, size) end = most(end, range.end);
-    return end;
+size_t ranges_join(uint64_t *pairs, size_t count) {
+    index_range *ranges = (index_range *)pairs;
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (ranges[i].first >= ranges[i].end) continue;
+        if (kept && ranges[i].first <= ranges[kept - 1].end)
+            ranges[kept - 1].end = most(ranges[kept - 1].end, ranges[i].end);
+        else ranges[kept++] = ranges[i];
+    }
+    return kept;
 }
 
 void ranges_drop_entries(const char *ranges, size_t size, batch *from) {

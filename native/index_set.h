@@ -5,9 +5,9 @@
 #include "batch.h"
 
 /* python: begin */
-/* The lowest index in the ranges that is at least `from`, or UINT64_MAX. */
-uint64_t ranges_next(const char *ranges, size_t size, uint64_t from);
-uint64_t ranges_end(const char *ranges, size_t size);
+void pairs_sort(uint64_t *pairs, size_t count); /* By the first of each. */
+/* Leaves sorted ranges with none that is empty or touches another. Returns how many that makes. */
+size_t ranges_join(uint64_t *pairs, size_t count);
 void ranges_drop_entries(const char *ranges, size_t size, batch *from);
 
 /* Returns how many bits were set before. */

@@ -1,17 +1,28 @@
 """Sets of log indexes: packed ranges, and masks. native/index_set.h describes both."""
 
+from typing import Final
+
 from broker.native._c import ffi, lib
 from broker.native.batch import Batch
 
-
-def next_in_ranges(ranges: bytes, start: int) -> int:
-    index: int = lib.ranges_next(ranges, len(ranges), start)
-    return index
+PAIR_SIZE: Final = 16
 
 
-def end_of_ranges(ranges: bytes) -> int:
-    end: int = lib.ranges_end(ranges, len(ranges))
-    return end
+def sorted_pairs(pairs: bytes) -> bytes:
+    if len(pairs) <= PAIR_SIZE:
+        return pairs
+    changed = bytearray(pairs)
+    lib.pairs_sort(ffi.from_buffer("uint64_t[]", changed), len(pairs) // PAIR_SIZE)
+    return bytes(changed)
+
+
+def joined_ranges(ranges: bytes) -> bytes:
+    """The same indexes, as the fewest ranges and in order."""
+    if len(ranges) <= PAIR_SIZE:
+        return ranges
+    changed, count = ffi.from_buffer("uint64_t[]", bytearray(ranges)), len(ranges) // PAIR_SIZE
+    lib.pairs_sort(changed, count)
+    return bytes(ffi.buffer(changed, lib.ranges_join(changed, count) * PAIR_SIZE))
 
 
 def drop_ranges(entries: Batch, ranges: bytes) -> None:
@@ -33,7 +44,7 @@ def ranges_of_mask(mask: bytes, first: int) -> bytes:
     bits = 8 * len(mask)
     pairs = ffi.new("uint64_t[]", bits + 1)
     count = lib.mask_ranges(ffi.from_buffer("uint8_t[]", mask), first, first + bits, pairs)
-    return bytes(ffi.buffer(pairs, count * ffi.sizeof("uint64_t[2]")))
+    return bytes(ffi.buffer(pairs, count * PAIR_SIZE))
 
 
 def mask_without(mask: bytes, first: int, end: int, ranges: bytes) -> tuple[bytes, int]:

@@ -3,13 +3,12 @@
 It reads no message, and no part of the index unless that has lost something. It changes no file.
 """
 
-from bisect import bisect_right
 from collections import defaultdict
-from itertools import accumulate
 from typing import Final
 
-from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS
+from broker.ipc.store_protocol import LANE_BITS
 from broker.native.batch import Batch
+from broker.native.index_set import joined_ranges
 from broker.native.stored_body import BODY_USE, select_beyond, uses_by_file
 from broker.native.stored_entry import ranges_of
 from broker.store.damage import count_of, logger
@@ -39,9 +38,7 @@ class Audit:
         for number, size in tally.manifest.journals.items() if tally else ():
             if number >= recovered.replay_from:
                 self._journals[number] = max(size, self._journals.get(number, 0))
-        # A new file must not pass for one that is missing.
-        highest = max([self._listed_at, *self._journals])
-        self._directory.next_number = max(self._directory.next_number, highest + 1)
+        self._directory.retire_number(max([self._listed_at, *self._journals]))
         self.lacks_journal = False
 
     def check_history(self, *, has_run: bool) -> None:
@@ -142,7 +139,8 @@ class Audit:
             if any(number in short or number not in self._directory.files for number, _ in uses):
                 self._find_lost_bodies(chunk.log, segments.load(chunk)[0], lost)
         for (number, log), parts in lost.items():
-            ranges = b"".join(parts)
+            self._directory.retire_number(number)
+            ranges = joined_ranges(b"".join(parts))
             if not self._was_deleted(number):
                 self._directory.note_loss(number, Role.BODIES, log, ranges)
             # Not in the journal: until a checkpoint has the loss, each start must find it again.
@@ -161,20 +159,5 @@ class Audit:
 
 
 def _count_outside(ranges: bytes, others: bytes) -> int:
-    """How many indexes of `ranges` are in none of `others`, which may overlap."""
-    firsts: list[int] = []
-    ends: list[int] = []
-    for first, end in sorted(INDEX_RANGE.iter_unpack(others)):
-        if ends and first <= ends[-1]:
-            ends[-1] = max(ends[-1], end)
-        elif first < end:
-            firsts.append(first)
-            ends.append(end)
-    totals = [0, *accumulate(end - first for first, end in zip(firsts, ends, strict=True))]
-
-    def covered_below(index: int) -> int:
-        whole = bisect_right(ends, index)
-        return totals[whole] + (max(0, index - firsts[whole]) if whole < len(firsts) else 0)
-
-    spans = INDEX_RANGE.iter_unpack(ranges)
-    return sum(end - first - (covered_below(end) - covered_below(first)) for first, end in spans)
+    """How many indexes of `ranges` are in none of `others`."""
+    return count_of(joined_ranges(ranges + others)) - count_of(joined_ranges(others))

@@ -15,7 +15,7 @@ logger = logging.getLogger("leveret.store")
 
 
 def count_of(ranges: bytes) -> int:
-    return sum(end - first for first, end in INDEX_RANGE.iter_unpack(ranges))
+    return sum(max(0, end - first) for first, end in INDEX_RANGE.iter_unpack(ranges))
 
 
 def report_skipped(path: object, reader: Reader, run: Run) -> None:

@@ -76,6 +76,10 @@ class Directory:
         self.files = {file.number: file for file in sorted(found, key=lambda file: file.number)}
         self.next_number = max(self.files, default=0) + 1
 
+    def retire_number(self, number: int) -> None:
+        """Of a missing file. No new one must pass for it, or clash with it if it is put back."""
+        self.next_number = max(self.next_number, number + 1)
+
     def having(self, *roles: Role) -> list[File]:
         """Oldest first."""
         return [file for file in self.files.values() if file.role in roles]

@@ -2,6 +2,7 @@
 
 from broker.native.batch import Batch
 from broker.native.disk import Disk
+from broker.native.index_set import joined_ranges, sorted_pairs
 from broker.native.record_file import Kind
 from broker.native.stored_entry import Selection
 from broker.store.bodies import Bodies
@@ -41,10 +42,12 @@ class Engine:
             self.settle(log, lost)
 
     def settle(self, log: int, ranges: bytes) -> None:
+        ranges = joined_ranges(ranges)
         self.index.settle(log, ranges)
         self.journal.note(Kind.SETTLE, log, ranges)
 
     def set_returns(self, log: int, counts: bytes) -> None:
+        counts = sorted_pairs(counts)
         self.index.set_returns(log, counts)
         self.journal.note(Kind.RETURNS, log, counts)
 

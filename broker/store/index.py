@@ -9,7 +9,7 @@ An entry passes through four places, and is in one of them at a time:
 
 from typing import Final
 
-from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, LOG_RANGE, LOG_SUMMARY, RETURN_COUNT, log_id
+from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, LOG_RANGE, LOG_SUMMARY, log_id
 from broker.native.batch import ALL, Batch
 from broker.native.index_set import drop_ranges, set_returns
 from broker.native.stored_entry import Selection, ranges_of
@@ -58,6 +58,7 @@ class QueueIndex:
         self.segments.add(chunk)
 
     def settle(self, log: int, ranges: bytes) -> None:
+        """They must be in order, and not overlap."""
         for place in self._in_memory:
             if (entries := place.get(log)) is not None:
                 drop_ranges(entries, ranges)
@@ -67,12 +68,12 @@ class QueueIndex:
             self.segments.settle(log, ranges)
 
     def set_returns(self, log: int, counts: bytes) -> None:
+        """They must be in order."""
         for place in self._in_memory:
             if log in place:
                 set_returns(place[log], counts)
-        if counts and log in self.segments.logs:
-            indexes = memoryview(counts).cast("Q")[:: RETURN_COUNT.size // 8]
-            self.segments.set_returns(log, min(indexes), max(indexes) + 1, counts)
+        if log in self.segments.logs:
+            self.segments.set_returns(log, counts)
 
     def delete(self, queue: int) -> None:
         for log in self.logs_of(queue):

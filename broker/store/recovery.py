@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Final, NamedTuple
 
+from broker.native.index_set import joined_ranges, sorted_pairs
 from broker.native.record_file import FILE_HEAD_SIZE, FORMAT_VERSION, RECORD_HEAD_SIZE, Kind, file_version
 from broker.native.stored_entry import ranges_of
 from broker.store.checkpoint import read_checkpoint
@@ -108,11 +109,11 @@ def _replay(directory: Directory, index: QueueIndex, file: File, recovered: Reco
         if kind is Kind.ENTRY:
             index.append(log, entries, entries.entry(len(entries) - 1).log_index + 1, index.journaled)
         elif kind is Kind.SETTLE:
-            log, ranges = SUBJECT.unpack_from(payload)[0], payload[SUBJECT.size :]
+            log, ranges = SUBJECT.unpack_from(payload)[0], joined_ranges(payload[SUBJECT.size :])
             index.settle(log, ranges)
             recovered.settled.setdefault(log, []).append(ranges)
         elif kind is Kind.RETURNS:
-            index.set_returns(SUBJECT.unpack_from(payload)[0], payload[SUBJECT.size :])
+            index.set_returns(SUBJECT.unpack_from(payload)[0], sorted_pairs(payload[SUBJECT.size :]))
         elif kind is Kind.DELETE:
             index.delete(queue := SUBJECT.unpack_from(payload)[0])
             recovered.deleted.add(queue)

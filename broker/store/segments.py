@@ -5,7 +5,7 @@ Chunks may overlap, but an index is live in only one of them. They are never cha
 a settle clears a bit in memory, and the next checkpoint records it.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Final
@@ -13,9 +13,8 @@ from typing import Final
 from broker.ipc.store_protocol import INDEX_RANGE
 from broker.native.batch import ALL, Batch
 from broker.native.index_set import (
-    end_of_ranges,
+    PAIR_SIZE,
     mask_without,
-    next_in_ranges,
     ranges_of_mask,
     table_with_returns,
 )
@@ -96,17 +95,35 @@ class Segments:
         if not chunks:
             del self.logs[chunk.log], self.counts[chunk.log]
 
-    def settle(self, log: int, ranges: bytes) -> None:
-        end = end_of_ranges(ranges)
-        position = 0
-        # Segment by segment, passing over those that have no chunk or that no range touches.
-        while (first := next_in_ranges(ranges, position)) < end:
-            nearest = next(self.overlapping(log, first, end), None)
+    def _share_out(self, log: int, pairs: bytes, *, are_ranges: bool) -> Iterator[tuple[Chunk, bytes]]:
+        """The chunks that sorted ranges or return counts touch, each with its share of them."""
+        if len(pairs) == PAIR_SIZE:  # As from any consumer that acknowledges in order.
+            first, end = INDEX_RANGE.unpack(pairs)
+            for chunk in list(self.overlapping(log, first, end if are_ranges else first + 1)):
+                yield chunk, pairs
+            return
+        numbers = memoryview(pairs).cast("Q")
+        firsts = numbers[::2]
+        # A pair covers the indexes below its bound plus the width.
+        bounds, width = (numbers[1::2], 0) if are_ranges else (firsts, 1)
+        at = position = 0
+        # Segment by segment, passing over those that have no chunk or that no pair touches.
+        while at < len(firsts):
+            first = max(firsts[at], position)
+            nearest = next(self.overlapping(log, first, bounds[-1] + width), None)
             if nearest is None:
                 return
-            position = min(segment_start(nearest.first) + SEGMENT_ENTRIES, end)
-            for chunk in list(self.overlapping(log, first, position)):
-                self.clear(chunk, ranges)
+            position = segment_start(nearest.first) + SEGMENT_ENTRIES
+            stop = bisect_left(firsts, position, at)
+            for chunk in list(self.overlapping(log, first, min(position, bounds[stop - 1] + width))):
+                low = bisect_right(bounds, chunk.first - width, at, stop)
+                if (high := bisect_left(firsts, chunk.end, low, stop)) > low:
+                    yield chunk, pairs[low * PAIR_SIZE : high * PAIR_SIZE]
+            at = bisect_right(bounds, position - width, at)
+
+    def settle(self, log: int, ranges: bytes) -> None:
+        for chunk, share in self._share_out(log, ranges, are_ranges=True):
+            self.clear(chunk, share)
 
     def clear(self, chunk: Chunk, ranges: bytes) -> None:
         live, cleared = mask_without(chunk.mask, chunk.first, chunk.end, ranges)
@@ -119,9 +136,9 @@ class Segments:
             chunk.is_stale = True
             self.stale[chunk] = None
 
-    def set_returns(self, log: int, first: int, end: int, counts: bytes) -> None:
-        for chunk in self.overlapping(log, first, end):
-            chunk.returns = table_with_returns(chunk.returns, chunk.first, chunk.end, counts)
+    def set_returns(self, log: int, counts: bytes) -> None:
+        for chunk, share in self._share_out(log, counts, are_ranges=False):
+            chunk.returns = table_with_returns(chunk.returns, chunk.first, chunk.end, share)
 
     def load(self, chunk: Chunk, wanted: Selection = EVERYTHING) -> tuple[Batch, int]:
         """Live entries, and the index up to which they are complete. Damaged ones stop being live."""

@@ -131,11 +131,16 @@ static void read_as_chunk(body_window *window, input *in) {
     file_reader_start(&r, &disk, 0, SALT, FILE_HEAD_SIZE, sizeof file);
     stored_read_chunk(&r, &query, &entries);
     REQUIRE(entries.count <= query.count);
+    uint64_t *ranges = memcpy(or_die(malloc(in->left + 1)), in->at, in->left);
+    pairs_sort(ranges, in->left / 16);
+    size_t joined = ranges_join(ranges, in->left / 16);
+    for (size_t at = 1; at < 2 * joined; at++) REQUIRE(ranges[at - 1] < ranges[at]);
     for (uint64_t i = 0; i < entries.count; i++) {
         uint64_t index = batch_at(&entries, i)->index;
         REQUIRE(index >= query.from && index < query.until);
-        REQUIRE(ranges_next((const char *)in->at, in->left, index) != index);
+        for (size_t at = 0; at < joined; at++) REQUIRE(index < ranges[2 * at] || index >= ranges[2 * at + 1]);
     }
+    free(ranges);
     load_bodies(window, &entries);
     file_reader_free(&r);
 }
