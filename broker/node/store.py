@@ -68,7 +68,7 @@ class _StoreProcess:
         self._work_timer: Timer | None = None
         self._work_at_s = 0.0
         self._control = child.blocking_channel(connected)
-        self._control.serve(protocol.OpenStore, self._open)
+        self._control.serve(protocol.OpenStore, self._open_transient)
         self._control.serve(store_calls.OpenPersistentStore, self._open_persistent)
         self._control.serve(store_calls.ReportLosses, lambda _: self._opened().losses)
         self._control.serve(store_calls.AcceptLosses, lambda _: spawn(self._accept_losses(), ResourceError))
@@ -87,15 +87,8 @@ class _StoreProcess:
             raise ResourceError(f"{self._boot.role} is not open")
         return self._service
 
-    def _open(self, call: protocol.OpenStore) -> None:
-        durable = self._boot.role == protocol.PERSISTENT_STORE
-        self._service = open_store(
-            self._boot.settings,
-            Path(call.directory),
-            durable=durable,
-            live_queues=call.live_queues,
-            may_lack_journal=lambda losses: True,
-        )
+    def _open_transient(self, call: protocol.OpenStore) -> None:
+        self._service = open_store(self._boot.settings, Path(call.directory), durable=False)
         self._work_in(0)
 
     def _open_persistent(self, call: store_calls.OpenPersistentStore) -> store_calls.Opened:
