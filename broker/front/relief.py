@@ -3,12 +3,14 @@
 from typing import Final
 
 from broker.amqp.errors import ResourceError
+from broker.amqp.methods import HEARTBEAT
 from broker.bounds import BOUNDS
 from broker.front.connection import Connection
 from broker.front.context import FrontContext
 
 CHECK_S: Final = 0.25
-UNFINISHED_SIZE_MIN: Final = 1 << 20
+CHECKS_BETWEEN_PROBES: Final = 4
+HOLDER_SIZE_MIN: Final = 1 << 20
 # A consumer may well be busy for minutes, so unread output counts only above this share of the limit.
 UNREAD_SHARE_MIN: Final = 1 / 8
 
@@ -17,6 +19,7 @@ class Relief:
     def __init__(self, context: FrontContext) -> None:
         self._context = context
         self._is_watching = False
+        self._checks = 0
         self._holders: dict[int, tuple[tuple[int, int], float]] = {}  # What each held, and since when.
 
     def watch(self) -> None:
@@ -31,21 +34,29 @@ class Relief:
             self._holders.clear()
 
     def _check(self) -> None:
-        self._is_watching = False
+        self._is_watching, self._checks = False, self._checks + 1
         self.watch()
         earlier, self._holders = self._holders, {}
         for connection in list(self._context.connections.values()) if self._is_watching else ():
             if connection.flow.parked_large:
                 # It began before the alarm, and only in a queue can it be paged out.
                 connection.take_parked_publishes()
+            if connection.is_open and connection.flow.paused:
+                self._probe(connection)
             if connection.is_open:
                 self._close_if_stalled(connection, earlier.get(connection.id))
+
+    def _probe(self, connection: Connection) -> None:
+        """A client's hang-up waits behind what we do not read. Anything sent to it then brings a reset."""
+        is_due = self._checks % CHECKS_BETWEEN_PROBES == 0
+        if is_due and not connection.socket.backlog and connection.memory() >= HOLDER_SIZE_MIN:
+            connection.socket.write(HEARTBEAT)
 
     def _close_if_stalled(
         self, connection: Connection, earlier: tuple[tuple[int, int], float] | None
     ) -> None:
         held = unfinished, unread = connection.socket.unfinished_size, connection.socket.backlog
-        if unfinished >= UNFINISHED_SIZE_MIN:
+        if unfinished >= HOLDER_SIZE_MIN:
             problem = f"has sent {unfinished} bytes of a message and no more"
         elif unread >= self._context.host.context.memory_limit * UNREAD_SHARE_MIN:
             problem = f"has {unread} bytes to read and has read none"
@@ -57,5 +68,5 @@ class Relief:
             connection.close(
                 ResourceError(f"memory is short, and this client {problem} for {patience_s:g} s")
             )
-            if unfinished < UNFINISHED_SIZE_MIN:
+            if unfinished < HOLDER_SIZE_MIN:
                 connection.destroy()  # It would not get to the reason, and its output must go.

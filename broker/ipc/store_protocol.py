@@ -48,7 +48,8 @@ class FromStore(enum.IntEnum):
     # sequence: appends up to it are synced (transient: written), and other changes at least written.
     SAFE = 48
     # Writes fail. The store holds what it was sent, serves reads from that too, and keeps trying on
-    # fresh files. The worker nacks what waits for SAFE, and sends no more entries until RESUMED.
+    # fresh files. The worker nacks what waits for SAFE, and until RESUMED sends only entries that it
+    # cannot nack, within their publishers' credit.
     FAILING = 49
     RESUMED = 50
     OPENED = 51  # request; payload of LOG_SUMMARY, one for each log of the queue that the store knows

@@ -77,7 +77,6 @@ class Accept(Request[None], frozen=True):
 
 class OpenStore(Request[None], frozen=True):
     directory: str
-    live_queues: set[int] | None = None
 
 
 class CloseStore(Request[None], frozen=True):

@@ -7,7 +7,7 @@ from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
 from broker.native.batch import Batch
 from broker.queues.context import QueueContext
-from broker.queues.links import WILL_RETRY
+from broker.queues.links import KEPT_IF_REFUSED
 from broker.scheduling import Future
 
 
@@ -37,7 +37,7 @@ class Shipment:
 
     async def attempt(self, *, insist: bool) -> list[Untaken]:
         """What a full queue refuses is done with, unless we `insist`."""
-        first_tag = WILL_RETRY if insist else 0
+        first_tag = KEPT_IF_REFUSED if insist else 0
         parcels, self._parcels = self._parcels.values(), {}
         answers = [self._send(queue, positions, first_tag) for queue, positions in parcels]
         untaken = []

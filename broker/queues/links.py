@@ -17,7 +17,7 @@ SESSION_BIT: Final = 1 << 62
 # As a refused tag: the session is over, and the queue never saw these messages.
 NOT_HERE: Final = 2**64 - 1
 # In a message's tag: its sender keeps it if it is refused, so it must not be dead-lettered as well.
-WILL_RETRY: Final = 1 << 62
+KEPT_IF_REFUSED: Final = 1 << 62
 
 
 class Receipt(Protocol):

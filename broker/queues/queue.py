@@ -6,7 +6,7 @@ from typing import Final
 from broker.amqp.errors import AccessRefused
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import QUORUM, Queue
-from broker.native.batch import ALL, DEAD_LETTER, NEVER, PERSISTENT, REDELIVERED, Batch
+from broker.native.batch import ALL, DEAD_LETTER, NEVER, REDELIVERED, Batch
 from broker.native.client import ACK, REQUEUE
 from broker.queues.backlog import Backlog
 from broker.queues.consumers import Consumer, Consumers
@@ -15,7 +15,7 @@ from broker.queues.counters import QueueCounters
 from broker.queues.dead_letters import DeadLetters
 from broker.queues.dropping import Dropping, is_limited
 from broker.queues.lane import Lane
-from broker.queues.links import WILL_RETRY, Counts, Notice, QueueGone, Receipt
+from broker.queues.links import KEPT_IF_REFUSED, Counts, Notice, QueueGone, Receipt
 from broker.queues.storage import QueueStorage, Replication, by_lane
 from broker.queues.utilisation import Utilisation
 from broker.scheduling import Future
@@ -93,12 +93,13 @@ class MessageQueue:
     def enqueue(self, messages: Batch, receipt: Receipt | None, repeated: bool = False) -> None:
         """`repeated` ones may have been delivered by an earlier leader."""
         backlog, context = self.backlog, self._context
-        if (context.persistent.failing or context.transient.failing) and backlog.is_blocked_by_disk(messages):
-            if not receipt:
-                messages.move_flagged(Batch(), PERSISTENT)  # The rest may be another publisher's.
-            if receipt or backlog.is_blocked_by_disk(messages):
+        if receipt and (context.persistent.failing or context.transient.failing):
+            # Without confirms there is no nack, so the messages are kept, and their credit withheld.
+            if not messages and (store := self.storage.awaited_failing_store()):
+                return store.resumed.then(lambda: self._enqueue_later(Batch(), receipt, False))
+            if backlog.is_blocked_by_disk(messages):
                 messages.drop()
-                return receipt.part_done(False) if receipt else None
+                return receipt.part_done(False)
         if self._is_guarded:
             return self._enqueue_guarded(messages, receipt, repeated)
         if count := messages.count():
@@ -171,7 +172,7 @@ class MessageQueue:
                 # Behind one that is too large, a smaller one may still fit.
                 messages.move_to(refused, ALL if self.settings.max_length_bytes is None else 1)
         tags = [refused.entry(position).tag for position in range(len(refused))]
-        if tags and self.settings.overflow == "reject-publish-dlx" and not tags[0] & WILL_RETRY:
+        if tags and self.settings.overflow == "reject-publish-dlx" and not tags[0] & KEPT_IF_REFUSED:
             self.dropping.discard_refused(refused)
         return tags
 

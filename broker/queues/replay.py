@@ -18,7 +18,7 @@ from broker.native.client import ACK
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
 from broker.queues.forwarding import Answer
-from broker.queues.links import Notice, QueueGone, Subscribe, Sync
+from broker.queues.links import KEPT_IF_REFUSED, Notice, QueueGone, Subscribe, Sync
 from broker.queues.queue import MessageQueue
 from broker.queues.storage import by_lane
 
@@ -114,9 +114,9 @@ class Replay:
 
     async def _send(self, destination: Queue, parcel: Batch, tags: list[int]) -> None:
         link, outgoing, answer = self._context.directory.link_to(destination), Batch(), Answer()
-        parcel.lend(outgoing, Batch(), len(parcel), 0)
+        parcel.lend(outgoing, Batch(), len(parcel), KEPT_IF_REFUSED)
         link.enqueue(destination.id, outgoing, answer)
-        safe, refused_positions = await answer
+        safe, refused_tags = await answer
         try:
             await link.request(Sync(destination.id))  # A queue that has just gone calls everything safe.
         except (QueueGone, AmqpError):
@@ -124,7 +124,7 @@ class Replay:
         if not safe:
             self.skipped[f"queue '{destination.name}' did not confirm it"] += len(tags)
             return
-        refused = set(refused_positions)
+        refused = {tag - KEPT_IF_REFUSED for tag in refused_tags}
         for position, tag in enumerate(tags):
             if position in refused:
                 self.skipped[f"queue '{destination.name}' is full"] += 1
@@ -137,5 +137,5 @@ class Replay:
         queue = self._queue
         queue.holders.pop(self._holder.id, None)
         for number, part in by_lane(self._holder.held):
-            queue.backlog.lane(number).take_back(part)
+            queue.backlog.take_back(number, part)
         queue.wake()

@@ -164,6 +164,11 @@ class QueueStorage:
         writer = self._writer(store)
         self._last_appends[writer] = writer.change(ToStore.APPEND, log_id(self._queue.id, lane), entries)
 
+    def awaited_failing_store(self) -> StoreClient | None:
+        """One that cannot write what this queue has sent it."""
+        failing = (store for store in self.in_use if store.failing)
+        return next((one for one in failing if self._last_appends.get(one, 0) > one.safe_sequence), None)
+
     def when_committed(self, callback: Callable[[bool], object]) -> None:
         """For all that was kept so far. Callbacks come in order."""
         self._durable.when_safe(self._last_appends.get(self._durable, 0), callback)

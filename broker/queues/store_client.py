@@ -28,6 +28,7 @@ class StoreClient:
     def __init__(self, flag: int) -> None:
         self.flag = flag  # What marks an entry as being in this store.
         self.failing = False
+        self.resumed = Future[None]()  # The next time that it stops failing.
         self.on_damaged: Callable[[int], object] = lambda queue_id: None
         self.on_restarted: Callable[[], object] = lambda: None
         self.sequence = 0
@@ -51,6 +52,11 @@ class StoreClient:
             sink.send(*record)
         if earlier:
             self.on_restarted()
+            self._resume()
+
+    def _resume(self) -> None:
+        resumed, self.resumed = self.resumed, Future()
+        resumed.resolve(None)
 
     def change(self, operation: ToStore, subject: int, content: Batch | bytes = b"") -> int:
         """Keeps `content`. Returns the change's sequence number."""
@@ -130,3 +136,5 @@ class StoreClient:
             while self.failing and self._waiters:
                 sequence, callback = self._waiters.popleft()
                 callback(sequence <= self.safe_sequence)
+            if not self.failing:
+                self._resume()

@@ -1,9 +1,10 @@
 """Nothing that a client may do keeps the memory alarm on."""
 
+import itertools
 import threading
 
 import pytest
-from pamqp.commands import Basic
+from pamqp.commands import Basic, Tx
 
 from tests.crossings.test_deduplication import confirms, keyed
 from tests.support import wire
@@ -123,3 +124,14 @@ def test_a_consumer_without_a_prefetch_count_holds_only_what_the_memory_limit_ha
         while not client.is_quiet():
             client.socket.recv(MIB)
     assert depth(node, queue) == 4000
+
+
+def test_the_alarm_ends_when_a_blocked_transaction_hangs_up_with_its_socket_full(make_node):
+    node = make_node(workers=1).start()
+    queue, client = declare(node), node.wire(capabilities={})
+    client.call(Tx.Select())
+    limit_memory(node, 30 * MIB)
+    client.send_until_stuck(itertools.repeat(wire.publish("", queue, bytes(30_000))))
+    eventually(lambda: "memory resource limit alarm set" in node.log)
+    client.socket.close()
+    assert publishing_works(node)

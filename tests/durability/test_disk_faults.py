@@ -122,3 +122,14 @@ def test_a_node_serves_though_the_disk_has_no_room_for_its_pid_file(make_node, t
     node = make_node(workers=1, env={"RABBITMQ_PID_FILE": str(pid_file)}).start()
     assert f"cannot write the pid file {pid_file}: No space left on device" in node.log
     assert node.channel().queue_declare("q").method.queue == "q"
+
+
+def test_a_publisher_without_confirms_waits_for_a_failing_disk_and_loses_nothing(node, disk):
+    queue, client = declare(node), node.wire()
+    with disk.fault("EIO"):
+        publish_until_nacked(Publisher(node, declare(node)), itertools.count())
+        sent, rest = client.send_until_stuck(
+            wire.publish("", queue, body_for(n, 4000), wire.PERSISTENT) for n in itertools.count()
+        )
+    client.goodbye(rest)
+    assert numbers_of(drain(node.restart(), queue)) == list(range(sent))

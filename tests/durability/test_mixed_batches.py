@@ -20,4 +20,4 @@ def test_a_transient_message_is_not_refused_with_a_persistent_one(make_node, dis
         client.send(
             wire.publish("", queue, b"stored", wire.PERSISTENT), wire.publish("", queue, b"transient")
         )
-        eventually(lambda: client.expect("Basic.Deliver").body == b"transient")
+        assert [client.expect("Basic.Deliver").body for _ in range(2)] == [b"stored", b"transient"]
