@@ -240,7 +240,7 @@ class Application:
             await self.ask_workers(
                 protocol.StopServing("broker forced connection closure with reason 'shutdown'")
             )
-        await self._drain()
+        await self.drain()
         if self.member:
             await self.member.retire()
         with trio.move_on_after(STOP_STEP_S):
@@ -257,7 +257,7 @@ class Application:
         if self.member:
             await self.member.leave_in_sync_sets()
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
         """Sees dead letters and delayed messages into their queues, or the next start would repeat them.
 
         One worker's letter can make another's, so it takes a round in which nothing moves.

@@ -43,10 +43,10 @@ class DeadLetters:
         self.added = self.finished = 0  # A letter is finished once it is taken, dropped or parked.
         self._due: deque[tuple[str, Batch]] = deque()  # With the reason. Each is sorted, and of one lane.
         self._due_size = 0
-        self._shipments = 0
+        self._shipments = self._offers = 0
         self._unparked: dict[Batch, str] = {}  # Blocked, and kept in memory. With the obstacle.
         self._misjudged = 0  # How often routes changed between a letter's routing and its parking.
-        self._running = self._stopped = False
+        self._running = self._stopped = self._paused = False
         self._warned: set[str] = set()
 
     @property
@@ -74,6 +74,14 @@ class DeadLetters:
     @property
     def is_stuck(self) -> bool:
         return bool(self._unparked)
+
+    @property
+    def has_shipments(self) -> bool:
+        return bool(self._shipments or self._offers)
+
+    def pause(self) -> None:
+        """Until `stop`, which leaves the rest to the queue's next leader."""
+        self._paused = True
 
     def batches(self) -> list[Batch]:
         return [entries for _, entries in self._due]
@@ -106,6 +114,8 @@ class DeadLetters:
                 self._due_size -= entries.move_to(kept)
         if is_deleted and self._parking.count:
             log.warning("%s is deleted with %d waiting dead letters", self._record, self._parking.count)
+        self._paused = False
+        self._start()
         return kept
 
     def _finish(self, count: int) -> None:
@@ -124,7 +134,7 @@ class DeadLetters:
             self._context.scheduler.soon(lambda: spawn(self._run()))
 
     async def _run(self) -> None:
-        while self._due and self._shipments < BOUNDS.shipments:
+        while self._due and not self._paused and self._shipments < BOUNDS.shipments:
             reason, first = self._due[0]
             if entries := self._gather(reason):
                 self._shipments += 1
@@ -250,7 +260,7 @@ class DeadLetters:
 
     @property
     def _is_active(self) -> bool:
-        return not (self._stopped or self._context.stopping)
+        return not (self._stopped or self._paused or self._context.stopping)
 
     async def _retry(self, lane: ParkedLane, at_once: bool) -> None:
         count, share, swept_under = PROBE_COUNT, 0.0 if at_once else 1.0, None
@@ -288,9 +298,11 @@ class DeadLetters:
         notes = [Note.of(entries, position) for position in range(len(entries))]
         lane.target = notes[0].target
         self._context.jobs.begun += 1
+        self._offers += 1
         staying = await self._forward(entries, notes, lane)
         if not self._stopped:
             self._parking.remove(lane, _without(entries, staying))
+        self._offers -= 1
         self._context.jobs.done += 1
         return at, len(notes) - len(staying), len(staying)
 
