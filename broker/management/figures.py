@@ -44,6 +44,8 @@ class DeliveryFigures(NamedTuple):
     get_no_ack: int = 0
     deliver_get: int = 0
     ack: int = 0
+    get_empty: int = 0
+    redeliver: int = 0
 
 
 class ChurnFigures(NamedTuple):
@@ -91,7 +93,9 @@ def of_publishes(counters: PublishCounters) -> PublishFigures:
 
 def of_deliveries(counters: DeliveryCounters) -> DeliveryFigures:
     handed_out = (counters.delivered, counters.delivered_no_ack, counters.got, counters.got_no_ack)
-    return DeliveryFigures(*handed_out, sum(handed_out), counters.acknowledged)
+    return DeliveryFigures(
+        *handed_out, sum(handed_out), counters.acknowledged, counters.got_nothing, counters.redelivered
+    )
 
 
 def summed(rows: Iterable[Sequence[int]]) -> Iterable[int]:

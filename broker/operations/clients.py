@@ -115,6 +115,8 @@ def channel_row(node: str, connection: ConnectionReport, report: ChannelReport) 
             + deliveries.got
             + deliveries.got_no_ack,
             "ack": deliveries.acknowledged,
+            "get_empty": deliveries.got_nothing,
+            "redeliver": deliveries.redelivered,
         },
     }
 
@@ -147,6 +149,7 @@ def consumer_row(
         "ack_required": not report.no_ack,
         "exclusive": report.exclusive,
         "prefetch_count": report.prefetch,
+        "consumer_timeout": report.timeout_ms,
         "active": active,
         "activity_status": "up" if single_active is None else "single_active" if active else "waiting",
         "arguments": plain.table(report.arguments, typed=typed),

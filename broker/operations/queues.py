@@ -43,6 +43,16 @@ def message_stats(counters: QueueCounters) -> Row:
     }
 
 
+def _quorum_fields(vhost: VhostCatalog, queue: Queue, report: QueueReport) -> Row:
+    limit = queue_settings.effective_settings(vhost, queue).delivery_limit
+    return {
+        "delivery_limit": "unlimited" if limit is None else limit,
+        "messages_ready_high": report.ready_high,
+        "messages_ready_normal": report.ready - report.ready_high,
+        "messages_ready_returned": report.ready_returned,
+    }
+
+
 def queue_row(
     app: Application, vhost: VhostCatalog, queue: Queue, report: QueueReport | None, typed: bool = False
 ) -> Row:
@@ -56,7 +66,7 @@ def queue_row(
         for key in policy.definition.keys() & operator_policy.definition.keys():
             if (option := queue_settings.OPTIONS.get(key)) and option.lowest_wins:
                 effective[key] = min(effective[key], policy.definition[key], key=lambda n: n % 2**64)
-    capacity = report.consumers_with_room / report.consumers if report.consumers else 0.0
+    in_memory = report.ready_in_memory + report.unacknowledged_in_memory
     body_size = report.ready_body_size + report.unacknowledged_body_size
     placement = placement_row(app, queue)
     node = placement["node"]
@@ -65,8 +75,7 @@ def queue_row(
     if not (app.member or typed or queue.type == QUORUM):
         placement = {"node": node, "pid": placement["pid"]}
     if queue.type == QUORUM:
-        limit = queue_settings.effective_settings(vhost, queue).delivery_limit
-        placement["delivery_limit"] = "unlimited" if limit is None else limit
+        placement |= _quorum_fields(vhost, queue, report)
     return plain.queue(queue, typed=typed) | {
         **placement,
         "id": queue.id,
@@ -83,23 +92,24 @@ def queue_row(
         "messages_ready": report.ready,
         "messages_unacknowledged": report.unacknowledged,
         "messages_ready_ram": report.ready_in_memory,
-        "messages_unacknowledged_ram": report.unacknowledged,
-        "messages_ram": report.ready_in_memory + report.unacknowledged,
+        "messages_unacknowledged_ram": report.unacknowledged_in_memory,
+        "messages_ram": in_memory,
         "message_bytes": body_size,
         "message_bytes_ready": report.ready_body_size,
         "message_bytes_unacknowledged": report.unacknowledged_body_size,
         "message_bytes_ram": report.body_size_in_memory,
-        "messages_paged_out": report.ready - report.ready_in_memory,
+        "messages_paged_out": report.ready + report.unacknowledged - in_memory,
         "message_bytes_paged_out": body_size - report.body_size_in_memory,
         "messages_persistent": report.persistent,
         "message_bytes_persistent": report.persistent_body_size,
+        "messages_dlx": report.dead_letters,
         "head_message_timestamp": report.head_timestamp,
         "disk_reads": report.disk_reads,
         "disk_writes": report.disk_writes,
         "memory": report.memory,
         "consumers": report.consumers,
-        "consumer_capacity": capacity,
-        "consumer_utilisation": capacity,
+        "consumer_capacity": report.consumer_utilisation,
+        "consumer_utilisation": report.consumer_utilisation,
         "oldest_enqueued_ms": report.oldest_enqueued_ms,
         "message_stats": message_stats(report.counters),
     }

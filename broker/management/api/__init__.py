@@ -4,6 +4,7 @@ from broker.management.api import (  # noqa: F401
     accounts,
     bindings,
     clients,
+    definitions,
     exchanges,
     findings,
     health,

@@ -7,7 +7,8 @@ from typing import Final
 import msgspec
 from starlette.responses import Response
 
-from broker.amqp.errors import NotFound
+from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.management import counts
 from broker.management.answering import Refusal
 from broker.management.api import details, guard
 from broker.management.api.call import ADMINISTRATOR, Call, Row, User, made, not_theirs, only
@@ -24,6 +25,7 @@ class _Vhost(msgspec.Struct):
     default_queue_type: str | None = None
     defaultqueuetype: str | None = None  # Its first spelling.
     tracing: bool | None = None
+    protected_from_deletion: bool | None = None
 
 
 class _Permission(msgspec.Struct):
@@ -79,8 +81,10 @@ async def _vhost_rows(call: Call, name: str | None) -> list[Row]:
     by_queues, by_publishes = mirror.queues_by_vhost(), mirror.publishes_by_vhost()
     for row in rows:
         vhost = row["name"]
+        row["metadata"]["default_queue_type"] = row["default_queue_type"]
         queues, publishes = by_queues.get(vhost, QueueFigures()), by_publishes.get(vhost, PublishFigures())
         adding.add(row, ("queues", vhost), details.LENGTHS, queues)
+        adding.add(row, ("vhost counts", vhost), details.VHOST_TRAFFIC, counts.of_vhost(mirror, vhost))
         row["message_stats"] = adding.add({}, ("queues", vhost), details.DELIVERIES, queues)
         adding.add(row["message_stats"], ("publishes", vhost), details.PUBLISHES, publishes)
     return rows
@@ -110,7 +114,17 @@ async def put_vhost(call: Call, vhost: str) -> Response:
 
 @endpoint("DELETE", "vhosts/{vhost}", tag=ADMINISTRATOR)
 async def delete_vhost(call: Call, vhost: str) -> None:
-    await call.perform("delete_vhost", name=vhost)
+    try:
+        await call.perform("delete_vhost", name=vhost)
+    except PreconditionFailed as error:  # It is protected.
+        raise Refusal(412, error.reason) from None
+
+
+@endpoint("POST", "vhosts/{vhost}/deletion/protection", tag=ADMINISTRATOR)
+@endpoint("DELETE", "vhosts/{vhost}/deletion/protection", tag=ADMINISTRATOR)
+async def set_deletion_protection(call: Call, vhost: str) -> None:
+    is_wanted = call.request.method == "POST"
+    await call.perform("put_vhost", name=vhost, exists=True, protected_from_deletion=is_wanted)
 
 
 @endpoint("POST", "vhosts/{vhost}/start/{node}", tag=ADMINISTRATOR)

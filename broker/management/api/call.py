@@ -54,8 +54,6 @@ class User(msgspec.Struct, frozen=True):
         """Its queues, exchanges, bindings and policies."""
         return vhost in self.vhosts or self.has(ADMINISTRATOR)
 
-    governs = sees
-
     def watches(self, vhost: str) -> bool:
         """Its name, totals and limits."""
         return vhost in self.vhosts or self.has(MONITORING)

@@ -7,6 +7,7 @@ from typing import Annotated, Final, NamedTuple
 import msgspec
 
 from broker.management.api.call import Call, Row
+from broker.management.counts import NodeCounts, VhostCounts
 from broker.management.figures import ChurnFigures, DeliveryFigures, PublishFigures, QueueFigures
 from broker.management.series import History
 
@@ -43,7 +44,7 @@ def _group(range_name: str, fields: Sequence[str], shown: Iterable[str], *, leve
 
 
 _PUBLISHES: Final = ("publish", "confirm", "return_unroutable", "drop_unroutable")
-_DELIVERIES: Final = (*DeliveryFigures._fields, "get_empty", "redeliver")
+_DELIVERIES: Final = DeliveryFigures._fields
 LENGTHS: Final = _group(
     "lengths", QueueFigures._fields, ("messages", "messages_ready", "messages_unacknowledged"), levels=True
 )
@@ -57,6 +58,10 @@ EXCHANGE: Final = Group("msg_rates", {"publish_in": 0, "publish_out": 1})
 TRAFFIC: Final = Group("data_rates", {"recv_oct": 0, "send_oct": 1})
 CHURN: Final = _group("msg_rates", ChurnFigures._fields, ChurnFigures._fields)
 NODE: Final = Group("node_stats", {"mem_used": 0, "disk_free": 1, "fd_used": 2}, are_levels=True)
+VHOST_TRAFFIC: Final = _group("data_rates", VhostCounts._fields, ("recv_oct", "send_oct"))
+DISK: Final = _group("msg_rates", VhostCounts._fields, ("disk_reads", "disk_writes"))
+NODE_LEVELS: Final = _group("node_stats", NodeCounts._fields, NodeCounts._fields[:2], levels=True)
+NODE_COUNTS: Final = _group("node_stats", NodeCounts._fields, NodeCounts._fields[2:])
 # Who sends how much to whom. It is empty in RabbitMQ too, unless rates_mode is "detailed".
 NO_FLOWS: Final = ()
 _STILL: Final = {"rate": 0.0}

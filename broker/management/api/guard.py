@@ -18,6 +18,8 @@ from broker.management.api.call import MANAGEMENT, Backend, Row, User, converted
 log = logging.getLogger("leveret.connection")
 
 LOGIN_SIZE_MAX: Final = 64 << 10
+# Nagios's checks, and other clients that wait to be asked, send their password only to this realm.
+_CHALLENGE: Final = 'Basic realm="RabbitMQ Management"'
 _NO_CREDENTIALS: Final = "Not_Authorized"
 _SCRIPTED: Final = "x-requested-with"  # Another site's page cannot send it without our consent.
 
@@ -84,9 +86,7 @@ def _is_local(backend: Backend, request: Request) -> bool:
 
 
 def _unknown(request: Request, reason: str = _NO_CREDENTIALS) -> Refusal:
-    challenge = (
-        {} if _SCRIPTED in request.headers else {"www-authenticate": 'Basic realm="Leveret Management"'}
-    )
+    challenge = {} if _SCRIPTED in request.headers else {"www-authenticate": _CHALLENGE}
     # RabbitMQ spells it with a z for credentials that fail, and with an s for every other refusal.
     return Refusal(401, reason, challenge, error="not_authorized" if reason == _NO_CREDENTIALS else None)
 

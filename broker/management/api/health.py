@@ -1,6 +1,5 @@
 """Health checks: 200 with {"status": "ok"}, or 503 with the reason."""
 
-import ssl
 import time
 from typing import Any, Final
 
@@ -173,33 +172,24 @@ async def protocol_listener(call: Call, names: str) -> Response:
     return _verdict(None, protocols=active)
 
 
-def _expires_s(path: str) -> int:
-    """Of the first certificate in the file. The standard library decodes one in no other way."""
-    decoded = ssl._ssl._test_decode_cert(path)  # type: ignore[attr-defined]
-    return ssl.cert_time_to_seconds(decoded["notAfter"])
+def _expiring(listener: Row, deadline_s: int) -> Row | None:
+    dates = {
+        f"{option}_expires_on": [
+            time.strftime("%F %T", time.gmtime(one["not_after"]))
+            for one in listener["certificates"]
+            if one["option"] == option and one["not_after"] <= deadline_s
+        ]
+        for option in ("certfile", "cacertfile")
+    }
+    shown = ("node", "protocol", "interface", "port", "certfile", "cacertfile")
+    return {name: listener[name] for name in shown} | dates if any(dates.values()) else None
 
 
 @endpoint("GET", _CHECKS + "certificate-expiration/{within}/{unit}")
 async def certificate_expiration(call: Call, within: str, unit: str) -> Response:
+    """Of what is served, which may not be what the files hold."""
     if (unit := unit.lower()) not in _UNITS_S:
         raise Refusal(400, f"the unit must be one of {', '.join(_UNITS_S)}")
-    settings, deadline_s = call.backend.settings, int(time.time()) + converted(within, int) * _UNITS_S[unit]
-    options = [
-        one.ssl_options for one in (*call.backend.management.listeners, *settings.prometheus.listeners)
-    ]
-    options += [settings.ssl_options] if settings.ssl_listeners else []
-    paths = sorted({path for one in options if one for path in (one.certfile, one.cacertfile) if path})
-    try:
-        expiries = {path: _expires_s(path) for path in paths}
-    except OSError as error:
-        return _verdict(f"a certificate cannot be read: {error}")
-    expired = [
-        {
-            "node": call.backend.node_name,
-            "certfile": path,
-            "expires_on": time.strftime("%F %T", time.gmtime(at_s)),
-        }
-        for path, at_s in expiries.items()
-        if at_s <= deadline_s
-    ]
+    deadline_s = int(time.time()) + converted(within, int) * _UNITS_S[unit]
+    expired = [row for one in await call.perform("list_certificates") if (row := _expiring(one, deadline_s))]
     return _verdict("Certificates expiring", expired=expired) if expired else _verdict(None)

@@ -3,6 +3,7 @@
 import msgspec
 
 from broker.front.context import LOCAL_ID_BITS
+from broker.management import counts
 from broker.management.answering import not_found
 from broker.management.api import details, facts, memory
 from broker.management.api.attempts import Logins
@@ -53,13 +54,16 @@ def _node_row(call: Call, node: NodeSample, adding: Details) -> Row:
         "disk_free_limit": node.disk_free_limit,
         "disk_free_alarm": "disk" in node.alarms,
         "fd_total": node.fd_limit,
-        "sockets_used": sum(seen.node == node.name for seen in mirror.connections.values()),
         "sockets_total": node.fd_limit,
-        "proc_used": len(node.processes),
         "proc_total": 1 << 20,  # Nothing limits them. Checks divide by this, so it is Erlang's default.
         "run_queue": 0,
         "processes": [_process_row(call, node, process) for process in node.processes],
     }
+    counted = counts.of_node(mirror, node)
+    for group in (details.NODE_LEVELS, details.NODE_COUNTS):
+        adding.add(row, ("node counts", node.name), group, counted)
+    syncing_s = sum(store.sync_seconds for store in node.stores.values())
+    row["io_sync_avg_time"] = round(1000 * syncing_s / max(1, counted.io_sync_count), 3)
     return adding.add(row, ("node", node.name), details.NODE, (node.memory, node.disk_free, node.fd_used))
 
 

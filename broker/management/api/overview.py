@@ -4,7 +4,7 @@ import msgspec
 from starlette.responses import Response
 
 from broker import RABBITMQ_VERSION
-from broker.management import monitor, series
+from broker.management import counts, monitor, series
 from broker.management.answering import as_json
 from broker.management.api import details, facts
 from broker.management.api.call import ADMINISTRATOR, MONITORING, Call, Row, User
@@ -34,10 +34,12 @@ def _totals(call: Call, mirror: Mirror) -> Row:
         publishes = PublishFigures(
             *summed(one for vhost, one in mirror.publishes_by_vhost().items() if vhost in scopes)
         )
-    of_queues, of_publishes = (
-        Sum(tuple((kind, scope) for scope in scopes)) for kind in ("queues", "publishes")
+    of_queues, of_publishes, of_counts = (
+        Sum(tuple((kind, scope) for scope in scopes)) for kind in ("queues", "publishes", "vhost counts")
     )
     stats = adding.add({}, of_queues, details.DELIVERIES, queues)
+    counted = counts.VhostCounts(*summed(counts.of_vhost(mirror, scope) for scope in scopes))
+    adding.add(stats, of_counts, details.DISK, counted)
     return {
         "queue_totals": adding.add({}, of_queues, details.LENGTHS, queues),
         "message_stats": adding.add(stats, of_publishes, details.PUBLISHES, publishes),

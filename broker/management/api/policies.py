@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from broker.definitions.policies import OPERATOR_POLICIES_FIXED, OPERATOR_POLICY, VHOST_LIMITS
 from broker.management.answering import Refusal
-from broker.management.api import definitions  # noqa: F401
 from broker.management.api.call import ADMINISTRATOR, POLICYMAKER, Call, Row, made, only
 from broker.management.api.routes import endpoint
 

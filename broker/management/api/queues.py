@@ -1,7 +1,9 @@
 """Queues."""
 
+import functools
 import operator
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Final, Literal
 
@@ -18,6 +20,7 @@ from broker.management.api.details import Details
 from broker.management.api.routes import endpoint
 from broker.management.mirror import Mirror, Name
 from broker.operations.clients import connection_details, process_id
+from broker.reports import ConnectionReport, ConsumerReport
 
 SYNC_WAIT_S: Final = 2.0
 
@@ -38,15 +41,32 @@ class _Rows:
     """Completes the supervisor's rows with what the mirror knows of clients and of the past."""
 
     def __init__(self, call: Call, mirror: Mirror, *, with_samples: bool = False) -> None:
-        self._mirror, self._adding = mirror, Details(call, with_samples=with_samples)
-        self._owners = {
-            process_id(seen.node, seen.report.id): seen.report
-            for seen in mirror.connections.values()
-            if call.user.sees_client(seen.report.user)
-        }
-        consumers = [one for _, channel in mirror.channels() for one in channel.consumers]
-        self._tags = {one.id: one.tag for one in consumers}
-        self._exclusive_tags = {one.queue_id: one.tag for one in consumers if one.exclusive}
+        self._user, self._mirror = call.user, mirror
+        self._adding = Details(call, with_samples=with_samples)
+
+    @functools.cached_property
+    def _connections_by_pid(self) -> dict[str, ConnectionReport]:
+        everyone = self._mirror.connections.values()
+        visible = (seen for seen in everyone if self._user.sees_client(seen.report.user))
+        return {process_id(seen.node, seen.report.id): seen.report for seen in visible}
+
+    @functools.cached_property
+    def _consumers_by_queue(self) -> dict[int, list[ConsumerReport]]:
+        found = defaultdict(list)
+        for _, channel in self._mirror.channels():
+            for consumer in channel.consumers:
+                found[consumer.queue_id].append(consumer)
+        return found
+
+    def _add_clients(self, row: Row, active_id: int | None) -> None:
+        row["exclusive_consumer_tag"] = row["single_active_consumer_tag"] = None
+        for consumer in self._consumers_by_queue[row["id"]] if row["consumers"] else ():
+            if consumer.exclusive:
+                row["exclusive_consumer_tag"] = plain.text(consumer.tag)
+            if consumer.id == active_id:
+                row["single_active_consumer_tag"] = plain.text(consumer.tag)
+        if row["exclusive"] and (owner := self._connections_by_pid.get(row["owner_pid"])):
+            row["owner_pid_details"] = connection_details(owner)
 
     def complete(self, row: Row) -> Row:
         name, oldest_ms = (row["vhost"], row["name"]), row.pop("oldest_enqueued_ms")
@@ -54,14 +74,10 @@ class _Rows:
         row["oldest_message_age"] = (
             None if oldest_ms is None else max(0, round(time.time() - oldest_ms / 1000, 1))
         )
-        exclusive = self._exclusive_tags.get(row["id"])
-        active = self._tags.get(seen.sample.report.active_consumer or 0) if seen else None
-        row["exclusive_consumer_tag"] = exclusive and plain.text(exclusive)
-        row["single_active_consumer_tag"] = active and plain.text(active)
-        if owner := self._owners.get(row["owner_pid"]):
-            row["owner_pid_details"] = connection_details(owner)
+        self._add_clients(row, seen.sample.report.active_consumer if seen else None)
         row["id"] = str(row["id"])  # JavaScript would round it.
-        if seen:
+        # The mirror may be older than the row.
+        if seen and row["message_stats"].items() <= seen.figures._asdict().items():
             self._adding.add_idle_since(row, key, seen.figures)
         self._adding.add(row["message_stats"], key, details.QUEUE)
         return self._adding.add(row, key, details.LENGTHS)

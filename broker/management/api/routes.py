@@ -33,6 +33,7 @@ _MAY_BE_EMPTY: Final = ("exchange", "source")  # The default exchange's name is.
 
 class _Route(NamedTuple):
     method: str
+    path: str
     pattern: re.Pattern[str]
     tag: str | None
     may_enter: Callable[[User, str], bool]
@@ -59,7 +60,7 @@ def endpoint(
     """
 
     def register(handler: H) -> H:
-        _ROUTES.extend(_Route(method, _pattern(path), tag, may_enter, handler) for path in paths)
+        _ROUTES.extend(_Route(method, path, _pattern(path), tag, may_enter, handler) for path in paths)
         return handler
 
     return register
