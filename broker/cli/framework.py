@@ -13,8 +13,8 @@ import msgspec
 
 import broker.cli.commands
 from broker.amqp.errors import AccessRefused, AmqpError, InternalError, NotFound
-from broker.cli.output import FORMATTERS, compact_json
-from broker.cli.session import Exit, Failure, Session
+from broker.cli.output import FORMATTERS, compact_json, show_value
+from broker.cli.session import DryRunEnd, Exit, Failure, Session
 from broker.config.errors import ConfigError, printable, quoted, suggestion
 from broker.operations.protocol import AlreadyExists, Unparsable, WrongState
 
@@ -22,6 +22,10 @@ CTL: Final = "ctl"
 DIAGNOSTICS: Final = "diagnostics"
 PLUGINS: Final = "plugins"
 BOTH: Final = (CTL, DIAGNOSTICS)
+# leveretctl has the commands of these two as well, so a link to it can stand for either.
+QUEUES: Final = "queues"
+UPGRADE: Final = "upgrade"
+TOOLS: Final = (CTL, DIAGNOSTICS, PLUGINS, QUEUES, UPGRADE)
 Exits = Mapping[type[AmqpError], Exit]
 
 _EXITS: Final[Exits] = {
@@ -40,6 +44,14 @@ def _seconds(text: str) -> float | None:
     if not -1 <= float(text) <= _TIMEOUT_S_MAX and text != "infinity":
         raise ValueError(f"{quoted(text)} is not a number of seconds")
     return float(text) if 0 < float(text) <= _TIMEOUT_S_MAX else None
+
+
+def _variable_option(names: list[str], variable: str) -> click.Option:
+    def assign(_context: click.Context, _option: click.Parameter, value: str | None) -> None:
+        if value:
+            os.environ[variable] = value
+
+    return click.Option(names, metavar="PATH", help=f"Sets {variable}.", expose_value=False, callback=assign)
 
 
 # Their names are Session's fields.
@@ -62,6 +74,9 @@ _COMMON: Final = (
         help="How to print the result. Default: table, which is tab-separated.",
     ),
     click.Option(["--erlang-cookie"], metavar="COOKIE", help="For a node on another host."),
+    click.Option(["--dry-run"], is_flag=True, help="Print the banner, and do nothing."),
+    _variable_option(["--enabled-plugins-file"], "RABBITMQ_ENABLED_PLUGINS_FILE"),
+    _variable_option(["--data-dir", "--mnesia-dir"], "RABBITMQ_MNESIA_DIR"),
 )
 _TAKE_A_VALUE: Final = {name for option in _COMMON if not option.is_flag for name in option.opts}
 
@@ -71,46 +86,66 @@ def command(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Goes above click's own decorators, on a function whose first parameter is the Session.
 
-    The command belongs to leveretctl unless `tools` are named. `exits` overrides the exit codes of refusals.
+    The command belongs to leveretctl unless `tools` are named, and a listing also to leveret-diagnostics.
+    `exits` overrides the exit codes of refusals.
     """
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
+        own = list(reversed(getattr(function, "__click_params__", [])))
+        common = [one for one in _COMMON if not any(set(one.opts) & set(other.opts) for other in own)]
+
         def run(**values: Any) -> None:
-            session = Session(**{one.name: values.pop(one.name) for one in _COMMON if one.name in values})
+            session = Session(**{one.name: values.pop(one.name) for one in common if one.name in values})
             try:
                 function(session, **values)
+            except DryRunEnd:
+                return
             except AmqpError as error:
                 code = {**_EXITS, **(exits or {})}.get(type(error), Exit.UNAVAILABLE)
-                _fail(session, Failure(code, error.reason))
+                _report(session, Failure(code, error.reason))
             except ConfigError as error:
-                _fail(session, Failure(Exit.CONFIG, str(error)))
+                _report(session, Failure(Exit.CONFIG, str(error)))
             except Failure as failure:
-                _fail(session, failure)
+                _report(session, failure)
+            if session.formatter == "json" and not session.has_printed:
+                show_value(session, {"result": "ok", "node": session.node})
 
-        parameters = [*reversed(getattr(function, "__click_params__", [])), *_COMMON]
         # Click would cut the first sentence off where the line ends.
         summary = re.split(r"(?<=\.)\s+(?=[A-Z])", " ".join((function.__doc__ or "").split()))[0]
         for each in (name or function.__name__, *also):
             made = click.Command(
                 each,
                 callback=run,
-                params=parameters,
+                params=[*own, *common],
                 help=function.__doc__,
                 short_help=summary,
                 hidden=each in also,
             )
-            for tool in tools or (CTL,):
+            for tool in tools or (BOTH if each.startswith("list_") else (CTL,)):
                 _commands.setdefault(tool, {})[each] = made
         return function
 
     return register
 
 
-def _fail(session: Session, failure: Failure) -> NoReturn:
+def refuse(*tools: str, names: str, reason: str) -> None:
+    """For RabbitMQ's commands that have no meaning here. They stay out of the help."""
+
+    def run() -> NoReturn:
+        raise click.ClickException(f"Leveret has no {click.get_current_context().info_name}: {reason}")
+
+    anything = {"ignore_unknown_options": True, "allow_extra_args": True}
+    for name in names.split():
+        made = click.Command(name, anything, run, help=f"Not in Leveret: {reason}.", hidden=True)
+        for tool in tools:
+            _commands.setdefault(tool, {})[name] = made
+
+
+def _report(session: Session, failure: Failure) -> None:
     if failure.code == Exit.OK:
-        session.warn(str(failure))
-    elif session.formatter == "json":
-        click.echo(compact_json({"result": "error", "message": str(failure)}), err=True)
+        return session.warn(str(failure))
+    if session.formatter == "json":
+        click.echo(compact_json({"result": "error", "message": str(failure), **failure.details}), err=True)
     else:
         click.echo("Error: " + printable(str(failure)), err=True)
     sys.exit(failure.code)
@@ -136,7 +171,7 @@ def chosen_columns(asked: Sequence[str], default: str, others: str) -> list[str]
 def commands_of(tool: str) -> dict[str, click.Command]:
     for module in pkgutil.iter_modules(broker.cli.commands.__path__, "broker.cli.commands."):
         importlib.import_module(module.name)
-    return _commands[tool]
+    return (_commands[QUEUES] | _commands[UPGRADE] if tool == CTL else {}) | _commands[tool]
 
 
 def _command_first(arguments: list[str], known: Mapping[str, click.Command]) -> list[str]:
@@ -165,11 +200,16 @@ def run_tool(tool: str, summary: str) -> NoReturn:
     )
     try:
         arguments = _command_first(sys.argv[1:], known)
-        if arguments[0] not in (*known, "--help"):
+        if arguments[0] == "autocomplete":
+            for name in sorted(name for name, one in known.items() if not one.hidden):
+                if name.startswith("".join(arguments[1:2])):
+                    click.echo(name)
+        elif arguments[0] not in (*known, "--help"):
             raise click.UsageError(
                 f"Command {quoted(arguments[0])} not found{suggestion(arguments[0], known)}"
             )
-        group.main(arguments, standalone_mode=False, windows_expand_args=False)
+        else:
+            group.main(arguments, standalone_mode=False, windows_expand_args=False)
     except click.ClickException as error:
         error.show()
         sys.exit(Exit.USAGE)

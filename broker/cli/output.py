@@ -24,21 +24,38 @@ def _without_escapes(text: str) -> str:
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
-def _term(value: Any) -> str:
+# Columns whose words are atoms in Erlang.
+_ATOMS: Final = {"tags", "type", "state", "source_kind", "destination_kind", "activity_status", "node"}
+
+
+def _term(value: Any, column: str = "") -> str:
     match value:
+        case list() if column in ("arguments", "client_properties"):
+            return _field_terms(value)
+        case str() if column in _ATOMS:
+            return _atom(value)
         case None:
             return "undefined"
         case dict():
-            return "[" + ",".join(f"{{{_atom(key)},{_term(item)}}}" for key, item in value.items()) + "]"
+            return "[" + ",".join(f"{{{_atom(key)},{_term(item, key)}}}" for key, item in value.items()) + "]"
         case list():
-            return "[" + ",".join(map(_term, value)) + "]"
+            return "[" + ",".join(_term(item, column) for item in value) + "]"
         case str():
             return f"<<{compact_json(value)}{'' if value.isascii() else '/utf8'}>>"
     return compact_json(value)
 
 
+def _field_terms(fields: list[list[Any]]) -> str:
+    """Of a table, [name, type, value] each; of an array, [type, value]."""
+    terms = (
+        [*map(_term, name), kind, _field_terms(value) if kind in ("table", "array") else _term(value)]
+        for *name, kind, value in fields
+    )
+    return "[" + ",".join("{" + ",".join(parts) + "}" for parts in terms) + "]"
+
+
 def _atom(name: str) -> str:
-    is_bare = name.isascii() and name.isidentifier() and name[0].islower()
+    is_bare = name.isascii() and name.replace("@", "_").isidentifier() and name[0].islower()
     return name if is_bare else "'" + compact_json(name)[1:-1].replace("'", "\\'") + "'"
 
 
@@ -88,12 +105,12 @@ def show_rows(session: Session, rows: Sequence[Row], columns: Sequence[str]) -> 
         lines = "\n,".join(
             _without_escapes(json.dumps(row, separators=(",", ":"), ensure_ascii=False)) for row in rows
         )
-        click.echo(f"[\n{lines}\n]" if rows else "[\n]")
+        session.write(f"[\n{lines}\n]\n" if rows else "[\n]\n")
     elif session.formatter == "erlang":
-        click.echo("[" + ",\n ".join(map(_term, rows)) + "]")
+        session.write("[" + ",\n ".join(map(_term, rows)) + "]\n")
     elif rows:
         cells = [[_cell(column, value) for column, value in row.items()] for row in rows]
-        click.echo(_table(session, list(columns), cells))
+        session.write(_table(session, list(columns), cells) + "\n")
 
 
 def _table(session: Session, columns: list[str], cells: list[list[str]]) -> str:
@@ -109,16 +126,38 @@ def _table(session: Session, columns: list[str], cells: list[list[str]]) -> str:
     return "\n".join(map("\t".join, header + cells))
 
 
+def show_boxed(session: Session, rows: Sequence[Row], columns: Sequence[str]) -> None:
+    """For the commands whose table RabbitMQ draws with lines, unless --formatter names another."""
+    source = click.get_current_context().get_parameter_source("formatter")
+    if source == click.core.ParameterSource.DEFAULT:
+        session.formatter = "pretty_table"
+    show_rows(session, rows, columns)
+
+
 def show_value(session: Session, value: Any, *lines: str) -> None:
     """`lines` are how the same value is told to a person."""
     if session.formatter == "json":
-        click.echo(compact_json(value))
+        session.say(compact_json(value))
     elif session.formatter == "erlang":
-        click.echo(_term(value))
+        session.say(_term(value))
     else:
         session.say(*lines)
 
 
 def show_message(session: Session, text: str, *, even_if_silent: bool = False, **details: Any) -> None:
-    if even_if_silent or not session.silent:
-        show_value(session, {"result": "ok", "message": text, **details}, text)
+    if even_if_silent or not session.silent or session.formatter == "json":
+        show_value(session, {"result": "ok", "node": session.node, "message": text, **details}, text)
+
+
+def show_term(session: Session, text: str) -> None:
+    """An Erlang term. In JSON it is the `value`, with lists for its tuples."""
+    if session.formatter != "json":
+        return session.say(*text.splitlines())
+    from broker.config.terms import Atom, Parser
+
+    def plain(term: Any) -> Any:
+        if isinstance(term, list | tuple):
+            return list(map(plain, term))
+        return {"true": True, "false": False}.get(term, term) if isinstance(term, Atom) else term
+
+    show_value(session, {"result": "ok", "node": session.node, "value": plain(Parser(text, "").term())})

@@ -29,9 +29,14 @@ class Exit(IntEnum):
 
 
 class Failure(Exception):
-    def __init__(self, code: Exit, text: str) -> None:
+    def __init__(self, code: Exit, text: str, **details: Any) -> None:
+        """The details go into the error's JSON."""
         super().__init__(text)
-        self.code = code
+        self.code, self.details = code, details
+
+
+class DryRunEnd(Exception):
+    pass
 
 
 class NodeDown(Failure):
@@ -49,6 +54,8 @@ class Session:
     table_headers: bool = True
     formatter: str = "table"
     erlang_cookie: str | None = None
+    dry_run: bool = False
+    has_printed: bool = False
     is_remote: bool = False  # The last call went to a link port.
 
     @functools.cached_property
@@ -70,6 +77,8 @@ class Session:
         )[0]
 
     def call(self, operation: str, /, **arguments: Any) -> Any:
+        if self.dry_run:
+            raise DryRunEnd
         path = find_control_socket(self.node)
         try:
             if port := self._link_port(path):
@@ -124,13 +133,24 @@ class Session:
     def is_plain(self) -> bool:
         return self.formatter in ("table", "pretty_table")
 
-    def banner(self, text: str) -> None:
-        if self.is_plain and not (self.quiet or self.silent):
-            click.echo(printable(text))
+    @property
+    def has_banner(self) -> bool:
+        return self.formatter not in ("json", "csv") and not (self.quiet or self.silent)
+
+    def banner(self, *lines: str) -> None:
+        """It comes before any change, since a dry run ends here."""
+        if self.has_banner:
+            self.say(*lines)
+        if self.dry_run:
+            raise DryRunEnd
 
     def say(self, *lines: str) -> None:
-        for line in lines:
-            click.echo(printable(line))
+        self.write("\n".join(map(printable, lines)) + "\n" * bool(lines))
+
+    def write(self, text: str) -> None:
+        """Its control characters have been spelled out."""
+        self.has_printed = True
+        click.echo(text, nl=False)
 
     def warn(self, text: str) -> None:
         click.echo(f"Warning: {printable(text)}", err=True)

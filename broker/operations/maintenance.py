@@ -1,11 +1,36 @@
 """Taking a node out of service and back, as a rolling upgrade does."""
 
+from typing import Final
+
 from broker.cluster import replicas
 from broker.node.application import DRAINED, Application
 from broker.node.errors import StartError
 from broker.operations.protocol import Failed
-from broker.operations.replication import queues_and_states
+from broker.operations.replication import named_queue, queues_and_states
 from broker.operations.table import Row, operation
+
+SUSPENDED: Final = "Listeners were suspended"
+
+
+@operation
+async def suspend_listeners(app: Application) -> None:
+    """Lasts until `resume_listeners`, `revive` or the next start."""
+    await app.suspend(SUSPENDED, close_connections=False)
+
+
+@operation
+async def resume_listeners(app: Application) -> None:
+    await _resume(app, SUSPENDED)
+    if app.suspensions:
+        advice = "; 'leveretctl revive' ends that" * (DRAINED in app.suspensions)
+        raise Failed(f"the AMQP ports stay closed: {'; '.join(sorted(app.suspensions))}{advice}")
+
+
+async def _resume(app: Application, reason: str) -> None:
+    try:
+        await app.resume(reason)
+    except StartError as error:
+        raise Failed(str(error)) from None
 
 
 @operation
@@ -22,10 +47,8 @@ async def drain(app: Application) -> Row:
 
 @operation
 async def revive(app: Application) -> None:
-    try:
-        await app.resume(DRAINED)
-    except StartError as error:
-        raise Failed(str(error)) from None
+    await _resume(app, SUSPENDED)
+    await _resume(app, DRAINED)
     if app.member:
         app.member.liveness.amend(draining=False)
         await app.member.publish_liveness()
@@ -46,7 +69,7 @@ async def list_quorum_critical(app: Application) -> list[Row]:
         return []
     rest = member.view.live.keys() - {member.node_id}
     rows = [
-        {"readable_name": str(queue), "name": queue.name, "virtual_host": queue.vhost, "type": queue.type}
+        named_queue(queue)
         for queue, state in queues_and_states(member)
         if len(state.replicas) > 1 and state.is_held_by(member.node_id)
         if replicas.failures_survivable(state, rest) < 0
@@ -56,3 +79,15 @@ async def list_quorum_critical(app: Application) -> list[Row]:
             {"readable_name": "the majority of etcd", "name": "etcd", "virtual_host": "", "type": "etcd"}
         )
     return rows
+
+
+@operation
+async def list_lagging_replicas(app: Application) -> list[Row]:
+    """The queues whose replica on this node is not in sync."""
+    if not (member := app.member):
+        return []
+    return [
+        named_queue(queue)
+        for queue, state in queues_and_states(member)
+        if member.node_id in state.replicas and member.node_id not in (state.leader, *state.in_sync)
+    ]

@@ -1,25 +1,31 @@
 """The node as a whole: its state, its limits, its settings and its log."""
 
 import contextlib
+import logging
 import os
 import platform
 import resource
+import ssl
 from typing import TYPE_CHECKING
 
 import psutil
 import trio
 
-from broker import PRODUCT, RABBITMQ_VERSION, VERSION, logs
+from broker import PRODUCT, RABBITMQ_VERSION, VERSION
 from broker.amqp.errors import PreconditionFailed
 from broker.config import render
 from broker.config.limits import parse_disk_free_limit, parse_memory_watermark
 from broker.node import protocol
 from broker.node.application import DRAINED, Application, gather
+from broker.operations.log import list_log_files
+from broker.operations.plugins import list_feature_flags
 from broker.operations.policies import get_cluster_name
 from broker.operations.table import Row, node_operation, operation
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor
+
+log = logging.getLogger("leveret.node")
 
 _PURPOSES = {
     "amqp": "AMQP 0-9-1",
@@ -35,7 +41,8 @@ _PURPOSES = {
 @node_operation
 async def ping(node: "Supervisor") -> Row:
     state = {"running": node.is_running, "starting": node.is_starting}
-    return {"pid": os.getpid(), "rabbitmq_version": RABBITMQ_VERSION, **state}
+    suspensions = sorted(node.application.suspensions) if node.application else []
+    return {"pid": os.getpid(), "rabbitmq_version": RABBITMQ_VERSION, "suspensions": suspensions, **state}
 
 
 @node_operation
@@ -113,8 +120,10 @@ async def status(node: "Supervisor") -> Row:
             "os": platform.system(),
             "uptime": int(trio.current_time() - node.started_at_s),
             "is_under_maintenance": DRAINED in app.suspensions,
-            "product_name": PRODUCT,
-            "product_version": VERSION,
+            "product_name": loaded.settings.product_name or PRODUCT,
+            "product_version": loaded.settings.product_version or VERSION,
+            "tags": list(loaded.settings.node_tags.items()),
+            "crypto_lib_version": ssl.OPENSSL_VERSION,
             "rabbitmq_version": RABBITMQ_VERSION,
             "erlang_version": f"none (Python {platform.python_version()})",
             "workers": len(app.workers),
@@ -123,7 +132,7 @@ async def status(node: "Supervisor") -> Row:
             "active_plugins": sorted(loaded.settings.plugins.running),
             "data_directory": environment.data_dir,
             "config_files": loaded.files,
-            "log_files": [logs.log_file(loaded.settings, environment) or "<stdout>"],
+            "log_files": await list_log_files(node),
             "alarms": [one for one in await list_alarms(app) if one["node"] == environment.node_name],
             "memory": {name: used.get(pid, 0) for name, pid in processes.items()}
             | {"total": {"rss": total, "allocated": total}},
@@ -157,11 +166,28 @@ async def single_node_status(app: Application) -> Row:
         "ram_nodes": [],
         "running_nodes": [node],
         "versions": {node: versions},
-        "maintenance_status": {node: "not under maintenance"},
+        "cpu_cores": {node: len(os.sched_getaffinity(0))},
+        "maintenance_status": {
+            node: "marked for maintenance" if DRAINED in app.suspensions else "not under maintenance"
+        },
         "partitions": {},
         "alarms": await list_alarms(app),
         "listeners": {node: await list_listeners(app)},
     }
+
+
+@operation
+async def describe_cluster(app: Application) -> Row:
+    """The part of `cluster_status` that is the same with one node or with many."""
+    return {
+        "cluster_tags": list(app.settings.cluster_tags.items()),
+        "feature_flags": await list_feature_flags(app),
+    }
+
+
+@node_operation
+async def discover_peers(node: "Supervisor") -> list[str]:
+    return list(node.loaded.settings.cluster.nodes)
 
 
 @operation
@@ -182,6 +208,14 @@ async def set_disk_free_limit(app: Application, *, value: str, relative: bool = 
     await _in_force(app)
 
 
+@operation
+async def watch_disk_space(app: Application, *, watch: bool) -> None:
+    app.alarms.watches_disk = watch
+    log.warning("Free disk space is %s", "watched again" if watch else "not watched, until the next start")
+    app.alarms.check()
+    await _in_force(app)
+
+
 async def _in_force(app: Application) -> None:
     await app.ask_workers(protocol.SetAlarms(app.alarms_in_force))
     if app.member:
@@ -191,25 +225,3 @@ async def _in_force(app: Application) -> None:
 @node_operation
 async def environment(node: "Supervisor") -> str:
     return render.render_environment(node.effective_settings)
-
-
-@node_operation
-async def evaluate(node: "Supervisor", *, expression: str) -> str:
-    try:
-        return render.evaluate(node.effective_settings, expression)
-    except ValueError as error:
-        raise PreconditionFailed(str(error)) from None
-
-
-@operation
-async def set_log_level(app: Application, *, level: str) -> None:
-    try:
-        logs.set_level(level)
-    except ValueError as error:
-        raise PreconditionFailed(str(error)) from None
-    await gather(app.tell(app.children, protocol.SetLogLevel(level)))
-
-
-@node_operation
-async def rotate_logs(node: "Supervisor") -> None:
-    logs.reopen()

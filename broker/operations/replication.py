@@ -1,6 +1,7 @@
 """Where queues' replicas are, and what an operator can do about them."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from broker.cluster import replicas
 from broker.cluster.replicas import why_stalled
 from broker.cluster.state import LOST, QueueState, worker_on_node
 from broker.definitions import patterns
-from broker.definitions.records import DELAY, Queue
+from broker.definitions.records import DELAY, QUORUM, Queue
 from broker.node.application import Application
 from broker.node.cluster_protocol import ReportReplicas
 from broker.operations.across import ask_all_workers
@@ -26,6 +27,11 @@ log = logging.getLogger("leveret.cluster")
 
 def queue_pid(node: str, queue: Queue) -> str:
     return f"<{node}.0.{queue.id}.0>"
+
+
+def named_queue(queue: Queue) -> Row:
+    """As a failed health check lists it."""
+    return {"readable_name": str(queue), "name": queue.name, "virtual_host": queue.vhost, "type": queue.type}
 
 
 def worker_of(app: Application, queue: Queue) -> int | None:
@@ -188,23 +194,33 @@ async def rebalance(
     """Spreads the leaders of replicated queues evenly. Returns how many each node then leads."""
     for pattern in (vhost_pattern, queue_pattern):
         patterns.check(pattern)
+
+    def is_chosen(queue: Queue) -> bool:
+        return (
+            type in ("all", queue.type)
+            and patterns.matches(vhost_pattern, queue.vhost)
+            and patterns.matches(queue_pattern, queue.name)
+        )
+
     if not (member := app.member):
-        return []
-    chosen = [
-        queue.id
+        count = sum(
+            queue.type == QUORUM and is_chosen(queue) for queue in app.registry.catalog.queues_by_id.values()
+        )
+        return [{"node": app.environment.node_name, "leaders": count, "by_type": {QUORUM: count}}]
+    chosen = {
+        queue.id: queue.type
         for queue, state in queues_and_states(member)
-        if len(state.replicas) > 1
-        and type in ("all", queue.type)
-        and patterns.matches(vhost_pattern, queue.vhost)
-        and patterns.matches(queue_pattern, queue.name)
-    ]
+        if len(state.replicas) > 1 and is_chosen(queue)
+    }
 
     def states() -> list[QueueState]:
         return list(filter(None, map(member.view.states.get, chosen)))
 
     await member.writer.change(lambda: replicas.rebalanced(states(), member.view.nodes()))
-    leaders = [state.leader for state in states()]
+    led: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for state in states():
+        led[state.leader][chosen[state.queue_id]] += 1
     return [
-        {"node": name, "leaders": leaders.count(node)}
+        {"node": name, "leaders": led[node].total(), "by_type": dict(led[node])}
         for node, name in sorted(member.view.nodes().names.items(), key=lambda pair: pair[1])
     ]

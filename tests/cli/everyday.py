@@ -1,15 +1,8 @@
-"""Runs the commands of everyday.txt, and writes down what they did in that file's form.
-
-To check the file against a blank RabbitMQ node, with its tools on PATH and its variables set:
-
-    python -m tests.cli.everyday AMQP_PORT | diff tests/cli/everyday.txt -
-"""
+"""Runs the commands of everyday.txt, and writes down what they did in that file's form."""
 
 import json
-import os
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pika
@@ -37,6 +30,14 @@ def connect_clients(port):
     return connection
 
 
+def fill_quorum_queue(port):
+    with pika.BlockingConnection(pika.ConnectionParameters("127.0.0.1", port)) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        channel.queue_declare("jobs", durable=True, arguments={"x-queue-type": "quorum"})
+        channel.basic_publish("", "jobs", b"body")
+
+
 def parsed(output, command):
     """Rows come in no promised order, and neither do the keys of JSON."""
     if "--formatter json" not in command:
@@ -54,6 +55,8 @@ def transcript(port, environment):
         lines.append(line)
         if line == "! clients connect":
             clients.append(connect_clients(port))
+        elif line == "! a quorum queue gets a message":
+            fill_quorum_queue(port)
         elif line[:2] in ("$ ", "? "):
             done = subprocess.run(
                 shlex.split(line[2:]), env=environment, input="", capture_output=True, text=True, timeout=100
@@ -61,9 +64,6 @@ def transcript(port, environment):
             if done.returncode:
                 lines.append(f"  exit {done.returncode}" + ("" if done.stderr else ", with no message"))
             elif line[0] == "$":
-                lines += [f"  > {row}".rstrip() for row in parsed(done.stdout, line)]
+                output = done.stdout.replace(environment["RABBITMQ_NODENAME"], "NODE")
+                lines += [f"  > {row}".rstrip() for row in parsed(output, line)]
     return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":
-    sys.stdout.write(transcript(int(sys.argv[1]), os.environ))

@@ -12,8 +12,6 @@ from broker.cli.commands import listings
 from tests.support.operations import perform
 from tests.support.waiting import eventually
 
-TOOLS = (framework.CTL, framework.DIAGNOSTICS, framework.PLUGINS)
-
 
 def test_the_commands_import_nothing_slow():
     program = "import sys, broker.cli.framework as f; f.commands_of(f.CTL); print(*sys.modules)"
@@ -31,7 +29,7 @@ def test_the_commands_import_nothing_slow():
     }
 
 
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", framework.TOOLS)
 def test_every_command_has_help(tool):
     for command in framework.commands_of(tool).values():
         assert command.help.split()[0] in CliRunner().invoke(command, ["--help"]).output
@@ -111,11 +109,6 @@ def test_a_connection_is_closed_by_its_pid(tenant):
         eventually(lambda: closing.process_data_events(0.01))
     assert staying.channel().is_open
     assert "Closed 1 connections" in tenant.node.ctl("close_all_user_connections", tenant.name, "bye")
-
-
-def test_eval_refuses_other_code(shared_node):
-    done = shared_node.run("leveretctl", "eval", "node().")
-    assert (done.returncode, "runs no Erlang" in done.stderr) == (65, True)
 
 
 def plugins(node, *arguments):

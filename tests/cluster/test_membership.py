@@ -101,7 +101,8 @@ def test_a_join_that_cannot_work_says_why_and_changes_nothing(make_cluster):
         "cluster.etcd.binary = no-such-etcd", {"RABBITMQ_ERLANG_COOKIE": "X" * 20}
     ).start()
     node.ctl("add_vhost", "mine")
-    assert "app to be stopped" in refusal(node, "join_cluster", target.name)
+    assert "apt-get install etcd-server" in refusal(node, "join_cluster", target.name)
+    assert vhosts(node) == {"/", "mine"}  # It was running, and runs again.
     node.ctl("stop_app")
 
     assert "apt-get install etcd-server" in refusal(node, "join_cluster", target.name)

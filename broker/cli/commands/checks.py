@@ -1,13 +1,13 @@
 """Health checks. One that fails exits with 69."""
 
 import socket
-from typing import Final, NoReturn
+from typing import Any, Final, NoReturn
 
 import click
 
 from broker.cli.commands.lifecycle import has_started
 from broker.cli.commands.node import alarm_line, listener_line
-from broker.cli.framework import BOTH, DIAGNOSTICS, command
+from broker.cli.framework import BOTH, DIAGNOSTICS, UPGRADE, command
 from broker.cli.output import Row, show_message, show_rows, show_value
 from broker.cli.session import Exit, Failure, Session
 
@@ -21,8 +21,8 @@ _PROTOCOL_SPELLINGS: Final = {
 }
 
 
-def _fail(text: str) -> NoReturn:
-    raise Failure(Exit.UNAVAILABLE, text)
+def _fail(text: str, **details: Any) -> NoReturn:
+    raise Failure(Exit.UNAVAILABLE, text, **details)
 
 
 @command(*BOTH)
@@ -30,10 +30,10 @@ def ping(session: Session) -> None:
     """Check that the node's process answers, even after stop_app."""
     session.banner(f"Will ping {session.node}. This only checks that its process runs and answers.")
     session.call("ping")
-    show_message(session, "Ping succeeded")
+    show_message(session, "Ping succeeded", even_if_silent=True)
 
 
-@command()
+@command(*BOTH)
 def node_health_check(session: Session) -> None:
     """Check only that the node answers, as in RabbitMQ. See leveret-diagnostics."""
     session.banner("This command checks nothing but that the node answers. Use leveret-diagnostics instead.")
@@ -51,7 +51,7 @@ def check_running(session: Session) -> None:
     session.banner(f"Checking if RabbitMQ is running on node {session.node} ...")
     if not has_started(session):
         _fail(_running_text(session, False))
-    show_message(session, _running_text(session, True))
+    show_message(session, _running_text(session, True), even_if_silent=True)
 
 
 @command(DIAGNOSTICS)
@@ -59,7 +59,8 @@ def is_running(session: Session) -> None:
     """Say whether the node serves clients."""
     session.banner(f"Asking node {session.node} for its status ...")
     running = has_started(session)
-    show_value(session, {"result": running}, _running_text(session, running))
+    text = _running_text(session, running)
+    show_value(session, {"result": running, "message": text}, text)
 
 
 @command(DIAGNOSTICS)
@@ -68,7 +69,8 @@ def is_booting(session: Session) -> None:
     session.banner(f"Asking node {session.node} for its boot status ...")
     starting = session.call("ping")["starting"]
     state = "is booting" if starting else "is fully booted or stopped"
-    show_value(session, {"result": starting}, f"RabbitMQ on node {session.node} {state}")
+    text = f"RabbitMQ on node {session.node} {state}"
+    show_value(session, {"result": starting, "message": text}, text)
 
 
 @command(DIAGNOSTICS)
@@ -82,7 +84,7 @@ def alarms(session: Session) -> None:
 
 def _require_no_alarms(session: Session, rows: list[Row], none_text: str) -> None:
     if rows:
-        _fail("; ".join(map(alarm_line, rows)))
+        _fail("; ".join(map(alarm_line, rows)), alarms=rows)
     show_message(session, f"Node {session.node} reported {none_text}")
 
 
@@ -136,11 +138,13 @@ def check_protocol_listener(session: Session, protocol: str) -> None:
 
 
 @command(DIAGNOSTICS)
-@click.option("--address", help="Connect to this address in place of each listener's own.")
+@click.option("-a", "--address", help="Connect to this address in place of each listener's own.")
 def check_port_connectivity(session: Session, address: str | None) -> None:
     """Check that every listener takes a TCP connection."""
     session.banner(f"Testing TCP connections to all active listeners on node {session.node} ...")
     rows = session.call("list_listeners")
+    if reasons := session.call("ping").get("suspensions"):
+        _fail(f"The AMQP ports of node {session.node} are closed: {'; '.join(reasons)}")
     for row in rows:
         own = row["interface"].strip("[]")
         host = address or ("localhost" if own in ("::", "0.0.0.0") else own)
@@ -150,7 +154,7 @@ def check_port_connectivity(session: Session, address: str | None) -> None:
             _fail(f"Connection to port {row['port']} ({row['protocol']}) on {host} failed: {error}")
     ports = sorted(row["port"] for row in rows)
     text = f"Successfully connected to ports {', '.join(map(str, ports))} on node {session.node}"
-    show_message(session, text, ports=ports)
+    show_message(session, text, ports=ports, listeners=rows)
 
 
 @command(DIAGNOSTICS)
@@ -160,3 +164,32 @@ def check_virtual_hosts(session: Session) -> None:
     if faults := session.call("list_faults"):
         _fail("; ".join(faults))
     show_message(session, f"Node {session.node} reported all vhosts as running")
+
+
+def _require_metadata(session: Session, with_data: bool) -> None:
+    session.banner(f"Checking if metadata store on node {session.node} has finished initializing ...")
+    if problem := session.call("check_metadata_store", with_data=with_data):
+        _fail(problem)
+    show_message(session, f"Metadata store on node {session.node} has completed its initialization")
+
+
+@command(DIAGNOSTICS)
+def check_if_metadata_store_is_initialized(session: Session) -> None:
+    """Check that the node has loaded its definitions."""
+    _require_metadata(session, False)
+
+
+@command(DIAGNOSTICS)
+def check_if_metadata_store_is_initialized_with_data(session: Session) -> None:
+    """Check that the node has loaded its definitions, and that there is a vhost."""
+    _require_metadata(session, True)
+
+
+@command(DIAGNOSTICS, UPGRADE)
+def has_reached_target_cluster_size(session: Session) -> None:
+    """Check that as many nodes run as cluster_formation.target_cluster_size_hint says."""
+    session.banner(f"Checking if target cluster size has been reached on node {session.node} ...")
+    size = session.call("cluster_size")
+    if size["online"] < size["target"]:
+        _fail("Target cluster size has not been reached: {online} of {target} nodes run".format_map(size))
+    show_message(session, f"Target cluster size has been reached on node {session.node}")

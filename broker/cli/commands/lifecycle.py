@@ -1,8 +1,6 @@
 """Stopping, starting and waiting."""
 
 import contextlib
-import os
-import select
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +8,13 @@ from typing import Final
 
 import click
 
-from broker.cli.framework import command
+from broker.cli.framework import BOTH, command
 from broker.cli.session import Exit, Failure, NodeDown, Session
 
 POLL_S: Final = 0.05
 WAIT_S: Final = 10.0
 AWAIT_STARTUP_S: Final = 300.0
+AWAIT_STOP_S: Final = 86_400.0
 
 
 def _stop(session: Session, *, wait: bool = True) -> None:
@@ -24,9 +23,8 @@ def _stop(session: Session, *, wait: bool = True) -> None:
         with contextlib.suppress(NodeDown):
             wait_until(session, "stop", lambda: not (wait and session.call("ping")), AWAIT_STARTUP_S)
         return
-    with contextlib.suppress(ProcessLookupError):
-        if wait and not select.select([os.pidfd_open(pid)], [], [], session.timeout_s)[0]:
-            raise session.timed_out("stop")
+    if wait:
+        wait_until(session, "stop", lambda: not _is_alive(pid), AWAIT_STOP_S)
 
 
 @command()
@@ -64,6 +62,20 @@ def start_app(session: Session) -> None:
     session.call("start_app")
 
 
+@command()
+def suspend_listeners(session: Session) -> None:
+    """Take no new AMQP connections, and keep those that are open."""
+    session.banner(f"Will suspend client connection listeners on node {session.node}.")
+    session.call("suspend_listeners")
+
+
+@command()
+def resume_listeners(session: Session) -> None:
+    """Take AMQP connections again, after suspend_listeners."""
+    session.banner(f"Will resume client connection listeners on node {session.node}.")
+    session.call("resume_listeners")
+
+
 def wait_until(session: Session, what: str, is_so: Callable[[], bool], default_s: float) -> None:
     session.timeout_s = session.timeout_s or default_s
     deadline = time.monotonic() + session.timeout_s
@@ -85,15 +97,15 @@ def await_startup(session: Session) -> None:
 
 
 def _is_alive(pid: int) -> bool:
+    import psutil
+
     try:
-        process = os.pidfd_open(pid)
-    except (OSError, OverflowError):
+        return pid > 0 and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (psutil.NoSuchProcess, OverflowError):
         return False
-    with open(process, "rb"):
-        return not select.select([process], [], [], 0)[0]
 
 
-@command()
+@command(*BOTH)
 @click.argument("pidfile", required=False, type=Path)
 @click.option("-P", "--pid", type=click.IntRange(1), help="The node's process, in place of a file.")
 def wait(session: Session, pidfile: Path | None, pid: int | None) -> None:
@@ -127,19 +139,3 @@ def wait(session: Session, pidfile: Path | None, pid: int | None) -> None:
             raise Failure(failure.code, f"{failure}: no node has written {pidfile}") from None
     process, session.timeout_s = named_process(), patience_s
     wait_until(session, "wait", is_serving, AWAIT_STARTUP_S)
-
-
-@command()
-@click.argument("count", type=click.IntRange(1))
-def await_online_nodes(session: Session, count: int) -> None:
-    """Wait until the cluster has this many running nodes."""
-    session.banner(f"Will wait for at least {count} nodes to join the cluster of {session.node}.")
-
-    def have_joined() -> bool:
-        return len(session.call("cluster_status")["running_nodes"]) >= count
-
-    try:
-        wait_until(session, "await_online_nodes", have_joined, AWAIT_STARTUP_S)
-    except Failure as failure:
-        failure.code = Exit.SOFTWARE if failure.code == Exit.TIMEOUT else failure.code
-        raise

@@ -1,5 +1,7 @@
 """Queues, exchanges, bindings and clients."""
 
+import ipaddress
+import struct
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -8,8 +10,10 @@ import click
 from broker.amqp.errors import NotFound
 from broker.cli.framework import BOTH, chosen_columns, command
 from broker.cli.output import Row, show_message, show_rows
-from broker.cli.session import Exit, Session
+from broker.cli.session import Exit, Failure, Session
+from broker.config.errors import quoted
 
+LISTING_TIMEOUT_S: Final = 60.0
 # The default columns, and the others.
 QUEUE_COLUMNS: Final = (
     "name messages",
@@ -45,7 +49,7 @@ CONSUMER_COLUMNS: Final = (
 )
 
 
-def _columns(known: tuple[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_columns(known: tuple[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Takes the columns as arguments, and names them in the command's help."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
@@ -67,14 +71,18 @@ def _rows_in_vhost(session: Session, listing: str) -> list[Row]:
 
 
 @command(*BOTH)
-@_columns(QUEUE_COLUMNS)
+@with_columns(QUEUE_COLUMNS)
 @click.option("--online", is_flag=True, help="Only queues that are running.")
 @click.option("--offline", is_flag=True, help="Only queues that are not.")
 @click.option("--local", is_flag=True, help="Only queues on this node.")
 def list_queues(session: Session, columns: tuple[str, ...], online: bool, offline: bool, local: bool) -> None:
     """List a vhost's queues."""
     chosen = chosen_columns(columns, *QUEUE_COLUMNS)
-    session.banner(f"Listing queues for vhost {session.vhost} ...")
+    session.timeout_s = session.timeout_s or LISTING_TIMEOUT_S
+    # Scripts skip the banner by counting its lines.
+    session.banner(
+        f"Timeout: {session.timeout_s} seconds ...", f"Listing queues for vhost {session.vhost} ..."
+    )
     rows = [
         row
         for row in _rows_in_vhost(session, "list_queues")
@@ -94,7 +102,7 @@ def list_queues(session: Session, columns: tuple[str, ...], online: bool, offlin
 
 
 @command(*BOTH)
-@_columns(EXCHANGE_COLUMNS)
+@with_columns(EXCHANGE_COLUMNS)
 def list_exchanges(session: Session, columns: tuple[str, ...]) -> None:
     """List a vhost's exchanges."""
     chosen = chosen_columns(columns, *EXCHANGE_COLUMNS)
@@ -103,7 +111,7 @@ def list_exchanges(session: Session, columns: tuple[str, ...]) -> None:
 
 
 @command(*BOTH)
-@_columns(BINDING_COLUMNS)
+@with_columns(BINDING_COLUMNS)
 def list_bindings(session: Session, columns: tuple[str, ...]) -> None:
     """List a vhost's bindings."""
     chosen = chosen_columns(columns, *BINDING_COLUMNS)
@@ -116,20 +124,28 @@ def list_bindings(session: Session, columns: tuple[str, ...]) -> None:
 
 
 @command(*BOTH)
-@_columns(CONNECTION_COLUMNS)
+@with_columns(CONNECTION_COLUMNS)
 def list_connections(session: Session, columns: tuple[str, ...]) -> None:
     """List the connections of all vhosts."""
     chosen = chosen_columns(columns, *CONNECTION_COLUMNS)
     session.banner("Listing connections ...")
-    show_rows(
-        session,
-        [row | {"protocol": [0, 9, 1]} for row in session.call("list_connections", typed=True)],
-        chosen,
-    )
+    rows = [row | {"protocol": [0, 9, 1]} for row in session.call("list_connections", typed=True)]
+    if session.formatter == "json":
+        rows = [row | {end: _address_parts(row[end]) for end in ("host", "peer_host")} for row in rows]
+    show_rows(session, rows, chosen)
+
+
+def _address_parts(host: str) -> list[int] | str:
+    """RabbitMQ's JSON has an address as its numbers, and a host name as text."""
+    try:
+        packed = ipaddress.ip_address(host).packed
+    except ValueError:
+        return host
+    return list(packed if len(packed) == 4 else struct.unpack(">8H", packed))
 
 
 @command(*BOTH)
-@_columns(CHANNEL_COLUMNS)
+@with_columns(CHANNEL_COLUMNS)
 def list_channels(session: Session, columns: tuple[str, ...]) -> None:
     """List the channels of all vhosts."""
     chosen = chosen_columns(columns, *CHANNEL_COLUMNS)
@@ -138,7 +154,7 @@ def list_channels(session: Session, columns: tuple[str, ...]) -> None:
 
 
 @command(*BOTH)
-@_columns(CONSUMER_COLUMNS)
+@with_columns(CONSUMER_COLUMNS)
 def list_consumers(session: Session, columns: tuple[str, ...]) -> None:
     """List a vhost's consumers."""
     chosen = chosen_columns(columns, *CONSUMER_COLUMNS)
@@ -163,7 +179,8 @@ def delete_queue(session: Session, queue: str, **conditions: bool) -> None:
     """Delete a queue and its messages."""
     session.banner(f"Deleting queue '{queue}' on vhost '{session.vhost}' ...")
     count = session.call("delete_queue", vhost=session.vhost, name=queue, **conditions)
-    show_message(session, f"Queue was successfully deleted with {count} ready messages")
+    text = f"Queue was successfully deleted with {count} ready messages"
+    show_message(session, text, value=text)
 
 
 @command(exits={NotFound: Exit.OK})
@@ -172,24 +189,32 @@ def delete_queue(session: Session, queue: str, **conditions: bool) -> None:
 def close_connection(session: Session, pid: str, explanation: str) -> None:
     """Close the connection that list_connections shows with this pid or name."""
     session.banner(f"Closing connection {pid}, reason: {explanation}...")
+    if not (pid.startswith("<") or " -> " in pid):
+        raise Failure(Exit.UNAVAILABLE, f"{quoted(pid)} is not a pid or a name that list_connections shows")
     session.call("close_connection", name=pid, reason=explanation)
 
 
 def _close(session: Session, **chosen: Any) -> None:
     count = session.call("close_connections", **chosen)
-    show_message(session, f"Closed {count} connections")
+    text = f"Closed {count} connections"
+    show_message(session, text, value=text)
 
 
 @command(exits={NotFound: Exit.OK})
 @click.argument("explanation")
 @click.option("--global", "everywhere", is_flag=True, help="In every vhost.")
 @click.option("--limit", type=click.IntRange(0), help="Close at most this many.")
-@click.option("--per-connection-delay", type=int, hidden=True, expose_value=False)
-def close_all_connections(session: Session, explanation: str, everywhere: bool, limit: int | None) -> None:
+@click.option("--per-connection-delay", "delay_ms", type=click.IntRange(0), help="Milliseconds between two.")
+def close_all_connections(
+    session: Session, explanation: str, everywhere: bool, limit: int | None, delay_ms: int | None
+) -> None:
     """Close a vhost's connections."""
     where = "on node " + session.node if everywhere else "in vhost " + session.vhost
     session.banner(f"Closing all connections {where}, reason: {explanation}...")
-    _close(session, reason=explanation, vhost=None if everywhere else session.vhost, limit=limit or None)
+    pace = {"delay_ms": delay_ms} if delay_ms else {}
+    _close(
+        session, reason=explanation, vhost=None if everywhere else session.vhost, limit=limit or None, **pace
+    )
 
 
 @command()

@@ -4,8 +4,9 @@ from typing import Any, Final
 
 import click
 
-from broker.cli.framework import Exits, command
-from broker.cli.session import Exit, NodeDown, Session
+from broker.cli.framework import DIAGNOSTICS, Exits, command
+from broker.cli.output import show_boxed, show_message, show_value
+from broker.cli.session import Exit, Failure, NodeDown, Session
 from broker.cluster.errors import ClusterError, NoMajority
 
 EXITS: Final[Exits] = {ClusterError: Exit.SOFTWARE, NoMajority: Exit.UNAVAILABLE}
@@ -32,9 +33,29 @@ def _change(session: Session, operation: str, *, also_when_down: bool = True, **
 @click.argument("target", metavar="NODE[:PORT]")
 @click.option("--ram/--disc", help="A ram node keeps no copy of the definitions, and does not vote.")
 def join_cluster(session: Session, target: str, ram: bool) -> None:
-    """Join the cluster of NODE, and set this node's own data aside. It needs stop_app first."""
+    """Join the cluster of NODE, and set this node's own data aside. A running node restarts."""
     session.banner(f"Clustering node {session.node} with {target}")
-    _change(session, "join_cluster", also_when_down=False, target=target, node_type="ram" if ram else "disc")
+    arguments = {"target": target, "node_type": "ram" if ram else "disc"}
+    if not session.call("ping")["running"]:
+        return _change(session, "join_cluster", also_when_down=False, **arguments)
+    # No client is disconnected for a misspelt name, or for a script that is run again.
+    other = Session(
+        target, timeout_s=session.timeout_s, longnames=session.longnames, erlang_cookie=session.erlang_cookie
+    )
+    if other.node == session.node:
+        raise Failure(Exit.SOFTWARE, "a node cannot join itself")
+    theirs = other.call("cluster_status")
+    if "etcd" in session.call("cluster_status"):
+        if session.node not in theirs["running_nodes"]:
+            raise Failure(
+                Exit.SOFTWARE, f"{session.node} is in another cluster; run 'leveretctl reset' first"
+            )
+        return show_message(session, "The node is already a member of this cluster")
+    session.call("stop_app")
+    try:
+        _change(session, "join_cluster", also_when_down=False, **arguments)
+    finally:
+        session.call("start_app")
 
 
 @command(exits=EXITS)
@@ -94,6 +115,33 @@ def rename_cluster_node(session: Session, names: tuple[str, ...]) -> None:
     pairs = list(zip(names[::2], names[1::2], strict=True))
     session.banner("Renaming cluster nodes: " + ", ".join(f"{old} -> {new}" for old, new in pairs))
     _change(session, "rename_cluster_node", names=pairs)
+
+
+@command(DIAGNOSTICS)
+def discover_peers(session: Session) -> None:
+    """List the nodes that the configuration names for forming a cluster."""
+    session.banner("Discovering peers nodes ...")
+    peers = session.call("discover_peers")
+    show_value(session, peers, *(peers or ["No peers discovered"]))
+
+
+@command(DIAGNOSTICS)
+def metadata_store_status(session: Session) -> None:
+    """Show which nodes vote on the definitions, and which of them leads."""
+    session.banner(f"Status of metadata store on node {session.node} ...")
+    status = session.call("cluster_status")
+    alone = {"voters": [session.node], "answering": [session.node], "leader": session.node, "outside": []}
+    etcd = status.get("etcd", alone)
+    if etcd["outside"]:
+        raise Failure(
+            Exit.UNAVAILABLE, f"the definitions are in an outside etcd: {', '.join(etcd['outside'])}"
+        )
+    states = dict.fromkeys(etcd["answering"], "follower") | {etcd["leader"]: "leader"}
+    rows = [
+        {"Node Name": name, "Raft State": states.get(name, "noproc"), "Membership": "voter"}
+        for name in etcd["voters"]
+    ]
+    show_boxed(session, rows, ("Node Name", "Raft State", "Membership"))
 
 
 def consensus_sections(status: dict[str, Any]) -> dict[str, list[str]]:

@@ -1,16 +1,18 @@
 """The node's state, settings, limits and log."""
 
+import contextlib
 from typing import Any, Final
 
 import click
 
 from broker import RABBITMQ_VERSION
-from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.amqp.errors import PreconditionFailed, Unimplemented
 from broker.cli.commands.membership import consensus_sections
-from broker.cli.framework import BOTH, DIAGNOSTICS, PLUGINS, Exits, chosen_columns, command
-from broker.cli.output import Row, show_rows, show_value
+from broker.cli.framework import BOTH, DIAGNOSTICS, PLUGINS, Exits, command
+from broker.cli.output import Row, show_rows, show_term, show_value
 from broker.cli.session import Exit, Session
 from broker.config.limits import parse_bytes
+from broker.operations.protocol import WrongState
 
 BAD_VALUE: Final[Exits] = {PreconditionFailed: Exit.DATA}
 _unit_option = click.option("--unit", default="gb", help="The unit of sizes, such as bytes, mb or gb.")
@@ -38,10 +40,19 @@ def sections(content: dict[str, list[str]]) -> list[str]:
     return [line for title, lines in content.items() for line in (title, "", *(lines or ["(none)"]), "")][:-1]
 
 
-def _memory_lines(memory: dict[str, Any], unit: str) -> list[str]:
+def _tag_lines(tags: dict[str, str]) -> list[str]:
+    return [f"{name}: {value}" for name, value in dict(tags).items()]
+
+
+def _memory_shares(memory: dict[str, Any]) -> dict[str, Row]:
     total = memory["total"]["rss"] or 1
-    parts = sorted(((size, name) for name, size in memory.items() if name != "total"), reverse=True)
-    return [f"{name}: {_size(size, unit)} ({size / total * 100:.2f} %)" for size, name in parts]
+    parts = sorted(((size, name) for name, size in memory.items() if isinstance(size, int)), reverse=True)
+    return {name: {"bytes": size, "percentage": round(size / total * 100, 2)} for size, name in parts}
+
+
+def _memory_lines(memory: dict[str, Any], unit: str, percent: str = " %") -> list[str]:
+    shares = _memory_shares(memory).items()
+    return [f"{name}: {_size(one['bytes'], unit)} ({one['percentage']}{percent})" for name, one in shares]
 
 
 @command(*BOTH)
@@ -76,8 +87,10 @@ def status(session: Session, unit: str) -> None:
         "Config files": [f" * {path}" for path in state["config_files"]],
         "Log file(s)": [f" * {path}" for path in state["log_files"]],
         "Alarms": list(map(alarm_line, state["alarms"])),
+        "Tags": _tag_lines(state.get("tags", {})),
         "Memory": [
             f"Total memory used: {_size(state['memory']['total']['rss'], unit)}",
+            f"Calculation strategy: {state['vm_memory_calculation_strategy']}",
             "Memory high watermark setting: "
             + (limit if share is None else f"{share} of available memory")
             + f", computed to: {limit}",
@@ -104,16 +117,27 @@ def memory_breakdown(session: Session, unit: str) -> None:
     """Show the memory that each of the node's processes uses."""
     session.banner(f"Reporting memory breakdown on node {session.node} ...")
     memory = session.call("status")["memory"]
-    show_value(session, memory, *_memory_lines(memory, unit))
+    shares = _memory_shares(memory)
+    if session.formatter == "csv":
+        row = {f"{name}.{key}": value for name, share in shares.items() for key, value in share.items()}
+        show_rows(session, [row], list(row))
+    else:
+        show_value(session, shares, *_memory_lines(memory, unit, "%"))
 
 
 @command(*BOTH)
 def cluster_status(session: Session) -> None:
     """Show the cluster's name, nodes, alarms and listeners."""
     session.banner(f"Cluster status of node {session.node} ...")
-    state = session.call("cluster_status")
+    state = {"cpu_cores": {}, "cluster_tags": [], "feature_flags": []} | session.call("cluster_status")
+    with contextlib.suppress(WrongState, Unimplemented):  # A stopped member, or an older one.
+        state |= session.call("describe_cluster")
     content = {
-        "Basics": [f"Cluster name: {state['cluster_name']}"],
+        "Basics": [
+            f"Cluster name: {state['cluster_name']}",
+            f"Total CPU cores available cluster-wide: {sum(state['cpu_cores'].values())}",
+        ],
+        "Cluster Tags": _tag_lines(state["cluster_tags"]),
         "Disk Nodes": state["disk_nodes"],
         **({"RAM Nodes": state["ram_nodes"]} if state["ram_nodes"] else {}),
         "Running Nodes": state["running_nodes"],
@@ -121,6 +145,8 @@ def cluster_status(session: Session) -> None:
             f"{node}: {one['rabbitmq_name']} {one['product_version']}, as RabbitMQ {one['rabbitmq_version']}"
             for node, one in state["versions"].items()
         ],
+        **({"Nodes To Upgrade": state["older_nodes"]} if state.get("older_nodes") else {}),
+        "CPU Cores": [f"Node: {node}, available CPU cores: {n}" for node, n in state["cpu_cores"].items()],
         "Maintenance status": [
             f"Node: {node}, status: {one}" for node, one in state["maintenance_status"].items()
         ],
@@ -134,6 +160,7 @@ def cluster_status(session: Session) -> None:
             for node, rows in state["listeners"].items()
             for row in rows
         ],
+        "Feature flags": ["Flag: {name}, state: {state}".format_map(one) for one in state["feature_flags"]],
     }
     show_value(session, state, *sections(content | consensus_sections(state)))
 
@@ -149,7 +176,11 @@ def set_cluster_name(session: Session, name: str) -> None:
 @command(*BOTH, PLUGINS)
 def version(session: Session) -> None:
     """Show the RabbitMQ version that these tools follow. Leveret's own is in status."""
-    show_value(session, {"result": "ok", "value": RABBITMQ_VERSION}, RABBITMQ_VERSION)
+    show_value(
+        session,
+        {"result": "ok", "node": session.node, "value": {"version": RABBITMQ_VERSION}},
+        RABBITMQ_VERSION,
+    )
 
 
 @command(DIAGNOSTICS)
@@ -165,15 +196,7 @@ def environment(session: Session) -> None:
     """Show the effective settings as Erlang terms, without secrets."""
     session.banner(f"Application environment of node {session.node} ...")
     text = session.call("environment")
-    show_value(session, text, *text.splitlines())
-
-
-@command(name="eval", exits=BAD_VALUE)
-@click.argument("expression")
-def evaluate(session: Session, expression: str) -> None:
-    """Answer application:get_env(App, Key). or application:get_all_env(App)."""
-    text = session.call("evaluate", expression=expression)
-    show_value(session, {"result": "ok", "value": text}, *text.splitlines())
+    show_term(session, text)
 
 
 def _value_after(word: str, words: tuple[str, ...]) -> tuple[str, bool]:
@@ -200,42 +223,15 @@ def set_disk_free_limit(session: Session, words: tuple[str, ...]) -> None:
     session.call("set_disk_free_limit", value=value, relative=relative)
 
 
-@command()
-@click.argument("level")
-def set_log_level(session: Session, level: str) -> None:
-    """Set the level of every log category, until the next start."""
-    session.banner(f'Setting log level to "{level}" ...')
-    session.call("set_log_level", level=level)
+@command(*BOTH)
+def activate_free_disk_space_monitoring(session: Session) -> None:
+    """Let low disk space block publishers again."""
+    session.banner(f"[Re-]activating free disk space monitoring on node {session.node}...")
+    session.call("watch_disk_space", watch=True)
 
 
-@command()
-def rotate_logs(session: Session) -> None:
-    """Reopen the log file, after it was moved away."""
-    session.banner(f"Rotating logs for node {session.node} ...")
-    session.call("rotate_logs")
-
-
-@command(DIAGNOSTICS)
-def log_location(session: Session) -> None:
-    """Show where the node writes its log."""
-    session.banner(f"Log file location(s) on node {session.node} ...")
-    paths = session.call("status")["log_files"]
-    show_value(session, {"result": "ok", "paths": paths}, *paths)
-
-
-@command()
-@click.argument("columns", nargs=-1)
-def list_feature_flags(session: Session, columns: tuple[str, ...]) -> None:
-    """List feature flags, all of which are always enabled."""
-    chosen = chosen_columns(columns, "name state", "stability provided_by desc doc_url")
-    session.banner("Listing feature flags ...")
-    show_rows(session, session.call("list_feature_flags"), chosen)
-
-
-@command(exits={NotFound: Exit.USAGE})
-@click.argument("name", metavar="NAME|all")
-@click.option("--opt-in", "--experimental", is_flag=True, hidden=True, expose_value=False)
-def enable_feature_flag(session: Session, name: str) -> None:
-    """Succeed if the node has the feature flag."""
-    session.banner(f'Enabling feature flag "{name}" ...')
-    session.call("enable_feature_flag", name=name)
+@command(*BOTH)
+def deactivate_free_disk_space_monitoring(session: Session) -> None:
+    """Raise no disk alarm, until the next start."""
+    session.banner(f"Deactivating free disk space monitoring on node {session.node}...")
+    session.call("watch_disk_space", watch=False)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from broker import VERSION
+from broker import PACKAGE_DIRECTORY, VERSION
 from broker.cli.framework import PLUGINS, command
-from broker.cli.output import show_message, show_value
+from broker.cli.output import Row, show_message, show_value
 from broker.cli.session import Exit, Failure, NodeDown, Session
 from broker.config.errors import suggestion
 
@@ -63,18 +63,30 @@ def list_plugins(
     listed = state.listed()
     _warn_of_absent(session, listed.enabled)
     shown = listed.running if implicitly_enabled else listed.enabled if enabled else AVAILABLE
-    rows, lines = [], []
-    for name in sorted(name for name in AVAILABLE if name in shown and patterns.matches(pattern, name)):
+    names = sorted(name for name in AVAILABLE if name in shown and patterns.matches(pattern, name))
+    rows: list[Row] = []
+    lines = []
+    for name in names:
         mark = "E" if name in listed.enabled else "e" if name in listed.running else " "
         running = name in (state.running or ())
         word = {"E": "enabled", "e": "implicit", " ": "not_enabled"}[mark]
-        rows.append(
-            {"name": name} | ({} if minimal else {"enabled": word, "running": running, "version": VERSION})
-        )
-        lines.append(name if minimal else f"[{mark}{'*' if running else ' '}] {name:<33} {VERSION}")
-        if verbose and not minimal:
-            lines.append(f"     Dependencies: [{','.join(AVAILABLE[name])}]")
-    if not (minimal or session.silent):
+        row = {"name": name, "enabled": word, "running": running, "version": VERSION}
+        row |= {"running_version": VERSION} if running else {}
+        line = f"[{mark}{'*' if running else ' '}] {name}"
+        if minimal:
+            rows.append({"name": name})
+            lines.append(name)
+        elif verbose:
+            rows.append(row | {"dependencies": list(AVAILABLE[name])})
+            lines += [
+                line,
+                f"     Version:      {VERSION}",
+                f"     Dependencies: [{','.join(AVAILABLE[name])}]",
+            ]
+        else:
+            rows.append(row)
+            lines.append(f"{line:<{5 + max(map(len, names))}} {VERSION}")
+    if session.has_banner and not minimal:
         status = (
             f"* = running on {session.node}"
             if state.running is not None
@@ -85,8 +97,30 @@ def list_plugins(
             f" | Status: {status}",
             " |/",
         ]
+    listing = {
+        "status": "node_down" if state.running is None else "running",
+        "format": "minimal" if minimal else "verbose" if verbose else "normal",
+        "plugins": rows,
+    }
+    show_value(session, listing, *lines)
+
+
+@command(PLUGINS)
+@_modes
+def directories(session: Session, **modes: bool) -> None:
+    """Show where the enabled_plugins file is. The plugins themselves are part of Leveret's package."""
+    session.banner(f"Listing plugin directories used by node {session.node}")
+    path = _State(session, **modes).path
     show_value(
-        session, {"status": "node_down" if state.running is None else "running", "plugins": rows}, *lines
+        session,
+        {
+            "plugins_dir": PACKAGE_DIRECTORY,
+            "plugins_expand_dir": PACKAGE_DIRECTORY,
+            "enabled_plugins_file": path,
+        },
+        f"Plugin archives directory: {PACKAGE_DIRECTORY}",
+        f"Plugin expansion directory: {PACKAGE_DIRECTORY}",
+        f"Enabled plugins file: {path}",
     )
 
 
@@ -120,7 +154,12 @@ def _change(session: Session, state: _State, names: Collection[str]) -> None:
         session.call("reload_plugins")
     # Management that was on only by default opens to other hosts once it is enabled, which is a change.
     started = sorted(after.running - (frozenset() if before.by_default else before.running))
-    stopped = sorted(before.running - after.running)
+    _show_change(session, state, sorted(after.running), started, sorted(before.running - after.running))
+
+
+def _show_change(
+    session: Session, state: _State, configured: list[str], started: list[str], stopped: list[str]
+) -> None:
     lines = []
     for verb, changed in (("enabled", started), ("disabled", stopped)):
         if changed:
@@ -131,10 +170,20 @@ def _change(session: Session, state: _State, names: Collection[str]) -> None:
         "mode": "offline" if state.running is None else "online",
         "enabled": started,
         "disabled": stopped,
-        "set": sorted(after.running),
+        "set": configured,
+        **({} if state.running is None else {"started": started, "stopped": stopped}),
     }
     if not session.silent:
-        show_value(session, outcome, *(lines or ["Plugin configuration unchanged."]))
+        show_value(
+            session,
+            [configured, outcome],
+            "The following plugins have been configured:"
+            if configured
+            else "All plugins have been disabled.",
+            *(f"  {name}" for name in configured),
+            f"Applying plugin configuration to {session.node}...",
+            *(lines or ["Plugin configuration unchanged."]),
+        )
 
 
 def _named(names: tuple[str, ...], everything: bool, all_names: Collection[str]) -> set[str]:
@@ -152,7 +201,7 @@ def enable(session: Session, names: tuple[str, ...], everything: bool, **modes: 
     from broker.config.plugins import AVAILABLE
 
     chosen = _named(names, everything, AVAILABLE)
-    session.banner(f"Enabling plugins on node {session.node}: {', '.join(sorted(chosen))}")
+    session.banner(f"Enabling plugins on node {session.node}:", *sorted(chosen))
     _require_known(chosen)
     state = _State(session, **modes)
     listed = state.listed()
@@ -173,12 +222,12 @@ def disable(session: Session, names: tuple[str, ...], everything: bool, **modes:
     state = _State(session, **modes)
     listed = state.listed()
     chosen = _named(names, everything, listed.enabled)
-    session.banner(f"Disabling plugins on node {session.node}: {', '.join(sorted(chosen))}")
+    session.banner(f"Disabling plugins on node {session.node}:", *sorted(chosen))
     kept = {name for name in listed.enabled - chosen if not with_dependencies([name]).running & chosen}
     if kept != listed.enabled:
         _change(session, state, kept)
     else:
-        show_message(session, "Plugin configuration unchanged.")
+        _show_change(session, state, sorted(listed.running), [], [])
 
 
 @command(PLUGINS, name="set")
@@ -186,7 +235,7 @@ def disable(session: Session, names: tuple[str, ...], everything: bool, **modes:
 @_modes
 def set_plugins(session: Session, names: tuple[str, ...], **modes: bool) -> None:
     """Enable these plugins and no others."""
-    session.banner(f"Enabling plugins on node {session.node}: {', '.join(names) or '(none)'}")
+    session.banner(f"Enabling plugins on node {session.node}:", *names)
     _require_known(names)
     _change(session, _State(session, **modes), names)
 

@@ -6,8 +6,8 @@ import click
 
 from broker.amqp.errors import NotFound
 from broker.cli.commands.lifecycle import wait_until
-from broker.cli.framework import BOTH, command
-from broker.cli.output import show_message, show_rows, show_value
+from broker.cli.framework import BOTH, DIAGNOSTICS, QUEUES, UPGRADE, command
+from broker.cli.output import Row, show_boxed, show_message, show_rows, show_value
 from broker.cli.session import Exit, Failure, Session
 
 AWAIT_NODES_S: Final = 300.0
@@ -15,13 +15,30 @@ AWAIT_QUORUM_S: Final = 120.0
 NAMED_MAX: Final = 20
 
 
-@command(*BOTH, also=["quorum_status"], exits={NotFound: Exit.DATA})
+@command(*BOTH, QUEUES, exits={NotFound: Exit.DATA})
 @click.argument("queue")
 def list_replicas(session: Session, queue: str) -> None:
     """Show where a queue's replicas are, and which are behind."""
     session.banner(f"Listing replicas of queue '{queue}' in vhost '{session.vhost}' ...")
     rows = session.call("list_replicas", vhost=session.vhost, name=queue)
     show_rows(session, rows, ["node", "role", "status", "messages_behind"])
+
+
+@command(DIAGNOSTICS, QUEUES, exits={NotFound: Exit.DATA})
+@click.argument("queue")
+def quorum_status(session: Session, queue: str) -> None:
+    """Show a queue's replicas in the terms of Raft. One that is not in sync is promotable."""
+    session.banner(f"Status of quorum queue {queue} on node {session.node} ...")
+    rows = [
+        {
+            "Node Name": row["node"],
+            "Raft State": "noproc" if row["status"].startswith("down") else row["role"],
+            "Membership": "voter" if row["status"].endswith("in sync") else "promotable",
+            "Messages Behind": row["messages_behind"],
+        }
+        for row in session.call("list_replicas", vhost=session.vhost, name=queue)
+    ]
+    show_boxed(session, rows, list(rows[0]))
 
 
 @command(exits={NotFound: Exit.DATA})
@@ -51,33 +68,53 @@ def force_promote_queue(session: Session, queue: str) -> None:
         session.warn("the replica was not in sync: confirmed messages may be lost, and others may come again")
 
 
-@command()
+def _show_leaders(session: Session, rows: list[Row]) -> None:
+    kinds = sorted({"quorum", *(kind for row in rows for kind in row.get("by_type", ()))}, reverse=True)
+    rows = [
+        {"Node name": row["node"]}
+        | {
+            f"Number of {kind} queues": row.get("by_type", {"quorum": row["leaders"]}).get(kind, 0)
+            for kind in kinds
+        }
+        for row in rows
+    ]
+    if session.formatter == "json":
+        show_value(
+            session, {"result": "ok", "node": session.node, "value": [list(row.items()) for row in rows]}
+        )
+    elif rows:
+        show_boxed(session, rows, list(rows[0]))
+
+
+@command(QUEUES)
 @click.argument("kind", type=click.Choice(["all", "classic", "quorum", "stream"]), default="all")
 @click.option("--vhost-pattern", default=".*", help="Only in the vhosts that match.")
 @click.option("--queue-pattern", default=".*", help="Only the queues that match.")
 def rebalance(session: Session, kind: str, **chosen: str) -> None:
     """Spread the leaders of replicated queues evenly over the running nodes."""
     session.banner(f"Re-balancing leaders of {kind} replicated queues ...")
-    show_rows(session, session.call("rebalance", type=kind, **chosen), ["node", "leaders"])
+    _show_leaders(session, session.call("rebalance", type=kind, **chosen))
 
 
-@command()
+@command(UPGRADE)
 def post_upgrade(session: Session) -> None:
     """Rebalance every replicated queue, after the last node of a rolling upgrade."""
     session.banner("Executing post upgrade tasks: re-balancing leaders ...")
-    show_rows(session, session.call("rebalance"), ["node", "leaders"])
+    _show_leaders(session, session.call("rebalance"))
 
 
-@command()
+@command(UPGRADE)
 def drain(session: Session) -> None:
     """Close the node's AMQP ports and clients, and hand its queues' leaderships to other nodes."""
     session.banner(f"Will put node {session.node} into maintenance mode. It will no longer serve clients!")
     counts = session.call("drain")
     lines = [f"Queues handed over: {counts['moved']}. With no other replica in sync: {counts['kept']}."]
-    show_value(session, {"result": "ok", **counts}, *(lines if any(counts.values()) else []))
+    show_value(
+        session, {"result": "ok", "node": session.node, **counts}, *(lines if any(counts.values()) else [])
+    )
 
 
-@command()
+@command(UPGRADE)
 def revive(session: Session) -> None:
     """Serve clients again, after drain."""
     session.banner(f"Will put node {session.node} back into regular operating mode.")
@@ -102,12 +139,21 @@ def await_online_nodes(session: Session, count: int) -> None:
 
 
 def _critical(session: Session) -> str:
-    names = [row["readable_name"] for row in session.call("list_quorum_critical")]
+    return _named(session.call("list_quorum_critical"))
+
+
+def _require_none(rows: list[Row], problem: str) -> None:
+    if rows:
+        raise Failure(Exit.UNAVAILABLE, f"{problem}: {_named(rows)}", queues=rows)
+
+
+def _named(rows: list[Row]) -> str:
+    names = [row["readable_name"] for row in rows]
     more = [f"{len(names) - NAMED_MAX} more"] if len(names) > NAMED_MAX else []
     return ", ".join(names[:NAMED_MAX] + more)
 
 
-@command(also=["await_online_synchronized_mirror"])
+@command(UPGRADE, also=["await_online_synchronized_mirror"])
 def await_online_quorum_plus_one(session: Session) -> None:
     """Wait until this node can stop without stalling a replicated queue or the cluster."""
     session.banner(f"Will wait until node {session.node} can be stopped safely ...")
@@ -120,10 +166,33 @@ def await_online_quorum_plus_one(session: Session) -> None:
         raise Failure(Exit.TIMEOUT, f"{failure}; these still need the node: {_critical(session)}") from None
 
 
-@command(*BOTH, also=["check_if_node_is_mirror_sync_critical"])
+@command(DIAGNOSTICS, QUEUES, also=["check_if_node_is_mirror_sync_critical"])
 def check_if_node_is_quorum_critical(session: Session) -> None:
     """Fail if stopping this node would stall a replicated queue or the cluster."""
     session.banner(f"Checking if node {session.node} is critical for any replicated queue ...")
-    if critical := _critical(session):
-        raise Failure(Exit.UNAVAILABLE, f"these would stall if {session.node} stopped: {critical}")
+    _require_none(session.call("list_quorum_critical"), f"these would stall if {session.node} stopped")
     show_message(session, f"Nothing replicated would stall if {session.node} stopped")
+
+
+@command(DIAGNOSTICS, QUEUES)
+def check_if_new_quorum_queue_replicas_have_finished_initial_sync(session: Session) -> None:
+    """Fail while one of this node's replicas is catching up."""
+    session.banner(f"Checking if node {session.node} runs promotable replicas of any queues ...")
+    _require_none(session.call("list_lagging_replicas"), f"these are not in sync on {session.node}")
+    show_message(session, f"Node {session.node} reported no queues with promotable replicas")
+
+
+@command(DIAGNOSTICS, exits={NotFound: Exit.DATA})
+@click.argument("pattern")
+@click.option("--across-all-vhosts", is_flag=True, help="In every vhost.")
+def check_for_quorum_queues_without_an_elected_leader(
+    session: Session, pattern: str, across_all_vhosts: bool
+) -> None:
+    """Fail if a quorum queue whose name matches has no leader that can serve."""
+    vhost = None if across_all_vhosts else session.vhost
+    where = "across all vhosts" if across_all_vhosts else f"in vhost {vhost}"
+    session.banner(f"Checking leader replicas of quorum queues matching '{pattern}' {where} ...")
+    _require_none(
+        session.call("list_leaderless_queues", vhost=vhost, pattern=pattern), "these have no leader"
+    )
+    show_message(session, f"Node {session.node} reported a responsive leader for each such queue")

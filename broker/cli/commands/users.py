@@ -46,9 +46,13 @@ def add_user(session: Session, user: str, password: str | None, pre_hashed_passw
 
     Without PASSWORD it is read from standard input. An empty one allows no login by password.
     """
+    if not user:
+        raise Failure(Exit.DATA, "the name of a user cannot be empty")
     secret = {"password_hash" if pre_hashed_password else "password": _password(password)}
     session.banner(f'Adding user "{user}" ...')
     session.call("put_user", name=user, exists=False, **secret)
+    if session.has_banner:
+        session.say("Done. The user can reach no vhost until set_permissions allows it.")
 
 
 @command(exits=NOTHING_TO_DO)
@@ -85,7 +89,7 @@ def authenticate_user(session: Session, user: str, password: str | None) -> None
     password = _password(password)
     session.banner(f'Authenticating user "{user}" ...')
     session.call("authenticate_user", name=user, password=password)
-    show_message(session, "Success")
+    show_message(session, "Success", even_if_silent=True)
 
 
 @command()
