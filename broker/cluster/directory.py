@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Final
 
+from broker.bounds import BOUNDS
 from broker.cluster.mesh import Mesh
 from broker.cluster.roaming import RoamingLink, Whereabouts
 from broker.cluster.state import QueueState, worker_on_node
@@ -72,17 +73,29 @@ class ClusterDirectory:
         peer = self._mesh.peers.get(state.leader)
         workers = self._workers if state.leader == self._node else peer.workers if peer else 0
         link = self.link_at(state.leader, worker_on_node(queue, workers)) if workers else None
-        return Whereabouts(link, state.is_replicated, state.is_replicated or bool(peer and peer.live))
+        return Whereabouts(
+            link,
+            state.is_replicated,
+            state.is_replicated or self._is_live(state.leader),
+            state.leader,
+            lambda node: node in state.in_sync and self._is_live(node),
+        )
+
+    def _is_live(self, node: str) -> bool:
+        peer = self._mesh.peers.get(node)
+        return peer is not None and peer.live
 
     def note_peers(self) -> None:
         for node, peer in self._mesh.peers.items():
             for worker in range(self._workers if node == self._node else peer.workers):
                 self._switchboard.links.setdefault(_reply_owner(node, worker), _ReplyLink(self, node, worker))
 
-    def review(self, queue_id: int | None = None) -> None:
-        links = list(self._roaming.values()) if queue_id is None else [self._roaming.get(queue_id)]
-        for link in filter(None, links):
+    def review(self, queue_id: int) -> None:
+        if link := self._roaming.get(queue_id):
             link.review()
+
+    async def review_all(self) -> None:
+        await self._scheduler.in_turns(list(self._roaming), BOUNDS.slice_count, self.review)
 
     def forget(self, queue_id: int) -> None:
         """Its link lives on in whoever still has something to hear from it."""

@@ -5,7 +5,7 @@ from broker.cluster import wire
 from broker.cluster.context import ReplicaContext
 from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
-from broker.scheduling import spawn
+from broker.scheduling import Future, spawn
 
 _REPLICATED = frozenset({ToStore.SETTLE, ToStore.RETURNS, ToStore.BARRIER})
 
@@ -17,6 +17,7 @@ class Follower:
         self._context, self._queue_id = context, queue_id
         self.sink, self.session, self.epoch = sink, session, epoch
         self.closed = False
+        self.ended = Future[None]()
         # An earlier leader's figures would be wrong once this one has settled what it does not have.
         self.senders: dict[int, int] = {}
         self._received = self._safe = self._acknowledged = 0
@@ -61,7 +62,12 @@ class Follower:
         if not self.closed:
             self.sink.send(wire.ACKNOWLEDGE, self._queue_id, self.session, self._safe)
 
+    def end(self) -> None:
+        self.closed = True
+        self.ended.resolve(None)
+
     def close(self) -> None:
+        """Tells the leader."""
         if not self.closed:
-            self.closed = True
+            self.end()
             self.sink.send(wire.REFUSE, self._queue_id, self.session)

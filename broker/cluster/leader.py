@@ -40,7 +40,7 @@ class Leader:
         self.safe_sequence = 0
         self.stalled = False  # It must wait for a member that it cannot reach.
         self.whole = Future[None]()  # Once its store has every confirmed entry that a member has.
-        self._deposed = False
+        self.is_deposed = False
         self._entries = 0
         self._stored = (0, self.context.scheduler.elapsed_s)  # Our store's last progress, and when.
         self._fetched_from: set[tuple[str, int]] = set()
@@ -78,7 +78,7 @@ class Leader:
         self._replica.doubt()
 
     def depose(self) -> None:
-        self._deposed = True
+        self.is_deposed = True
         self.context.withdraw(self.queue_id)
         for node in list(self.sessions):
             self._close(node)
@@ -110,7 +110,7 @@ class Leader:
 
     def when_safe(self, sequence: int, callback: Callable[[bool], object]) -> None:
         """Calls back with False if it is deposed first."""
-        if sequence <= self.safe_sequence or self._deposed:
+        if sequence <= self.safe_sequence or self.is_deposed:
             callback(sequence <= self.safe_sequence)
         else:
             self._waiters.append((sequence, callback))
@@ -135,7 +135,7 @@ class Leader:
 
     def _commit(self) -> None:
         state = self._replica.state
-        if self._deposed or len(state.in_sync) < min(state.floor, state.minimum):
+        if self.is_deposed or len(state.in_sync) < min(state.floor, state.minimum):
             return
         safe = min(self.context.store.safe_sequence, self.sequence)
         for node, replica_id in self._members():
@@ -180,7 +180,7 @@ class Leader:
 
     def review(self) -> None:
         """Brings sessions and the in-sync set in line with what is wanted and who answers."""
-        if self._deposed:
+        if self.is_deposed:
             return
         if not self.whole.done and self._fetched_from.issuperset(self._members()):
             self._become_whole()

@@ -84,6 +84,7 @@ class _Renewer:
         etcd = Etcd(shared.endpoints, shared.tls)
         while not self._stopped.is_set():
             pause_s = RETRY_S
+            etcd.tls = shared.tls
             if set(etcd.endpoints) != set(shared.endpoints):
                 etcd.use(shared.endpoints)
             if self.lease and not self.is_suspect and time.monotonic() - self.supervised_at_s < BUSY_MAX_S:

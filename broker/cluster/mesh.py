@@ -15,7 +15,7 @@ from broker.cluster.state import LINK_MAGIC, Identity, Peer
 from broker.native.poller import Poller
 from broker.queues.host import QueueHost
 from broker.queues.remote import RemoteFront, RemoteLink
-from broker.scheduling import Future, Scheduler, spawn
+from broker.scheduling import Future, Scheduler, resolved, spawn
 
 REDIAL_MIN_S: Final = 0.05
 REDIAL_MAX_S: Final = 1.0
@@ -52,6 +52,8 @@ class Mesh:
         self.outgoing: dict[Place, tuple[NodeLink, RemoteLink]] = {}
         self._incoming: dict[NodeLink, RemoteFront] = {}
         self._dialled: set[Place] = set()
+        self.takes_requests = True  # If not, what other nodes ask of its queues has no effect, and no answer.
+        self._all_hung_up = Future[None]()
 
     def set_peers(self, peers: Iterable[Peer]) -> None:
         self.peers = {peer.node_id: peer for peer in peers}
@@ -133,6 +135,8 @@ class Mesh:
     def _on_greeted(self, link: NodeLink) -> None:
         if link.node_id not in self.peers:
             return link.close("the node is not a member")
+        if not self.takes_requests:
+            return link.close("this node is stopping")
         self._incoming[link] = RemoteFront(self._host, link)
 
     def _on_incoming(
@@ -140,10 +144,21 @@ class Mesh:
     ) -> None:
         if kind >= wire.HELLO:
             self._listener.on_replication(link, kind, a, b, c, count, payload)
-        else:
+        elif self.takes_requests:
             self._incoming[link].on_record(kind, a, b, c, d, count, payload, link.received)
+        else:
+            link.received.drop(count)
+
+    def hang_up(self) -> Future[None]:
+        """Resolves once the other nodes have every answer."""
+        self._all_hung_up = Future() if self._incoming else resolved(None)
+        for link in self._incoming:
+            link.hang_up()
+        return self._all_hung_up
 
     def _on_closed(self, link: NodeLink) -> None:
         if front := self._incoming.pop(link, None):
             front.disconnect()
             self._listener.on_incoming_closed(link)
+        if not self._incoming:
+            self._all_hung_up.resolve(None)

@@ -74,7 +74,7 @@ class NodeLink:
         self.received = self._stream.received
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=not preamble)
-        self._is_secured = self._is_pump_due = False
+        self._is_secured = self._is_pump_due = self._is_hanging_up = self._has_hung_up = False
         self._silent_pulses = 0
         self._timer = scheduler.later(PULSE_S, self._pulse)
         greeting = _Greeting(identity.cluster_id, identity.generation, identity.node_id, capabilities.OWN)
@@ -97,6 +97,11 @@ class NodeLink:
             self._stream.send_entries(operation, a, b, entries)
             self._pump_soon()
 
+    def hang_up(self) -> None:
+        """The other end closes it, once it has read all that was sent."""
+        self._is_hanging_up = True
+        self._pump_soon()
+
     def _pump_soon(self) -> None:
         if not self._is_pump_due:
             self._is_pump_due = True
@@ -104,11 +109,14 @@ class NodeLink:
 
     def _pump(self) -> None:
         self._is_pump_due = False
-        while self._is_secured and not self.closed:
+        while self._is_secured and not (self.closed or self._has_hung_up):
             if self._socket.backlog > SEND_BACKLOG_MAX:
                 self._is_pump_due = True
                 return self._socket.watch_drain(SEND_BACKLOG_MAX // 2)
             if not (data := self._stream.take()):
+                if self._is_hanging_up:
+                    self._has_hung_up = True
+                    self._socket.finish()
                 return None
             self._tls.write(data)
             self._socket.write_wire(self._outgoing.read())

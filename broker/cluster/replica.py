@@ -292,7 +292,7 @@ class Replica:
         if not follower or follower.closed or follower.sink is not sink:
             return
         if operation == wire.GOODBYE:
-            follower.closed = True
+            follower.end()
             self.review()
         elif operation == wire.EQUAL:
             store = self.context.store
@@ -308,7 +308,7 @@ class Replica:
     def on_link_closed(self, sink: RecordSink) -> None:
         """A closed link is the first news of a dead leader, and comes long before its lease ends."""
         if self.follower and self.follower.sink is sink and not self.follower.closed:
-            self.follower.closed = True
+            self.follower.end()
             if self.follower.epoch >= self.state.epoch:
                 self._expect_leader_within(0)
             self.review()

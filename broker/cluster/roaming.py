@@ -37,6 +37,8 @@ class Whereabouts(NamedTuple):
     link: QueueLink | None  # None while its leader cannot be reached.
     replicated: bool
     worth_waiting_for: bool  # It has another replica, or its node has yet to be found dead.
+    leader: str = ""
+    is_serviceable: Callable[[str], bool] = lambda node: False  # That node is live, and in sync.
 
 
 class _Publish:
@@ -108,6 +110,7 @@ class RoamingLink:
         self._queue, self.scheduler, self._ids, self._locate = queue, scheduler, ids, locate
         self._sender = secrets.randbits(QUEUE_ID_BITS)
         self._link: QueueLink | None = None  # Set while a session is open.
+        self._leader = ""  # The node that it leads to.
         self._session = 0  # Its id stands for the queue's in what we enqueue.
         self._connecting = self._resending = False
         self._numbers = itertools.count()
@@ -280,9 +283,14 @@ class RoamingLink:
         whereabouts = self._locate(self._queue.id)
         # Nobody tells an idle session that its epoch has ended, and a consumer begun in it would start twice.
         is_idle = not (self._pending or self._consumers)
-        if self._link and whereabouts and (is_idle or whereabouts.link is not self._link):
+        if self._link and whereabouts and (is_idle or self._has_moved(whereabouts)):
             self.disconnect()
         self._wake()
+
+    def _has_moved(self, whereabouts: Whereabouts) -> bool:
+        """A leader that hands over still answers what it was sent, and then ends the session itself."""
+        is_handing_over = self._leader != whereabouts.leader and whereabouts.is_serviceable(self._leader)
+        return whereabouts.link is not self._link and not (is_handing_over and self.pending_publishes)
 
     def _wake(self) -> None:
         if woken := self._woken:
@@ -340,7 +348,7 @@ class RoamingLink:
         except (QueueGone, AmqpError):
             return
         if (whereabouts := self._locate(self._queue.id)) and whereabouts.link is link:
-            self._link, self._session = link, session
+            self._link, self._session, self._leader = link, session, whereabouts.leader
             self._resend(link, session, first)
 
     def _resend(self, link: QueueLink, session: int, next_number: int) -> None:

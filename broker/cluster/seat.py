@@ -65,6 +65,8 @@ class Seat:
         self.member = EtcdMember(data.path / "etcd", data.lock_fd, nursery)
         self.force_boot_marker = data.path / "force_load"
         self.etcd = Etcd([], guard=Guard(keys.CLUSTER, self._check_cluster))
+        self.etcd.renew_tls = self._renew_outside_tls
+        self._outside_file_times: list[int] = []
         self.credentials: Credentials
         self.chore = trio.CancelScope()  # Of the upkeep that is under way.
         self.changing = trio.Lock()
@@ -206,6 +208,15 @@ class Seat:
         self.record(self.recorded)
         if self.member.has_data and not self.member.is_running:
             self.start_member()
+
+    def _renew_outside_tls(self) -> None:
+        """Files that are missing or half written leave the earlier ones in use."""
+        settings = self.settings
+        if self.recorded and self.recorded.outside_etcd:
+            paths = filter(None, (settings.etcd_cacertfile, settings.etcd_certfile, settings.etcd_keyfile))
+            with contextlib.suppress(OSError, ClusterError):
+                if (times := [Path(path).stat().st_mtime_ns for path in paths]) != self._outside_file_times:
+                    self.etcd.tls, self._outside_file_times = _outside_context(settings), times
 
     def start_member(self, *flags: str) -> None:
         self.member.start(

@@ -31,6 +31,7 @@ class Session:
         self.number = next(_numbers)
         self.replica_id = 0  # Until it answers. From then on it gets every change.
         self.closed = False
+        self.ended = Future[None]()
         self.lacks = 0  # Entries still to be sent.
         # It has been sent all that the leader had, and every commit waits for it.
         self.is_awaited = False
@@ -55,6 +56,7 @@ class Session:
         if self._paced:
             self._paced[1].resolve(None)
         self.on_found_until(0)
+        self.ended.resolve(None)
 
     def send(
         self, operation: ToStore, lane: int, content: Batch | bytes, sequence: int | None = None

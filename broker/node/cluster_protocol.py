@@ -34,6 +34,18 @@ class TakeLink(Request[None], frozen=True):
     """Brings a socket from the link port, read exactly up to the worker's number."""
 
 
+class AwaitHandovers(Request[None], frozen=True):
+    """Answered once the queues whose leader has changed on purpose have gone to it."""
+
+
+class RefuseOtherNodes(Request[None], frozen=True):
+    """The node stops. What they send from now on is not stored, so they can send it again later."""
+
+
+class HangUp(Request[None], frozen=True):
+    """Answered once other nodes have the receipts for all that was stored."""
+
+
 class DistrustReplicas(Request[None], frozen=True):
     """The persistent store found damage when it opened, so any replica may lack entries.
 

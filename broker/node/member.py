@@ -323,7 +323,9 @@ class Member:
 
         self.liveness.amend(draining=True)
         await self.publish_liveness()
-        return await self.writer.change(rule)
+        moved = await self.writer.change(rule)
+        await self._app.ask_workers(cluster_protocol.AwaitHandovers())
+        return moved
 
     async def retire(self) -> None:
         """For a clean stop, once the clients have gone."""
@@ -332,6 +334,12 @@ class Member:
             self._has_majority_to_leave = True
         await self._while_leaving("hand its queues over", self.hand_over)
         await self._while_leaving("give up its lease", self.liveness.end)
+        # Until now other nodes have gone on using the queues that stay here.
+        with trio.move_on_after(LEAVING_STEP_S):
+            await self._app.ask_workers(cluster_protocol.RefuseOtherNodes())
+        await self._app.drain()
+        with trio.move_on_after(LEAVING_STEP_S):
+            await self._app.ask_workers(cluster_protocol.HangUp())
 
     async def leave_in_sync_sets(self) -> None:
         """Once the workers have gone. The leaders might have no majority left to do it with."""

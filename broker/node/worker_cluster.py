@@ -3,10 +3,13 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from typing import Final
 
 from broker.amqp.errors import ResourceError
+from broker.bounds import BOUNDS
 from broker.cluster import wire
 from broker.cluster.directory import ClusterDirectory
+from broker.cluster.handover import Handovers, finish_letters, within
 from broker.cluster.leader import Leader
 from broker.cluster.mesh import Mesh
 from broker.cluster.node_link import NodeLink
@@ -23,6 +26,8 @@ from broker.queues.queue import MessageQueue
 from broker.scheduling import Future, spawn
 
 log = logging.getLogger("leveret.mirroring")
+
+HANGING_UP_S: Final = 2.0  # A node that takes longer to read its receipts is left in doubt.
 
 
 class WorkerCluster:
@@ -49,14 +54,19 @@ class WorkerCluster:
         )
         self._directory.states = {state.queue_id: state for state in call.states}
         self._replicas: dict[int, Replica] = {}
+        self._handovers = Handovers(self._host, lambda queue_id: self._place(queue_id, at_once=True))
         self._proposals: list[QueueState] = []
         self._is_review_due = False
+        self._unplaced = 0  # States that have come, and wait for their turn.
         self._started = Future[None]()
         self._started.then(lambda: self.place(self._catalog.queues_by_id.values()))
         self._is_distrusted = False
         self._set_peers(call.peers)
         control.serve(cluster_protocol.SetPeers, lambda call: self._set_peers(call.peers))
-        control.serve(cluster_protocol.SetStates, lambda call: self._set_states(call.states))
+        control.serve(cluster_protocol.SetStates, lambda call: spawn(self._set_states(call.states)))
+        control.serve(cluster_protocol.AwaitHandovers, lambda _: spawn(self._await_handovers()))
+        control.serve(cluster_protocol.RefuseOtherNodes, lambda _: self._refuse_other_nodes())
+        control.serve(cluster_protocol.HangUp, lambda _: spawn(self._hang_up()))
         control.serve(cluster_protocol.TakeLink, lambda _: self._take_link(*control.fds))
         control.serve(
             cluster_protocol.DistrustReplicas, lambda _: spawn(self._distrust_replicas(), ResourceError)
@@ -76,22 +86,30 @@ class WorkerCluster:
         self._started.resolve(None)
 
     def place(self, queues: Iterable[Queue]) -> None:
-        for queue in queues if self._started.done else ():
-            state = self._directory.states.get(queue.id)
-            if not state or worker_on_node(queue, self._workers) != self._worker:
-                continue
-            replica = self._replicas.get(queue.id)
-            if not state.is_held_by(self.node_id):
-                self.forget_copy(queue.id)
-            elif replica:
-                replica.set_state(state)
-            elif state.is_replicated:
-                replica = self._replicas[queue.id] = Replica(self, state)
-                if self._is_distrusted:
-                    replica.distrust()
-            elif queue.id not in self._host.queues and queue.id not in self._host.delays:
-                self._host.add(queue, self._settings_of(queue))
+        for queue in queues:
+            self._place(queue.id)
         self._is_distrusted &= not self._started.done
+
+    def _place(self, queue_id: int, *, at_once: bool = False) -> None:
+        queue, state = self._catalog.queues_by_id.get(queue_id), self._directory.states.get(queue_id)
+        if (
+            not (self._started.done and queue and state)
+            or worker_on_node(queue, self._workers) != self._worker
+        ):
+            return
+        replica = self._replicas.get(queue_id)
+        if replica and not at_once and self._handovers.delay(replica, state):
+            return
+        if not state.is_held_by(self.node_id):
+            self.forget_copy(queue_id)
+        elif replica:
+            replica.set_state(state)
+        elif state.is_replicated:
+            replica = self._replicas[queue_id] = Replica(self, state)
+            if self._is_distrusted:
+                replica.distrust()
+        elif queue_id not in self._host.queues and queue_id not in self._host.delays:
+            self._host.add(queue, self._settings_of(queue))
 
     def forget_copy(self, queue_id: int) -> None:
         self._host.remove(queue_id)
@@ -102,11 +120,28 @@ class WorkerCluster:
         self.forget_copy(queue_id)
         self._directory.forget(queue_id)
 
-    def _set_states(self, states: list[QueueState]) -> None:
-        self._directory.states.update((state.queue_id, state) for state in states)
-        self.place(filter(None, (self._catalog.queues_by_id.get(state.queue_id) for state in states)))
-        for state in states:
+    async def _set_states(self, states: list[QueueState]) -> None:
+        def follow(state: QueueState) -> None:
+            self._unplaced -= 1
+            self._place(state.queue_id)
             self._directory.review(state.queue_id)
+
+        self._directory.states.update((state.queue_id, state) for state in states)
+        self._unplaced += len(states)
+        await self.scheduler.in_turns(states, BOUNDS.slice_count, follow)
+
+    async def _await_handovers(self) -> None:
+        while self._unplaced:
+            await self.scheduler.next_turn()
+        await self._handovers.await_all()
+
+    def _refuse_other_nodes(self) -> None:
+        self._mesh.takes_requests = False
+
+    async def _hang_up(self) -> None:
+        await self.store.sync()
+        await self._host.context.transient.sync()
+        await within(self.scheduler, HANGING_UP_S, self._mesh.hang_up())
 
     def _set_peers(self, peers: list[Peer]) -> None:
         self._mesh.set_peers(peers)
@@ -151,17 +186,18 @@ class WorkerCluster:
         self._capabilities.update(self._mesh.capabilities_by_name())
         if not self._is_review_due:
             self._is_review_due = True
-            self.scheduler.soon(self._review)
+            self.scheduler.soon(lambda: spawn(self._review()))
 
-    def _review(self) -> None:
+    async def _review(self) -> None:
         self._is_review_due = False
-        for replica in list(self._replicas.values()):
-            replica.review()
-        self._directory.review()
+        await self._visit_replicas(Replica.review)
+        await self._directory.review_all()
+
+    async def _visit_replicas(self, visit: Callable[[Replica], object]) -> None:
+        await self.scheduler.in_turns(list(self._replicas.values()), BOUNDS.slice_count, visit)
 
     def on_incoming_closed(self, link: NodeLink) -> None:
-        for replica in self._replicas.values():
-            replica.on_link_closed(link)
+        spawn(self._visit_replicas(lambda replica: replica.on_link_closed(link)))
 
     def on_replication(
         self, link: NodeLink, operation: int, a: int, b: int, c: int, count: int, payload: bytes
@@ -200,7 +236,11 @@ class WorkerCluster:
         self._control.call(cluster_protocol.ProposeStates(proposals))
 
     def make_durable(self, queue_id: int) -> Future[None]:
-        return spawn(self._host.withdraw(queue_id, keep_all=True))
+        return spawn(self._make_durable(queue_id))
+
+    async def _make_durable(self, queue_id: int) -> None:
+        await finish_letters(self._host, queue_id)
+        await self._host.withdraw(queue_id, keep_all=True)
 
     def serve(self, leader: Leader) -> None:
         spawn(self._serve(leader))

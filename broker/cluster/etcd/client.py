@@ -42,6 +42,7 @@ class Etcd:
     ) -> None:
         self._endpoints = list(endpoints)  # The one in use is first.
         self.tls, self._guard = tls, guard
+        self.renew_tls: Callable[[], None] = lambda: None  # Before each new connection.
         self._idle: list[Connection] = []  # To the one in use.
         self._watches: set[trio.CancelScope] = set()
 
@@ -236,6 +237,7 @@ class Etcd:
         return None
 
     async def _connect(self, url: str) -> Connection:
+        self.renew_tls()
         with trio.move_on_after(CONNECT_S), contextlib.ExitStack() as on_failure:
             connection = await Connection.open(url, self.tls)
             on_failure.callback(connection.close)

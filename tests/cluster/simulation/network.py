@@ -52,6 +52,9 @@ class Mesh:
         self.node_id, self.host, self.listener = identity.node_id, host, listener
         self.peers, self.outgoing, self.ends = {}, {}, []
 
+    def capabilities_by_name(self):
+        return {}
+
     def set_peers(self, peers):
         self.peers = {peer.node_id: peer for peer in peers}
 
