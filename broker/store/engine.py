@@ -1,4 +1,6 @@
-"""The store's parts, and the two operations that need them all."""
+"""The store's parts, and the operations that need them all."""
+
+from collections import defaultdict
 
 from broker.native.batch import Batch
 from broker.native.disk import Disk
@@ -23,6 +25,17 @@ class Engine:
         self.segments = Segments(self.directory, self.reserve, file_size_limit)
         self.index = QueueIndex(self.segments)
         self.entries_written = 0
+        # Payloads by log, that are yet to be applied. A turn's cost the store far less as one.
+        self.settles: defaultdict[int, list[bytes]] = defaultdict(list)
+        self.returns: defaultdict[int, list[bytes]] = defaultdict(list)
+
+    def apply_gathered(self) -> None:
+        while self.returns:
+            log, payloads = self.returns.popitem()
+            self.set_returns(log, b"".join(payloads))
+        while self.settles:
+            log, payloads = self.settles.popitem()
+            self.settle(log, b"".join(payloads))
 
     def save_arrived(self) -> None:
         """Bodies are synced before the entries that name them. After an OSError nothing has moved."""

@@ -29,10 +29,11 @@ class Merger:
         self._engine = engine
         self._segments = engine.segments
         self._referenced_before: dict[File, int] = {}
+        self._counts_before: dict[Chunk, int] = {}  # Of the stale chunks that were passed over.
         self.has_postponed = False
 
     def merge(self) -> Job:
-        for group in _in_steps(list(self._segments.stale)):
+        for group in _in_steps(self._choose_stale()):
             for chunk in group:
                 with suppress(ReadError):
                     self._segments.refresh(chunk)
@@ -47,6 +48,20 @@ class Merger:
                 logger.warning("%s was not merged, because reading failed: %s", path, error.strerror)
             # The copies may have gone to a file that held only garbage, and that they now keep.
             self.has_postponed |= not file.referenced
+
+    def _choose_stale(self) -> list[Chunk]:
+        """Acks in random order touch every chunk all the time, and reading one must be worth its cost."""
+        chosen, before, self._counts_before = [], self._counts_before, {}
+        for chunk, added_up in self._segments.stale.items():
+            if (
+                chunk.bodies
+                or chunk.count in (before.get(chunk), added_up)
+                or chunk.count <= added_up * 3 // 4
+            ):
+                chosen.append(chunk)
+            else:
+                self._counts_before[chunk] = chunk.count
+        return chosen
 
     def _choose_files(self) -> list[File]:
         files = [file for file in self._engine.directory.having(Role.BODIES, Role.INDEX) if file.referenced]
@@ -63,7 +78,7 @@ class Merger:
         if garbage > max(sum(file.size for file in files) // 2, 4 * self._segments.file_size_limit):
             chosen = sparse
         self._referenced_before = {file: file.referenced for file in sparse}
-        self.has_postponed = len(chosen) < len(sparse)
+        self.has_postponed = len(chosen) < len(sparse) or bool(self._counts_before)
         return sorted(chosen, key=lambda file: file.role is Role.INDEX)
 
     def _is_sparse(self, file: File, live: int) -> bool:

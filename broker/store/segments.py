@@ -38,7 +38,7 @@ class Segments:
         self.writer = Writer(directory, reserve, Role.INDEX)
         self.logs: dict[int, list[Chunk]] = {}  # Sorted by first index.
         self.counts: dict[int, int] = {}  # Of each log's live entries.
-        self.stale: dict[Chunk, None] = {}
+        self.stale: dict[Chunk, int] = {}  # With how many entries their totals were added up for.
         self._unreadable: Chunk | None = None  # The last one that was loaded, if that failed.
         # Where the last read of a chunk stopped: (index, offset).
         self._bookmarks: dict[Chunk, tuple[int, int]] = {}
@@ -80,7 +80,7 @@ class Segments:
         self.counts[chunk.log] = self.counts.get(chunk.log, 0) + chunk.count
         self._claim(chunk)
         if chunk.is_stale:
-            self.stale[chunk] = None
+            self.stale[chunk] = chunk.count
 
     def discard(self, chunk: Chunk) -> None:
         if not chunk.count:
@@ -130,11 +130,11 @@ class Segments:
         if cleared >= chunk.count:
             self.discard(chunk)
         elif cleared:
+            self.stale.setdefault(chunk, chunk.count)
             chunk.live = live
             chunk.count -= cleared
             self.counts[chunk.log] -= cleared
             chunk.is_stale = True
-            self.stale[chunk] = None
 
     def set_returns(self, log: int, counts: bytes) -> None:
         for chunk, share in self._share_out(log, counts, are_ranges=False):

@@ -135,11 +135,14 @@ class StoreService:
                 sink.send(FromStore.DAMAGED, log)
         engine = self._engine
         if operation == ToStore.APPEND:
+            if b in engine.settles or b in engine.returns:
+                engine.apply_gathered()
             if entries:
                 engine.index.append(b, entries, admit(entries), engine.index.arrived)
                 self._appending.add(sink)
         elif operation == ToStore.SETTLE:
-            engine.settle(b, _whole_items(payload, INDEX_RANGE.size))
+            ranges = _whole_items(payload, INDEX_RANGE.size)
+            engine.settles[b].append(ranges)
         elif operation == ToStore.READ:
             if len(payload) != READ_LIMITS.size:
                 raise ValueError(f"a READ has {len(payload)} bytes of limits")
@@ -151,11 +154,13 @@ class StoreService:
             self._answer(sink, partial(self._open, sink, a, b))
             return
         elif operation == ToStore.INVENTORY:
+            engine.apply_gathered()
             held = b"".join(map(engine.index.inventory, engine.index.logs_of(b)))
             sink.send(FromStore.INVENTORIED, a, payload=held)
             return
         elif operation == ToStore.RETURNS:
-            engine.set_returns(b, _whole_items(payload, RETURN_COUNT.size))
+            counts = _whole_items(payload, RETURN_COUNT.size)
+            engine.returns[b].append(counts)
         elif operation == ToStore.DELETE:
             engine.delete(b)
         elif operation == ToStore.BARRIER:
@@ -189,6 +194,7 @@ class StoreService:
         return self._accepting[-1][1]
 
     def commit(self) -> None:
+        self._engine.apply_gathered()
         if not self._owed:
             return
         if self._failure is None:
@@ -201,6 +207,7 @@ class StoreService:
                 self._save_changes()
 
     def work(self, now: float) -> float | None:
+        self._engine.apply_gathered()
         wait = self._work(now)
         while self._accepting and self._accepting[0][0] < self._upkeep.trimmer.checkpoint:
             self._accepting.pop(0)[1].resolve(None)
@@ -235,6 +242,7 @@ class StoreService:
         return retry_in if wait is None else wait if retry_in is None else min(wait, retry_in)
 
     def close(self) -> None:
+        self._engine.apply_gathered()
         self._has_barrier = True
         try:
             if self._failure:
@@ -322,6 +330,7 @@ class StoreService:
 
     def _answer(self, sink: RecordSink, reply: Callable[[], None]) -> None:
         """A read error may pass, so it is not taken for damage at once: the request waits."""
+        self._engine.apply_gathered()
         try:
             reply()
         except OSError as error:

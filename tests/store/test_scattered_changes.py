@@ -57,5 +57,32 @@ def test_each_chunk_looks_only_at_its_own_share_of_a_record(start, monkeypatch):
 
     client.set_returns(LOG, dict.fromkeys(indexes, 1))
     client.settle(LOG, *[(index, index + 1) for index in indexes])
+    client.store.commit()
 
     assert sum(looked_at) == 2 * len(indexes)
+
+
+def test_a_change_does_not_reach_an_entry_that_is_sent_again_behind_it(start):
+    client = start()
+    bodies = client.publish(LOG, range(2))
+    client.set_returns(LOG, {0: 3})
+    client.settle(LOG, (1, 2))
+    client.publish(LOG, range(2))
+    client.restart()
+    assert client.contents(LOG) == bodies
+    assert client.read_all(LOG).entry(0).returns == 0
+
+
+def test_a_steady_trickle_of_acks_does_not_have_the_index_read_again_and_again(start, monkeypatch):
+    client = start(max_journal_entries=1000)
+    client.publish(LOG, range(2000))
+    client.rest()
+    reads, read_chunk = [], segments.read_chunk
+    monkeypatch.setattr(segments, "read_chunk", lambda *query: (reads.append(1), read_chunk(*query))[1])
+    for index in range(0, 200, 2):
+        client.settle(LOG, (index, index + 1))
+        client.step()
+    assert client.now > 10
+    assert not reads
+    client.rest()
+    assert reads == [1]
