@@ -79,6 +79,7 @@ class QueueReport(_Report):
     obstacle: str | None = None  # What they wait for.
     ready_high: int = 0  # Of a priority above the lowest.
     ready_returned: int = 0
+    dead_letters_body_size: int = 0  # Of those that have met an obstacle.
 
     @property
     def consumer_utilisation(self) -> float:

@@ -61,10 +61,22 @@ def _head_timestamp(queue: MessageQueue, fronts: list[Batch]) -> int | None:
     return min((stamp for stamp in stamps if stamp is not None), default=None)
 
 
+def count_ready_in_memory(queue: MessageQueue) -> int:
+    count = sum(len(lane.returned) + len(lane.fresh) for lane in queue.backlog.lanes)
+    return min(count, queue.dropping.ready_count())
+
+
+def count_letters(queue: MessageQueue) -> int:
+    """With the messages that are over its limit, and have yet to be read and sent."""
+    if not (letters := queue.dead_letters):
+        return 0
+    return letters.count + queue.backlog.count - queue.dropping.ready_count()
+
+
 def report_queue(queue: MessageQueue) -> reports.QueueReport:
     backlog, consumers, holders = queue.backlog, queue.consumers, queue.holders.values()
     fronts = [front for lane in backlog.lanes if (front := lane.returned or lane.fresh)]
-    batches = queue.batches()
+    batches, letters, ready = queue.batches(), queue.dead_letters, queue.dropping.ready_count()
     resident = [batch.measure_resident() for batch in batches]
     stored = [batch.measure(IN_PERSISTENT) for batch in batches]
     stored += [lane.spilled_in(IN_PERSISTENT) for lane in backlog.lanes if lane.spills]
@@ -72,12 +84,12 @@ def report_queue(queue: MessageQueue) -> reports.QueueReport:
     held_count = sum(holder.held_count for holder in holders)
     return reports.QueueReport(
         id=queue.record.id,
-        ready=backlog.count,
+        ready=ready,
         unacknowledged=held_count,
         ready_body_size=backlog.body_size,
         unacknowledged_body_size=sum(holder.held.body_size for holder in holders),
-        ready_in_memory=sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes),
-        memory=sum(totals.size for totals in resident),
+        ready_in_memory=count_ready_in_memory(queue),
+        memory=queue.memory(),
         consumers=len(consumers.members),
         consumers_with_room=sum(one.in_rotation and one.has_room() for one in consumers.members),
         active_consumer=consumers.active.id if consumers.active else None,
@@ -91,6 +103,9 @@ def report_queue(queue: MessageQueue) -> reports.QueueReport:
         disk_writes=queue.storage.written_count,
         utilisation=queue.utilisation(),
         unacknowledged_on_disk=held_count - held_in_memory,
+        dead_letters=count_letters(queue),
+        dead_letters_body_size=backlog.parking.body_size if backlog.parking else 0,
+        obstacle=letters.obstacle if letters else None,
         ready_high=sum(lane.count for lane in backlog.lanes if lane.number),
         ready_returned=sum(len(lane.returned) for lane in backlog.lanes),
         is_head_on_disk=backlog.count > 0 and not (fronts and _is_resident(fronts[0])),
@@ -122,6 +137,7 @@ def report_connection(connection: Connection) -> reports.ConnectionReport:
         bytes_out=traffic.bytes_out,
         reads=traffic.reads,
         writes=traffic.writes,
+        memory=connection.memory(),
         send_pending=connection.socket.backlog,
         channels=[
             _report_channel(channel) for channel in connection.channels.values() if not channel.released

@@ -12,11 +12,13 @@ from broker.front.context import FrontContext
 from broker.node import worker_reports
 from broker.node.samples import QueueSample, SampleWorker, WorkerSample
 from broker.node.worker_links import WorkerLinks
+from broker.node.worker_reports import count_letters, count_ready_in_memory
 from broker.queues.queue import MessageQueue
 from broker.reports import ConnectionReport
 from broker.scheduling import Future, spawn
 
 GONE_MAX: Final = 4096  # A monitor that has missed more gets a complete sample.
+WATCHED_MEMORY_MIN: Final = 1 << 20  # Below it, a fall that moves no count is not worth looking for.
 
 
 class _Seen(NamedTuple):
@@ -36,10 +38,14 @@ def _may_differ(queue: MessageQueue, seen: _Seen) -> bool:
         return True
     if last.consumers and last.utilisation != queue.utilisation():
         return True
+    letters = queue.dead_letters
+    if letters and (last.dead_letters, last.obstacle) != (count_letters(queue), letters.obstacle):
+        return True
+    if last.memory >= WATCHED_MEMORY_MIN and last.memory != queue.memory():
+        return True
     if not (last.ready or last.unacknowledged or queue.storage.replication or len(backlog.lanes) > 1):
         return False
-    in_memory = sum(len(lane.returned) + len(lane.fresh) for lane in backlog.lanes)
-    return (last.ready, last.ready_in_memory) != (backlog.count, in_memory)
+    return (last.ready, last.ready_in_memory) != (queue.dropping.ready_count(), count_ready_in_memory(queue))
 
 
 class Sampler:
@@ -94,7 +100,7 @@ class Sampler:
         if not (connection.is_writable and connection.vhost):
             return None
         signs, last = (
-            (connection.socket.traffic(), connection.flow.state),
+            (connection.socket.traffic(), connection.flow.state, connection.memory()),
             self._connections.get(connection.id),
         )
         if not last or last[1] != signs:

@@ -7,6 +7,7 @@ from typing import Final
 from broker.management.findings import certificates, clients, nodes
 from broker.management.findings.consumers import ConsumerWatch
 from broker.management.findings.finding import CRITICAL, Finding
+from broker.management.findings.letters import LetterWatch
 from broker.management.findings.losses import LossWatch
 from broker.management.findings.queues import OF_A_KIND_MAX, Origin, QueueWatch
 from broker.management.findings.replicas import ReplicaWatch
@@ -16,7 +17,8 @@ from broker.management.series import History
 KINDS: Final = (
     *("no_majority", "node_down", "queue_stalled", "disk_failing", "store_incomplete", "messages_lost"),
     *("unresponsive", "alarm", "certificate_expiry", "tls_files", "replica_behind"),
-    *("stuck_consumer", "unroutable", "redelivery_loop", "dead_letters", "no_consumer", "falling_behind"),
+    *("stuck_consumer", "unroutable", "redelivery_loop"),
+    *("letters_waiting", "dead_letters", "no_consumer", "falling_behind"),
     *("publishes_refused", "flow", "connection_churn"),
 )
 
@@ -31,6 +33,7 @@ class Examiner:
         self._flow = clients.FlowWatch(mirror, history)
         self._silence = nodes.SilenceWatch(mirror, history)
         self._replicas = ReplicaWatch(mirror)
+        self._letters = LetterWatch(mirror, history)
         self._losses = LossWatch(mirror)
         self._since_ms: dict[str, int] = {}
 
@@ -43,6 +46,7 @@ class Examiner:
             *clients.refused(mirror, history),
             *self._silence.examine(),
             *self._replicas.examine(),
+            *self._letters.examine(changed_queues),
             *self._losses.examine(),
             *certificates.examine(((one.name, one.tls) for one in mirror.nodes.values()), history.time_ms(0)),
             *nodes.examine(mirror, history),
