@@ -87,7 +87,7 @@ class PolicyEntry(InVhost):
     pattern: str
     definition: Mapping
     apply_to: str | None = msgspec.field(default=None, name="apply-to")
-    priority: int = 0
+    priority: int | float = 0
 
 
 class WithArguments(InVhost, kw_only=True):
@@ -131,10 +131,6 @@ SECTIONS: Final[dict[str, type[Entry]]] = {
     "policies": PolicyEntry,
     "parameters": ParameterEntry,
 }
-
-
-def parse(data: bytes) -> dict[str, Any]:
-    return {name: msgspec.json.decode(part) for name, part in read(data).parts.items()}
 
 
 def read(data: bytes, name: str = "") -> Document:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from broker import PRODUCT, RABBITMQ_VERSION, VERSION
-from broker.definitions import exact, patterns, plain, policies
+from broker.definitions import exact, patterns, plain, policies, topology
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.plain import Row
 from broker.definitions.records import Binding, Exchange, Queue
@@ -77,7 +77,7 @@ def _contents(vhosts: list[VhostCatalog]) -> dict[str, Iterator[Row]]:
         "parameters": map(plain.parameter, parameters),
         "policies": (plain.policy(patterns.usable(one)) for one in every_policy if not one.operator),
         "queues": (_queue(one) for one in queues if not one.exclusive_to),
-        "exchanges": (_exchange(one) for one in exchanges if one.name and not one.name.startswith("amq.")),
+        "exchanges": (_exchange(one) for one in exchanges if not topology.is_standard(one.name)),
         "bindings": (
             _binding(one)
             for one in bindings

@@ -39,13 +39,9 @@ _INTERNAL_HINT: Final = (
 )
 
 
-def import_documents(
-    edit: Edit, settings: Settings, parsed: Sequence[Document | dict[str, Any]]
-) -> list[str]:
+def import_documents(edit: Edit, settings: Settings, parsed: Sequence[Document]) -> list[str]:
     """All at once. Returns warnings, or raises PreconditionFailed with a line for each problem."""
-    plan = Plan(
-        [documents.read(msgspec.json.encode(one)) if isinstance(one, dict) else one for one in parsed], None
-    )
+    plan = Plan(parsed, None)
     for _ in plan.read():
         pass
     return merge(edit, settings, plan, plan.items)
@@ -210,7 +206,8 @@ class Importer:
 
     def _policy(self, entry: documents.PolicyEntry) -> None:
         definition, apply_to = dict(entry.definition or {}), entry.apply_to or "all"
-        self._set_policy(Policy(entry.vhost, entry.name, entry.pattern, definition, apply_to, entry.priority))
+        policy = Policy(entry.vhost, entry.name, entry.pattern, definition, apply_to)
+        self._set_policy(policies.with_priority(policy, entry.priority))
 
     def _set_policy(self, policy: Policy) -> None:
         vhost = self._catalog.vhost(policy.vhost)

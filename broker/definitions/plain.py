@@ -114,7 +114,8 @@ def topic_permission(record: TopicPermission) -> Row:
 def policy(record: Policy) -> Row:
     return _fields(record, "vhost", "name", "pattern") | {
         "apply-to": record.apply_to,
-        **_fields(record, "definition", "priority"),
+        "definition": record.definition,
+        "priority": record.full_priority,
     }
 
 

@@ -1,6 +1,7 @@
 """The rules for policies, operator policies and parameters."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Final
 
@@ -51,6 +52,7 @@ _OTHER_KEYS: Final[dict[str, Check]] = {
     "target-group-size": _INTEGER,
     "federation-upstream": _TEXT,
     "federation-upstream-set": _TEXT,
+    "federation-upstream-pattern": _TEXT,
     "max-age": _TEXT,
     "initial-cluster-size": _INTEGER,
     "stream-max-segment-size-bytes": _INTEGER,
@@ -59,22 +61,22 @@ _OTHER_KEYS: Final[dict[str, Check]] = {
 _OPERATOR_KEYS: Final = (
     *("expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit", "overflow"),
     *("max-in-memory-length", "max-in-memory-bytes", "queue-version", "target-group-size"),
-    *("ha-mode", "ha-params", "ha-sync-mode", "ha-min-in-sync"),
+    *("ha-mode", "ha-params", "ha-sync-mode", "ha-min-in-sync", "queue-master-locator"),
 )
 
 
-_CHECKS: Final = _OTHER_KEYS | {key: option.check for key, option in OPTIONS.items() if option.by_policy}
+KEYS: Final = _OTHER_KEYS | {key: option.check for key, option in OPTIONS.items() if option.by_policy}
 
 
 def _definition_problems(definition: dict[str, Any], operator: bool) -> Iterator[str]:
-    known = _OPERATOR_KEYS if operator else _CHECKS
+    known = _OPERATOR_KEYS if operator else KEYS
     if not definition:
         yield "its definition is empty"
-    for key, value in itertools.islice(definition.items(), len(_CHECKS) + 1):
+    for key, value in itertools.islice(definition.items(), len(KEYS) + 1):
         if key not in known:
             kind = "an operator policy" if operator else "a policy"
             yield f"'{key}' is not recognised as {kind} setting{suggestion(key, known, 0.8)}"
-        elif problem := _CHECKS[key](within_bounds(key, value)):
+        elif problem := KEYS[key](within_bounds(key, value)):
             yield f"{key}: {problem}"
     mode, count = definition.get("ha-mode"), definition.get("ha-params")
     if mode == "exactly" and not (isinstance(count, int) and count > 0):
@@ -94,6 +96,14 @@ def _check_value(what: str, value: Any) -> None:
         raise PreconditionFailed(
             f"{what} is larger than {VALUE_SIZE_MAX} bytes or nested more than {VALUE_DEPTH_MAX} deep"
         )
+
+
+def with_priority(policy: Policy, priority: float) -> Policy:
+    """RabbitMQ takes any number."""
+    if not -(2**63) <= priority < 2**64:
+        raise PreconditionFailed(f"the priority of policy '{policy.name}' cannot be stored in 64 bits")
+    whole = math.floor(priority)
+    return msgspec.structs.replace(policy, priority=whole, fraction=float(priority - whole))
 
 
 def problems(vhost: VhostCatalog, policy: Policy) -> Iterator[str]:
@@ -116,7 +126,8 @@ def set_policy(edit: Edit, policy: Policy) -> bool:
     is_new = (policy.name, policy.operator) not in vhost.policies
     policy = msgspec.structs.replace(policy, typed=True)
     node_rules.admit_policy(edit.settings, edit.catalog, policy)
-    edit.put(policy)
+    if vhost.policies.get((policy.name, policy.operator)) != policy:  # Else every queue is looked at in vain.
+        edit.put(policy)
     return is_new
 
 
@@ -133,7 +144,7 @@ class _OperatorPolicy(msgspec.Struct):
     pattern: str
     definition: _Pairs
     apply_to: str = msgspec.field(default="all", name="apply-to")
-    priority: int = 0
+    priority: int | float = 0
 
 
 def parameters(
@@ -144,7 +155,7 @@ def parameters(
         found.append(Parameter(vhost.name, VHOST_LIMITS, "limits", vhost.record.limits))
     for one in map(shown, vhost.policies.values()):
         if one.operator:
-            value = _OperatorPolicy(one.pattern, one.definition, one.apply_to, one.priority)
+            value = _OperatorPolicy(one.pattern, one.definition, one.apply_to, one.full_priority)
             found.append(Parameter(vhost.name, OPERATOR_POLICY, one.name, msgspec.to_builtins(value)))
     return found
 
@@ -160,9 +171,10 @@ def _value_as(kind: Any, parameter: Parameter) -> Any:
 
 def operator_policy(parameter: Parameter) -> Policy:
     one = _value_as(_OperatorPolicy, parameter)
-    return Policy(
-        parameter.vhost, parameter.name, one.pattern, dict(one.definition), one.apply_to, one.priority, True
+    policy = Policy(
+        parameter.vhost, parameter.name, one.pattern, dict(one.definition), one.apply_to, operator=True
     )
+    return with_priority(policy, one.priority)
 
 
 def set_parameter(edit: Edit, parameter: Parameter) -> bool:

@@ -2,10 +2,11 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from broker.definitions import patterns
+from broker import pcre
 from broker.definitions.records import CLASSIC, QUORUM, Exchange, Policy, Queue
 
 EXCHANGE: Final = "exchange"
@@ -59,9 +60,20 @@ def unsuited_warning(name: str, apply_to: str, definition: Mapping[str, Any]) ->
     return f"policy '{name}' applies to no queue: {causes}"
 
 
-def rank(policy: Policy) -> tuple[int, str]:
+def rank(policy: Policy) -> tuple[float, str]:
     """The lowest wins."""
-    return -policy.priority, policy.name
+    return -policy.full_priority, policy.name
+
+
+class _Candidate:
+    __slots__ = ("clock", "policy", "prefix", "rank")
+
+    def __init__(self, policy: Policy, clock: int) -> None:
+        self.policy, self.clock, self.rank = policy, clock, rank(policy)
+        self.prefix = pcre.prefix(policy.pattern)
+
+
+_RANK: Final = operator.attrgetter("rank")
 
 
 class PolicyChoice:
@@ -74,54 +86,59 @@ class PolicyChoice:
     def __init__(self, kind: str, policies: Iterable[Policy]) -> None:
         self._kind = kind
         self._clock = 0
-        self._policies: dict[str, tuple[int, Policy]] = {}  # By name, and in the order of their clocks.
-        self._ranked: list[Policy] = []
-        self._answers: dict[str, tuple[int, Policy | None]] = {}
+        self._candidates: dict[str, _Candidate] = {}  # By name, and in the order of their clocks.
+        self._ranked: list[_Candidate] = []
+        self._answers: dict[str, tuple[int, _Candidate | None]] = {}
         for policy in policies:
             self.put(policy)
 
     def put(self, policy: Policy) -> None:
+        if not suits(policy, self._kind):
+            return self.remove(policy.name)
+        known = self._candidates.get(policy.name)
+        if known and (known.policy.pattern, known.rank) == (policy.pattern, rank(policy)):
+            known.policy = policy
+            return None
         self.remove(policy.name)
-        if suits(policy, self._kind):
-            self._clock += 1
-            self._policies[policy.name] = self._clock, policy
-            bisect.insort(self._ranked, policy, key=rank)
+        self._clock += 1
+        self._candidates[policy.name] = candidate = _Candidate(policy, self._clock)
+        bisect.insort(self._ranked, candidate, key=_RANK)
 
     def remove(self, name: str) -> None:
-        if found := self._policies.pop(name, None):
+        if found := self._candidates.pop(name, None):
             self._clock += 1
-            del self._ranked[bisect.bisect_left(self._ranked, rank(found[1]), key=rank)]
+            del self._ranked[self._place_of(found)]
 
     def forget(self, name: str) -> None:
         self._answers.pop(name, None)
 
     def matching(self, name: str) -> list[Policy]:
-        return [policy for policy in self._ranked if patterns.matches(policy.pattern, name)]
+        return [one.policy for one in self._ranked if _first_match([one], name)]
 
     def choose(self, name: str) -> Policy | None:
         if not self._ranked:
             return None
-        if not (known := self._answers.get(name)):
-            chosen = _first_match(self._ranked, name)
-        elif known[0] == self._clock:
-            return known[1]
-        else:
-            chosen = self._choose_again(name, *known)
-        self._answers[name] = self._clock, chosen
-        return chosen
+        clock, chosen = self._answers.get(name, (0, None))
+        if clock != self._clock:
+            chosen = self._choose_again(name, clock, chosen) if clock else _first_match(self._ranked, name)
+            self._answers[name] = self._clock, chosen
+        return chosen.policy if chosen else None
 
-    def _choose_again(self, name: str, clock: int, before: Policy | None) -> Policy | None:
-        newer = itertools.takewhile(lambda one: one[0] > clock, reversed(self._policies.values()))
-        rivals = [policy for _, policy in newer if not before or rank(policy) < rank(before)]
-        if (chosen := _first_match(sorted(rivals, key=rank), name)) or not before:
+    def _choose_again(self, name: str, clock: int, before: _Candidate | None) -> _Candidate | None:
+        newer = itertools.takewhile(lambda one: one.clock > clock, reversed(self._candidates.values()))
+        rivals = [one for one in newer if not before or one.rank < before.rank]
+        if (chosen := _first_match(sorted(rivals, key=_RANK), name)) or not before:
             return chosen
-        if self._policies.get(before.name, (0, None))[1] is before:
+        if self._candidates.get(before.policy.name) is before:
             return before
-        return _first_match(self._ranked[bisect.bisect_left(self._ranked, rank(before), key=rank) :], name)
+        return _first_match(self._ranked[self._place_of(before) :], name)
+
+    def _place_of(self, candidate: _Candidate) -> int:
+        return bisect.bisect_left(self._ranked, candidate.rank, key=_RANK)
 
 
-def _first_match(ranked: list[Policy], name: str) -> Policy | None:
-    for policy in ranked:
-        if patterns.matches(policy.pattern, name):
-            return policy
+def _first_match(ranked: list[_Candidate], name: str) -> _Candidate | None:
+    for one in ranked:
+        if name.startswith(one.prefix) and pcre.matches(one.policy.pattern, name):
+            return one
     return None

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
+import msgspec
 from msgspec.structs import replace
 
 from broker.amqp import tables
@@ -28,13 +29,21 @@ _OLD_MATCH_S: Final = 0.05
 _OLD_SLOW_MATCH_S: Final = 0.0005
 
 
-def migrate(edit: Edit) -> list[str]:
-    """Returns what to log. Later starts only name the patterns that cannot be used."""
+# By the policies that were migrated: the definition to keep for each subject, or None if it keeps its own.
+Findings = dict[tuple[Policy, ...], dict[Queue | Exchange, bytes | None]]
+
+
+def migrate(edit: Edit, findings: Findings | None = None) -> list[str]:
+    """Returns what to log. Later starts only name the patterns that cannot be used.
+
+    In a cluster the rule runs again whenever another node's change comes first. With the same `findings` it
+    is then quick enough to get its turn.
+    """
     notes: list[str] = []
     for vhost in edit.catalog.vhosts.values():
         for operator in {policy.operator for policy in vhost.policies.values() if not policy.typed}:
             migration = _Migration(edit, vhost, operator)
-            migration.run()
+            migration.run({} if findings is None else findings)
             notes += migration.notes
         for records in (vhost.policies, vhost.permissions, vhost.topic_permissions):
             notes += filter(None, map(patterns.unusable_warning, records.values()))
@@ -97,19 +106,23 @@ class _Migration:
         self._noun = "operator policy" if operator else "policy"
         self.notes: list[str] = []
 
-    def run(self) -> None:
+    def run(self, findings: Findings) -> None:
         subjects: list[Queue | Exchange] = [*self._vhost.queues.values(), *self._vhost.exchanges.values()]
-        subjects = [subject for subject in subjects if subject.name]
-        effects = list(self._old_effects(subjects))
+        found = findings.setdefault(tuple(self._ranked()), {})
+        fresh = [subject for subject in subjects if subject.name and subject not in found]
+        effects = list(self._old_effects(fresh))
         old = [policy.name for policy in self._ranked() if not policy.typed]
         for name in old:
             self._edit.put(replace(self._named(name), typed=True))
             for kind in (CLASSIC, QUORUM):
                 self._stand_in(self._named(name), kind)
+        for subject, effect in zip(fresh, effects, strict=True):
+            now = _effect(self._vhost.policy_for(subject, operator=self._operator), kind_of(subject))
+            found[subject] = None if now == effect else msgspec.msgpack.encode(effect)
         changed: defaultdict[tuple[str, bytes], list[str]] = defaultdict(list)
-        for subject, effect in zip(subjects, effects, strict=True):
-            if _effect(self._vhost.policy_for(subject, operator=self._operator), kind_of(subject)) != effect:
-                changed[kind_of(subject), tables.encode(effect)].append(subject.name)
+        for subject in subjects:
+            if definition := found.get(subject):
+                changed[kind_of(subject), definition].append(subject.name)
         if changed:
             self._keep_by_name(changed)
         self._note(f"each {self._noun} ({len(old)}) is migrated, and has the effect that it had")
@@ -170,7 +183,7 @@ class _Migration:
             self._spread_priorities()
         priority = self._ranked()[0].priority + 1
         for (kind, effect), names in changed.items():
-            definition = tables.plain(tables.decode(effect)) or _NO_EFFECT
+            definition = msgspec.msgpack.decode(effect) or _NO_EFFECT
             for pattern in _patterns_of(names):
                 name = self._free_name(f"kept-by-upgrade-{kind}")
                 settings = (pattern, definition, _APPLY_TO[kind], priority, self._operator)
@@ -182,7 +195,7 @@ class _Migration:
 
     def _spread_priorities(self) -> None:
         for number, policy in enumerate(reversed(self._ranked())):
-            self._edit.put(replace(policy, priority=2 * number))
+            self._edit.put(replace(policy, priority=2 * number, fraction=0.0))
         self._note(f"each {self._noun} has a new priority, in the same order")
 
     def _is_free(self, name: str) -> bool:

@@ -155,11 +155,16 @@ class Policy(_Record, frozen=True):
     apply_to: str = "all"  # Or exchanges, queues, classic_queues, quorum_queues, streams.
     priority: int = 0
     operator: bool = False
+    fraction: float = 0.0  # Of the priority, which the first release reads only as an integer.
     typed: bool = False  # It is kept off queues whose type lacks one of its keys. See `policy_migration`.
 
     @property
     def key(self) -> Key:
         return ("policy", self.vhost, self.name, self.operator)
+
+    @property
+    def full_priority(self) -> float:
+        return self.priority + self.fraction if self.fraction else self.priority
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -24,6 +24,11 @@ NAME_SIZE_MAX: Final = 255
 _INVALID_EXCHANGE_TYPES: Final = ("", "x-consistent-hash", "x-random", "x-jms-topic")
 
 
+def is_standard(exchange: str) -> bool:
+    """The broker makes it, and no client may."""
+    return not exchange or exchange.startswith("amq.")
+
+
 def refuse_default_exchange(*names: str) -> None:
     if "" in names:
         raise AccessRefused("operation not permitted on the default exchange")
@@ -178,16 +183,15 @@ def require_equivalent_exchange(existing: Exchange, wanted: Exchange) -> None:
     arguments.require_same(existing, wanted, ("alternate-exchange", *own))
 
 
-def check_exchange(exchange: Exchange, vhost: VhostCatalog | None = None) -> None:
+def check_exchange(exchange: Exchange, vhost: VhostCatalog) -> None:
     """As in RabbitMQ, one that exists is only compared."""
     if exchange.type not in (*EXCHANGE_TYPES, DELAYED_EXCHANGE):
         word = "invalid" if exchange.type in _INVALID_EXCHANGE_TYPES else "unknown"
         raise PreconditionFailed(f"{word} exchange type '{exchange.type}'")
     refuse_default_exchange(exchange.name)
-    if vhost and exchange.name in vhost.exchanges:
+    if exchange.name in vhost.exchanges:
         return
-    if vhost:
-        refuse_reserved_name("exchange", exchange.name)
+    refuse_reserved_name("exchange", exchange.name)
     _check_size("exchange name", exchange.name.encode())
     if routing_type(exchange) not in EXCHANGE_TYPES:
         raise PreconditionFailed(

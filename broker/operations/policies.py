@@ -29,10 +29,12 @@ async def set_policy(
     pattern: str,
     definition: dict[str, Any],
     apply_to: str = "all",
-    priority: int = 0,
+    priority: int | float = 0,
     operator: bool = False,
 ) -> bool:
-    policy = Policy(vhost, name, pattern, definition, apply_to, priority, operator)
+    policy = policies.with_priority(
+        Policy(vhost, name, pattern, definition, apply_to, operator=operator), priority
+    )
     is_new = await app.registry.change(lambda edit: policies.set_policy(edit, policy))
     log.info("Set %s '%s' in vhost '%s'", "operator policy" if operator else "policy", name, vhost)
     if warning := policy_choice.unsuited_warning(name, apply_to, definition):

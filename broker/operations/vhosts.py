@@ -7,7 +7,7 @@ from typing import Any
 from broker.definitions import accounts, plain, topology
 from broker.definitions.edit import Edit
 from broker.definitions.import_plan import STEP_ENTRIES, WHOLE_ENTRIES_MAX
-from broker.definitions.records import Queue
+from broker.definitions.records import Binding, Exchange, InVhost, Queue
 from broker.node.application import Application
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
@@ -80,17 +80,24 @@ async def put_vhost(
 
 @operation
 async def delete_vhost(app: Application, *, name: str) -> None:
-    """The queues of a large one go first, in steps between which other clients' declares are served."""
+    """A large one is emptied first, in steps between which other clients' declares are served."""
 
-    def delete_queues(some: list[Queue], edit: Edit) -> None:
-        accounts.deletable_vhost(edit.catalog, name)
-        for queue in some:
-            topology.delete_queue(edit, queue.id)
+    def delete(some: list[InVhost], edit: Edit) -> None:
+        now = accounts.deletable_vhost(edit.catalog, name)
+        for record in some:
+            if isinstance(record, Queue):
+                topology.delete_queue(edit, record.id)
+            elif isinstance(record, Exchange):
+                topology.delete_exchange(edit, name, record.name)
+            elif isinstance(record, Binding) and topology.is_bound(now, record):
+                edit.remove(record)
 
-    vhost = app.registry.catalog.vhosts.get(name)
-    queues = list(vhost.queues.values()) if vhost and len(vhost.queues) > WHOLE_ENTRIES_MAX else []
-    for start in range(0, len(queues), STEP_ENTRIES):
-        await app.registry.change(functools.partial(delete_queues, queues[start : start + STEP_ENTRIES]))
+    async with app.registry.settled:
+        vhost = accounts.deletable_vhost(app.registry.catalog, name)
+        declared = (one for one in vhost.exchanges.values() if not topology.is_standard(one.name))
+        contents: list[InVhost] = [*vhost.bindings(), *vhost.queues.values(), *declared]
+    for start in range(0, len(contents), STEP_ENTRIES) if len(contents) > WHOLE_ENTRIES_MAX else ():
+        await app.registry.change(functools.partial(delete, contents[start : start + STEP_ENTRIES]))
     await app.registry.change(lambda edit: accounts.delete_vhost(edit, name))
     log.info("Deleted vhost '%s'", name)
 

@@ -20,6 +20,7 @@ STEPS_AT_START_MAX: Final = 100_000
 HEAP_KIB_MAX: Final = 16_384
 _ALT_BSUX: Final = 0x2
 _NEVER_BACKSLASH_C: Final = 0x100000
+_PLAIN_START: Final = re.compile(r"\^((?:[\w:/-]|\\[.:/-])+)", re.ASCII)
 _CONTEXT: Final = library.create_match_context()
 
 _reported: set[str] = set()
@@ -69,6 +70,12 @@ def _matches_at_start(pattern: str, subject: bytes) -> bool:
             "the pattern %.200r takes too many steps on some names, and does not match those", pattern
         )
     return False
+
+
+def prefix(pattern: str) -> str:
+    """A text with which all that the pattern matches begins, if one is plain to see."""
+    found = None if "|" in pattern else _PLAIN_START.match(pattern)
+    return found[1].replace("\\", "")[:-1] if found else ""  # A quantifier may follow the last character.
 
 
 def escape(text: str) -> str:

@@ -155,7 +155,7 @@ def _queue_cases():
 
 
 def _exchange_cases():
-    for kind in ("never-heard-of", "", "Direct", "x-random", "quorum"):
+    for kind in ("never-heard-of", "", "Direct", "x-random"):
         yield f"exchange type {kind!r}", [exchange(exchange_type=kind)]
         yield f"redeclared with exchange type {kind!r}", [exchange(), exchange(exchange_type=kind)]
     changes = {"exchange_type": "x-local-random", "durable": False, "auto_delete": True, "internal": True}
@@ -220,9 +220,9 @@ def _reply(client, channel, request, name):
     return f"{got.reply_code} {got.reply_text}" if got.name.endswith(".Close") else None
 
 
-def replies(node):
+def replies(node, vhost):
     """By case: "ok", or the code and text of the first refusal."""
-    found, client, other = {}, node.wire(), node.wire()
+    found, client, other = {}, node.wire(vhost=vhost), node.wire(vhost=vhost)
     for number, (label, steps) in enumerate(CASES.items(), 2):
         name = f"n{number}"
         if steps[0] == ELSEWHERE:
@@ -231,7 +231,7 @@ def replies(node):
         client.call(Channel.Open(), number)
         found[label] = next(filter(None, (_reply(client, number, one, name) for one in steps)), "ok")
         if found[label].startswith("5"):
-            client = node.wire()
+            client = node.wire(vhost=vhost)
         elif found[label] != "ok":
             client.send(Channel.CloseOk(), channel=number)
     return found

@@ -123,6 +123,14 @@ def test_a_pattern_past_a_limit_is_refused_with_the_cause(pattern, cause):
     assert not pcre.matches(pattern, "a")
 
 
+def test_whatever_a_pattern_matches_begins_with_its_prefix():
+    chance = random.Random(2)
+    patterns = ["^" + "".join(chance.choices(["a", "b", r"\.", *PIECES], k=4)) for _ in range(5000)]
+    found = [(one, name) for one in patterns if pcre.prefix(one) for name in NAMES if pcre.matches(one, name)]
+    assert found and all(name.startswith(pcre.prefix(pattern)) for pattern, name in found)
+    assert pcre.prefix(r"^team\.jobs?") == "team.job"
+
+
 def test_escaped_text_matches_only_itself():
     text = "".join(map(chr, range(300))) + r"\E{,2}"
     assert pcre.matches(rf"^{pcre.escape(text)}\z", text)
