@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pika
@@ -89,7 +90,7 @@ class Site:
         )
 
     def findings(self):
-        return {one["kind"]: one for one in self.get("/api/leveret/findings").raise_for_status().json()}
+        return {one["kind"]: one for one in self.get("/api/findings").raise_for_status().json()}
 
 
 def test_a_renewed_certificate_is_served_everywhere_unasked_and_connections_stay(make_node, tmp_path):
@@ -191,3 +192,27 @@ def test_the_trust_store_holds_as_soon_as_it_is_enabled(make_node, tmp_path):
     assert site.lets_in(None)
     assert site.node.run("leveret-plugins", "enable", "rabbitmq_trust_store").returncode == 0
     assert not site.lets_in(None) and site.lets_in(site.client)
+
+
+def test_checks_and_findings_judge_what_is_served(make_node, tmp_path):
+    def is_green():
+        by_http = site.get("/api/health/checks/certificate-expiration/1/weeks").is_success
+        check = site.node.run(
+            "leveret-diagnostics", "check_certificate_expiration", "--unit", "weeks", "--within", 1
+        )
+        assert by_http == (check.returncode == 0), check.stdout + check.stderr
+        return by_http
+
+    site, now = Site(make_node, tmp_path), datetime.now(UTC)
+    assert is_green() and not site.findings()
+    site.renew(not_before=now - timedelta(days=87), not_after=now + timedelta(days=3))
+    perform(site.node, "reload_certificates")
+    site.renew(with_key=False)
+    found = eventually(lambda: len(found := site.findings()) == 2 and found, 60)
+    assert "expires in 3 days" in found["certificate_expiry"]["summary"]
+    assert "is not the key" in found["tls_files"]["summary"]
+    assert not is_green()
+    site.renew()
+    assert site.node.ctl("eval", "ssl:clear_pem_cache().").strip() == "ok"
+    assert is_green()
+    eventually(lambda: not site.findings())
