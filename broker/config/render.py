@@ -1,6 +1,5 @@
 """Effective settings as Erlang terms, for the commands `environment` and `eval`. Secrets are hidden."""
 
-import re
 from typing import Any
 
 from broker.config.settings import HttpListener, Settings
@@ -8,7 +7,6 @@ from broker.config.table import TABLE
 from broker.config.terms import Atom, Term, format_term
 
 _Tree = dict[str, Any]
-_CALL = re.compile(r"application:(?:get_env\((\w+),(\w+)\)|get_all_env\((\w+)\))\.?", re.ASCII)
 
 
 def render_environment(settings: Settings) -> str:
@@ -26,19 +24,6 @@ def get_env(settings: Settings, key: str, application: str = "rabbit") -> str:
 
 def get_all_env(settings: Settings, application: str) -> str:
     return _render_pairs(_applications(settings).get(application, {}), indent=0)
-
-
-def evaluate(settings: Settings, expression: str) -> str:
-    """Answer application:get_env/2 and get_all_env/1. Raises ValueError for any other code."""
-    call = _CALL.fullmatch(re.sub(r"[\s']", "", expression))
-    if not call:
-        raise ValueError(
-            "Leveret runs no Erlang; eval answers only application:get_env(App, Key). "
-            "and application:get_all_env(App)."
-        )
-    if call[3]:
-        return get_all_env(settings, call[3])
-    return get_env(settings, call[2], call[1])
 
 
 def field_value(section: Any, field: str) -> Any:

@@ -12,7 +12,7 @@ from broker.config.errors import ConfigError
 from broker.config.limits import Limit, parse_bytes
 from broker.config.plugins import read_enabled_plugins, write_enabled_plugins
 from broker.config.reference import with_reference
-from broker.config.render import evaluate, get_env, render_environment
+from broker.config.render import get_all_env, get_env, render_environment
 from broker.config.settings import DefaultUser, HttpListener, Listener, Permissions, Settings
 from broker.config.table import TABLE
 from broker.front import handshake
@@ -283,12 +283,10 @@ def test_environment_output_has_one_pair_a_line():
     assert "{heartbeat,60}," in [line.strip() for line in render_environment(Settings()).splitlines()]
 
 
-def test_eval_answers_only_questions_about_settings():
-    assert evaluate(Settings(), "application:get_env( rabbit, 'default_user' ).") == '{ok,<<"guest">>}'
-    assert "{frame_max,131072}" in evaluate(Settings(), "application:get_all_env(rabbit).")
+def test_one_setting_or_all_of_an_applications_can_be_asked_for():
+    assert get_env(Settings(), "default_user") == '{ok,<<"guest">>}'
+    assert "{frame_max,131072}" in get_all_env(Settings(), "rabbit")
     assert get_env(Settings(), "consumer_timeout") == "undefined"
-    with pytest.raises(ValueError, match="runs no Erlang"):
-        evaluate(Settings(), "halt().")
 
 
 def test_secrets_stay_out_of_output_and_errors(site):
@@ -347,9 +345,6 @@ def test_a_default_type_that_would_fail_every_declare_is_refused(site):
     assert "default_queue_type: 'stream'" in site.refusal("default_queue_type = stream")
 
 
-NOT_WIRED_YET = {"replica_operations_disabled"}
-
-
 def test_every_setting_is_read_by_the_broker():
     """One that is only parsed belongs among the inert keys, so that the log says so."""
     package = Path(broker.__file__).parent
@@ -359,7 +354,7 @@ def test_every_setting_is_read_by_the_broker():
     read = {name for path in readers for name in re.findall(r"\.(\w+)", path.read_text())}
     fields = {name for one in sections._Section.__subclasses__() for name in one.__struct_fields__}
     assert len(fields) > 100
-    assert fields - read - NOT_WIRED_YET == set()
+    assert fields - read == set()
 
 
 def test_no_larger_frame_is_offered_than_a_connection_takes(site):
