@@ -38,9 +38,10 @@ async def establish(
         )
     _check_passwords(settings, of_default_user=registry.is_blank and not parsed)
     notes: list[tuple[int, str]] = []  # For the log, once the change is made.
+    findings: policy_migration.Findings = {}  # Kept, so that the rule is quick when it is run again.
 
     def rule(edit: Edit) -> None:
-        notes[:] = [(logging.WARNING, note) for note in policy_migration.migrate(edit)]
+        notes[:] = [(logging.WARNING, note) for note in policy_migration.migrate(edit, findings)]
         if registry.is_blank and not parsed:
             accounts.add_defaults(edit, settings)
         # Tracing is the whole cluster's, so only the first node to start resets it.
