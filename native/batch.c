@@ -245,6 +245,10 @@ static uint64_t search(const batch *b, size_t key, uint64_t wanted) {
 static uint64_t take(batch *to, batch *from, size_t key, uint64_t first, uint64_t end) {
     uint64_t before = from->count;
     if (from->unmerged) merge_unmerged(from);
+    if (to && before && key_at(from, 0, key) >= first && key_at(from, used(from) - 1, key) < end) {
+        batch_move(to, from, before);
+        return before;
+    }
     for (uint64_t i = search(from, key, first); i < used(from) && key_at(from, i, key) < end; i++)
         if (!(batch_slot(from, i)->flags & ENTRY_HOLE)) extract(to, from, batch_slot(from, i));
     for (; from->holes && batch_slot(from, 0)->flags & ENTRY_HOLE; from->holes--)

@@ -104,6 +104,7 @@ class Application:
         self.nursery: trio.Nursery
         self._scopes: dict[Child, trio.CancelScope] = {}
         self._stop_asked = trio.Event()
+        self._has_given_up_draining = False
         self._listening = trio.Event()
         self._delivered_marks: dict[int, int] = {}
         self._load_table = -1
@@ -262,6 +263,8 @@ class Application:
 
         One worker's letter can make another's, so it takes a round in which nothing moves.
         """
+        if self._has_given_up_draining:
+            return
         rounds, done_before = 0, None
         with trio.move_on_after(STOP_STEP_S) as patience:
             while rounds < DRAIN_ROUNDS_MAX:
@@ -272,6 +275,7 @@ class Application:
                 elif is_through:
                     return
                 rounds, done_before = rounds + is_through, done
+        self._has_given_up_draining = patience.cancelled_caught
         log.warning("Some messages were still on their way between queues, and may come twice")
 
     # Letting clients in, and keeping them out

@@ -1,5 +1,6 @@
 """The worker process: owns connections and queues, and wires them to sockets, rings and the supervisor."""
 
+import gc
 import itertools
 import logging
 import socket
@@ -21,7 +22,7 @@ from broker.node import child, cluster_protocol, log_exchange, protocol, samples
 from broker.node.doorway import Doorway
 from broker.node.turns import TurnLoop
 from broker.node.worker_links import WorkerLinks
-from broker.node.worker_memory import Pager
+from broker.node.worker_memory import Collector, Pager
 from broker.node.worker_messages import serve_message_calls
 from broker.node.worker_sampling import Sampler
 from broker.node.worker_usage import report_usage
@@ -78,6 +79,7 @@ class Worker:
         self._cluster: WorkerCluster | None = None
         self._workers = boot.workers
         self._pager = Pager(self.host, Path(boot.environment.data_dir))
+        gc.callbacks.append(Collector(self.front).on_collection)
         self._relief = Relief(self.front)
         self._policed: set[str] = set()  # Vhosts whose policies have changed in the present group.
         self._serve_calls()

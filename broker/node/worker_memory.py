@@ -1,17 +1,21 @@
-"""What a worker does when the supervisor says that memory is short."""
+"""A worker's care of its memory: paging when that is short, and short pauses for collecting garbage."""
 
 import contextlib
+import gc
 import math
 import time
 from pathlib import Path
 from typing import Final
 
+from broker.front.context import FrontContext
 from broker.native.batch import message_memory, trim_allocator
 from broker.queues.host import QueueHost
 from broker.scheduling import spawn
 
 PAGING_TIME_SHARE: Final = 0.1
 QUEUE_COST_S: Final = 6e-6  # For a look at one queue.
+COLLECTION_MAX_S: Final = 0.01
+FROZEN_CLIENTS_MAX: Final = 10_000
 
 
 class Pager:
@@ -38,3 +42,30 @@ class Pager:
         if may_write:
             with contextlib.suppress(OSError):  # The stores meet the same disk, and report it.
                 pageable.page_out(self._directory)
+
+
+class Collector:
+    """A full collection visits every queue. After a slow one, what it found alive is left out of the next.
+
+    Deleted queues need no collector, but closed connections do. So once enough of those may be among what
+    is left out, one collection looks at everything again.
+    """
+
+    def __init__(self, front: FrontContext) -> None:
+        self._front = front
+        self._began_s = 0.0
+        self._frozen_clients = self._closed_before = 0
+
+    def on_collection(self, phase: str, details: dict[str, int]) -> None:
+        if details["generation"] < 2:
+            return
+        closed = self._front.counters.connections_closed + self._front.counters.channels_closed
+        if phase == "start":
+            self._began_s = time.process_time()
+            if min(self._frozen_clients, closed - self._closed_before) > FROZEN_CLIENTS_MAX:
+                self._frozen_clients = 0
+                gc.unfreeze()
+        elif time.process_time() - self._began_s > COLLECTION_MAX_S:
+            self._closed_before = self._closed_before if self._frozen_clients else closed
+            self._frozen_clients += sum(self._front.own_open())
+            gc.freeze()

@@ -25,9 +25,9 @@ from broker.native.batch import MANDATORY, REDELIVERED, Batch
 from broker.node import message_calls as calls
 from broker.queues import links
 from broker.queues.browsing import browse
-from broker.queues.forwarding import Answer
 from broker.queues.queue import MessageQueue
 from broker.queues.replay import Collector, Replay
+from broker.queues.shipment import Answer
 from broker.scheduling import Future, spawn
 
 SHOWN_SIZE_MAX: Final = 32 << 20  # An answer ends with the message that passes this.

@@ -6,14 +6,17 @@ Messages go straight to a store. Pageable memory holds 16 bytes for each, and th
 from collections import deque
 from typing import Final
 
-from broker.amqp.properties import Properties
+from broker.amqp.properties import Properties, without_headers
 from broker.bounds import BOUNDS
 from broker.capabilities import Capability
 from broker.definitions.records import Queue
+from broker.ipc.store_protocol import LANE_BITS
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.queues.context import QueueContext
-from broker.queues.forwarding import Shipment
+from broker.queues.forwarding import Forwarder
 from broker.queues.links import Receipt
+from broker.queues.parking import Note, Parking
+from broker.queues.shipment import Routing
 from broker.queues.storage import QueueStorage
 from broker.queues.store_client import LogSummary
 from broker.queues.timetable import Timetable
@@ -33,6 +36,9 @@ class DelayQueue:
         self._context = context
         self.record = record
         self.storage = QueueStorage(context, record)
+        self._parking = Parking(self.storage, lowest_lane=1)
+        routing = Routing(self._address, record.name)
+        self._forwarder = Forwarder(context, record, self.storage, self._parking, lambda: routing)
         self._pending = Timetable(context.pageable)
         self._unseen = 0  # Recovered, and not in the timetable yet.
         self._next_index = 0
@@ -42,10 +48,13 @@ class DelayQueue:
 
     @property
     def count(self) -> int:
-        return len(self._pending) + self._unseen
+        return len(self._pending) + self._unseen + self._parking.count
 
     async def recover(self) -> None:
         for summary in await self.storage.open():
+            if summary.log % (1 << LANE_BITS):
+                self._parking.recover(summary)
+                continue
             self._next_index, self._unseen = summary.end_index, summary.messages
             self._busy = True
             spawn(self._rebuild(summary))  # The node need not wait for this.
@@ -60,9 +69,11 @@ class DelayQueue:
         self.schedule()
 
     def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
-        if self._context.persistent.failing or self._context.transient.failing:
-            messages.drop()
-            return receipt.part_done(False) if receipt else None
+        if receipt and (self._context.persistent.failing or self._context.transient.failing):
+            if not self.storage.withholds_credit(messages, receipt):
+                messages.drop()
+                receipt.part_done(False)
+            return None
         flags = messages.stamp(self._next_index, 0, self._context.scheduler.unix_ms)
         self._next_index += len(messages)
         if self.storage.keeps_any(flags):
@@ -79,6 +90,10 @@ class DelayQueue:
             due_ms = entry.enqueued_ms + delay_ms(Properties(entries.envelope(position).properties).headers())
             place = entry.log_index << _INDEX_SHIFT | entry.size.bit_length() << _SIZE_SHIFT
             self._pending.add(due_ms, place | entry.flags & _STORES)
+
+    def start(self) -> None:
+        self._forwarder.resume()
+        self.schedule()
 
     def schedule(self) -> None:
         if self._timer:
@@ -101,13 +116,14 @@ class DelayQueue:
             for place in places[start : start + BOUNDS.shipment_count]:
                 position = loaded.count_below(index := place >> _INDEX_SHIFT)
                 loaded.copy_to(entries, position, loaded.count_below(index + 1) - position)
-            shipments.append(spawn(self._address(entries).send()))
+            shipments.append(spawn(self._forwarder.forward(entries, [Note("delayed")] * len(entries))))
             await self._context.scheduler.next_turn()
+        gone = Batch()
         for shipped in shipments:
-            await shipped
+            (await shipped).merge_later_into(gone)
         if not self._removed:
             self.storage.report_lost(len(places) - len(loaded))
-            self.storage.settle(loaded)
+            self.storage.settle(gone)
         self._context.jobs.done += 1
         self._busy = False
         self.schedule()
@@ -135,33 +151,28 @@ class DelayQueue:
                     while indexes and indexes[0] < end:
                         entries.take_indexes(found, index := indexes.popleft(), index + 1)
 
-        for reading in [spawn(read()) for _ in range(BOUNDS.reads // 2)]:
+        for reading in [spawn(read()) for _ in range(max(1, BOUNDS.reads // 2))]:
             await reading
         loaded = Batch()
         found.merge_into(loaded)
         return loaded
 
-    def _address(self, entries: Batch) -> Shipment:
-        shipment, directory = Shipment(self._context, entries), self._context.directory
-        hides_blind_keys = self._context.capabilities.all_have(Capability.BLIND_KEYS)
-        for position in range(0 if self._removed else len(entries)):
-            envelope = entries.envelope(position)
-            properties = Properties(envelope.properties)
-            fields = properties.headers()
-            # A negative delay tells consumers how long it waited, and keeps it from waiting again.
-            headers = {**fields, DELAY_HEADER: -delay_ms(fields)}
-            properties.set_headers(headers)
-            envelope = envelope._replace(properties=properties.encode())
-            targets = directory.resolve(self.record.vhost, self.record.name, envelope)
-            if not hides_blind_keys and headers.pop("BCC", None):
-                properties.set_headers(headers)
-                envelope = envelope._replace(properties=properties.encode())
-            entries.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
-            shipment.add(position, targets or [])
-        return shipment
+    def _address(self, messages: Batch, position: int, _: Note) -> list[Queue]:
+        envelope = messages.envelope(position)
+        properties = Properties(envelope.properties)
+        fields = properties.headers()
+        # A negative delay tells consumers how long it waited, and keeps it from waiting again.
+        headers = {**fields, DELAY_HEADER: -delay_ms(fields)}
+        properties.set_headers(headers)
+        envelope = envelope._replace(properties=properties.encode())
+        targets = self._context.directory.resolve(self.record.vhost, self.record.name, envelope)
+        if "BCC" in headers and not self._context.capabilities.all_have(Capability.BLIND_KEYS):
+            envelope = envelope._replace(properties=without_headers(envelope.properties, ["BCC"]))
+        messages.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
+        return targets if targets and not self._removed else []
 
     def remove(self) -> None:
-        self._removed = True
+        self._removed = self._forwarder.is_stopped = True
         self._pending.clear()
         self.schedule()
         self.storage.close(delete=True)

@@ -60,7 +60,7 @@ class Dropping:
         self.drops_head = is_limited(settings) and settings.overflow == "drop-head"
         self.is_overdue = self.drops_head and self._excess() is not None
         if self.letters:
-            self.letters.settings = settings
+            self.letters.configure(settings)
 
     def start(self) -> None:
         """Once what was on disk is counted."""

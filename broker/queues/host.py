@@ -68,7 +68,7 @@ class QueueHost:
         for queue in self.queues.values():
             queue.start()
         for delay in self.delays.values():
-            delay.schedule()
+            delay.start()
 
     def remove(self, queue_id: int) -> None:
         if delay := self.delays.pop(queue_id, None):

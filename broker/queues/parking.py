@@ -1,7 +1,8 @@
-"""Dead letters that cannot go yet. They wait in their queue's own storage, and take no memory.
+"""Dead letters and delayed messages that cannot go yet.
 
-Each target that has letters waiting gets a lane above the queue's priorities, and so does "no route". An
-entry there is the message as it died, with its `Note` in the fields that only a ready message needs.
+They wait in their queue's own storage, and take no memory. Each target that has any waiting gets a lane
+above the queue's priorities, and so does "no route". An entry there is the message as it left the queue,
+with its `Note` in the fields that only a ready message needs.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from broker.queues.store_client import Loaded, LogSummary
 from broker.scheduling import Future
 
 # Stored by their position.
-REASONS: Final = ("rejected", "expired", "maxlen", "delivery_limit")
+REASONS: Final = ("rejected", "expired", "maxlen", "delivery_limit", "delayed")
 NO_ROUTE: Final = 0  # As a target.
 
 

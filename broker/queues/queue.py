@@ -30,10 +30,26 @@ _outgoing: Final = Batch()
 _leaving: Final = Batch()
 
 
+class _Waker:
+    """How its parts reach a queue."""
+
+    __slots__ = ("_queue",)
+
+    def __init__(self, queue: "MessageQueue") -> None:
+        self._queue: MessageQueue | None = queue
+
+    def __call__(self) -> None:
+        if self._queue:
+            self._queue.wake()
+
+    def clear(self) -> None:
+        self._queue = None
+
+
 class MessageQueue:
     __slots__ = (
         *("record", "settings", "backlog", "storage", "consumers", "holders", "counters", "removed"),
-        *("dropping", "_context", "_getters", "_awake", "_refuses", "_is_guarded"),
+        *("dropping", "_context", "_getters", "_awake", "_refuses", "_is_guarded", "_waker"),
         *("_counts_returns", "_passed_in_turn", "_utilisation"),
     )
 
@@ -46,12 +62,13 @@ class MessageQueue:
     ) -> None:
         self._context = context
         self.record = record
+        wake = self._waker = _Waker(self)
         self.storage = QueueStorage(context, record, replication)
-        self.backlog = Backlog(context, record, self.storage, settings.max_priority, self.wake)
+        self.backlog = Backlog(context, record, self.storage, settings.max_priority, wake)
         self.consumers = Consumers(settings.single_active_consumer, record.type == QUORUM)
         self.holders: dict[int, Consumer] = {}  # Consumers, also cancelled ones that still hold messages.
         self.counters = QueueCounters()
-        self.dropping = Dropping(context, record, self.backlog, self.counters, self.wake)
+        self.dropping = Dropping(context, record, self.backlog, self.counters, wake)
         self.removed = False
         self._utilisation: Utilisation | None = None  # Until its consumers are first all busy.
         self._getters: list[tuple[Consumer, Future[Counts]]] = []
@@ -94,9 +111,8 @@ class MessageQueue:
         """`repeated` ones may have been delivered by an earlier leader."""
         backlog, context = self.backlog, self._context
         if receipt and (context.persistent.failing or context.transient.failing):
-            # Without confirms there is no nack, so the messages are kept, and their credit withheld.
-            if not messages and (store := self.storage.awaited_failing_store()):
-                return store.resumed.then(lambda: self._enqueue_later(Batch(), receipt, False))
+            if self.storage.withholds_credit(messages, receipt):
+                return None
             if backlog.is_blocked_by_disk(messages):
                 messages.drop()
                 return receipt.part_done(False)
@@ -430,3 +446,7 @@ class MessageQueue:
         if self.backlog.deduplication:
             self.backlog.deduplication.close()
         self.storage.close(delete=delete)
+        # With no cycle left it is freed at once, also if the collector no longer looks at it.
+        self.consumers = Consumers(False, False)
+        self._getters = []
+        self._waker.clear()

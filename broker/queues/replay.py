@@ -17,9 +17,9 @@ from broker.native.batch import Batch
 from broker.native.client import ACK
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
-from broker.queues.forwarding import Answer
 from broker.queues.links import KEPT_IF_REFUSED, Notice, QueueGone, Subscribe, Sync
 from broker.queues.queue import MessageQueue
+from broker.queues.shipment import send
 from broker.queues.storage import by_lane
 
 SKIPPED_MAX: Final = 10_000  # They are all held until the replay ends.
@@ -113,10 +113,8 @@ class Replay:
         raise ValueError("its x-death header is malformed")
 
     async def _send(self, destination: Queue, parcel: Batch, tags: list[int]) -> None:
-        link, outgoing, answer = self._context.directory.link_to(destination), Batch(), Answer()
-        parcel.lend(outgoing, Batch(), len(parcel), KEPT_IF_REFUSED)
-        link.enqueue(destination.id, outgoing, answer)
-        safe, refused_tags = await answer
+        link = self._context.directory.link_to(destination)
+        safe, refused_tags = await send(self._context.directory, destination, parcel, KEPT_IF_REFUSED)
         try:
             await link.request(Sync(destination.id))  # A queue that has just gone calls everything safe.
         except (QueueGone, AmqpError):

@@ -164,10 +164,14 @@ class QueueStorage:
         writer = self._writer(store)
         self._last_appends[writer] = writer.change(ToStore.APPEND, log_id(self._queue.id, lane), entries)
 
-    def awaited_failing_store(self) -> StoreClient | None:
-        """One that cannot write what this queue has sent it."""
-        failing = (store for store in self.in_use if store.failing)
-        return next((one for one in failing if self._last_appends.get(one, 0) > one.safe_sequence), None)
+    def withholds_credit(self, messages: Batch, receipt: Receipt) -> bool:
+        """While a store fails. Without confirms there is no nack, so a publisher's messages are kept, and the
+        receipt that it asks for with an empty batch waits until they are written."""
+        for store in () if messages else self.in_use:
+            if store.failing and self._last_appends.get(store, 0) > store.safe_sequence:
+                store.resumed.then(lambda: self.confirm(receipt))
+                return True
+        return False
 
     def when_committed(self, callback: Callable[[bool], object]) -> None:
         """For all that was kept so far. Callbacks come in order."""

@@ -1,5 +1,6 @@
 """A queue on two real stores, in this process, must behave like a plain list wherever its messages are."""
 
+import gc
 import itertools
 import random
 from collections import deque
@@ -16,6 +17,7 @@ from broker.native.client import ACK, DISCARD, REQUEUE
 from broker.queues import links
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
+from broker.queues.queue import MessageQueue
 from broker.scheduling import Scheduler, spawn
 from broker.store.service import StoreService
 
@@ -236,3 +238,26 @@ def test_a_message_paged_out_while_its_neighbours_are_read_back_is_not_lost(tmp_
     world.context.scheduler.run_due()  # The first is being read, and the second is only in memory.
     spawn(world.host.page_out(1 << 30))
     world.finish()
+
+
+def test_a_deleted_queue_is_freed_without_the_garbage_collector(tmp_path):
+    def queues():
+        return sum(type(one) is MessageQueue for one in gc.get_objects())
+
+    gc.collect()
+    before, world = (
+        queues(),
+        World(tmp_path, 0, message_ttl=10**6, max_length=1000, message_deduplication=True),
+    )
+    world.subscribe(prefetch=1)
+    world.consumers[0].notify = lambda notice: None
+    world.publish(100)
+    world.come_to_rest()
+    gc.disable()
+    try:
+        del world.queue
+        world.host.remove(QUEUE.id)
+        world.come_to_rest()
+        assert queues() == before
+    finally:
+        gc.enable()

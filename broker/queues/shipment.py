@@ -1,0 +1,90 @@
+"""One attempt at handing a batch of messages from a queue to the queues that they are routed to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from broker.definitions.records import Queue
+from broker.native.batch import Batch
+from broker.queues.context import Directory
+from broker.queues.links import KEPT_IF_REFUSED
+from broker.queues.parking import NO_ROUTE, Note, ParkedLane
+from broker.scheduling import Future
+
+
+class Answer(Future[tuple[bool, Sequence[int]]]):
+    """A receipt that can be awaited."""
+
+    def part_done(self, safe: bool, refused_tags: Sequence[int] = ()) -> None:
+        self.resolve((safe, refused_tags))
+
+
+class Routing(NamedTuple):
+    # Gives the message at a position the form in which it goes, and returns its queues. None is no route.
+    address: Callable[[Batch, int, Note], list[Queue] | None]
+    exchange: str
+    insists: bool = False  # Otherwise a message that has no route, or that a full queue refuses, is dropped.
+
+
+@dataclass
+class Blocked:
+    """The messages that must wait for one target."""
+
+    obstacle: str
+    positions: list[int] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+
+async def ship(
+    directory: Directory,
+    routing: Routing,
+    entries: Batch,
+    notes: list[Note],
+    waited_for: Mapping[int | None, ParkedLane],
+) -> dict[int, Blocked]:
+    """By target. None is offered to a target that earlier ones wait for. `entries` stays as it is."""
+    messages, parcels, blocked = Batch(), dict[int, tuple[Queue, list[int]]](), dict[int, Blocked]()
+    entries.copy_to(messages)
+    target_counts = []
+    for position, note in enumerate(notes):
+        targets = routing.address(messages, position, note)
+        if targets is None and routing.insists:
+            obstacle = f"a route from exchange '{routing.exchange}'"
+            blocked.setdefault(NO_ROUTE, Blocked(obstacle)).positions.append(position)
+        if targets and note.target:
+            own = [target for target in targets if target.id == note.target]
+            targets = own if own or note.is_covered else targets
+        target_counts.append(len(targets or ()))
+        for target in targets or ():
+            if lane := waited_for.get(target.id):
+                blocked.setdefault(target.id, Blocked(lane.obstacle)).positions.append(position)
+            else:
+                parcels.setdefault(target.id, (target, []))[1].append(position)
+    first_tag = KEPT_IF_REFUSED if routing.insists else 0
+    answers = [send(directory, queue, messages.copy_of(at), first_tag) for queue, at in parcels.values()]
+    for (queue, positions), answer in zip(parcels.values(), answers, strict=True):
+        safe, refused_tags = await answer
+        if not safe:
+            blocked[queue.id] = Blocked(f"a confirm from queue '{queue.name}'", positions)
+        elif refused_tags and routing.insists:
+            refused = [positions[tag - first_tag] for tag in refused_tags]
+            blocked[queue.id] = Blocked(f"room in queue '{queue.name}'", refused)
+    _write_notes(blocked, notes, target_counts)
+    return blocked
+
+
+def send(directory: Directory, queue: Queue, parcel: Batch, first_tag: int) -> Answer:
+    """Empties `parcel`, whose messages are tagged from `first_tag`."""
+    outgoing, answer = Batch(), Answer()
+    parcel.lend(outgoing, Batch(), len(parcel), first_tag)
+    directory.link_to(queue).enqueue(queue.id, outgoing, answer)
+    return answer
+
+
+def _write_notes(blocked: dict[int, Blocked], notes: list[Note], target_counts: list[int]) -> None:
+    """Of a message that no target has, one copy stays uncovered, and takes any route should its own go."""
+    for target, waiting in blocked.items():
+        for position in waiting.positions:
+            target_counts[position] -= 1
+            is_covered = target != NO_ROUTE and (notes[position].is_covered or target_counts[position] > 0)
+            waiting.notes.append(Note(notes[position].reason, target, is_covered))

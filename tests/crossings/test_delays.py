@@ -1,0 +1,51 @@
+"""Delayed messages where a target, or the disk, fails."""
+
+import itertools
+
+from pamqp.commands import Exchange, Queue
+
+from tests.support import wire
+from tests.support.bounds import bounds
+from tests.support.traffic import Publisher, body_for, declare, depth, drain, numbers_of
+from tests.support.waiting import eventually
+
+
+def delayed_fanout(node, *queues):
+    client, arguments = node.wire(), {"x-delayed-type": "fanout"}
+    client.call(Exchange.Declare(0, "later", "x-delayed-message", durable=True, arguments=arguments))
+    for queue in queues:
+        client.call(Queue.Bind(queue=queue, exchange="later"))
+    return client
+
+
+def delayed(number, size=100):
+    properties = b"\x30\x00" + wire.table((b"x-delay", b"I" + (1).to_bytes(4))) + b"\x02"
+    return wire.publish("later", "", body_for(number, size), properties)
+
+
+def test_a_target_that_cannot_confirm_holds_up_no_other_and_nothing_comes_twice(make_node, disk):
+    node = make_node(workers=1, env=disk.env | bounds(released_count=10, retry_ms=50)).start()
+    healthy, failing = declare(node), declare(node, durable=False, queue_mode="lazy")
+    client = delayed_fanout(node, healthy, failing)
+    filler = Publisher(node, declare(node, queue_mode="lazy"))
+    with disk.fault("ENOSPC", "/msg_store_transient"):
+        eventually(lambda: filler.send(range(100), 5000, persistent=False).wait().nacked)
+        client.send(*map(delayed, range(100)))
+        eventually(lambda: depth(node, healthy) == 100)
+        assert depth(node, failing) == 0
+        assert f"wait for a confirm from queue '{failing}'" in node.log
+    eventually(lambda: depth(node, failing) == 100)
+    assert numbers_of(drain(node, failing)) == list(range(100))
+    assert numbers_of(drain(node.restart(), healthy)) == list(range(100))
+
+
+def test_a_publisher_without_confirms_loses_no_delayed_message_to_a_failing_disk(make_node, disk):
+    node = make_node(workers=1, env=disk.env | bounds(retry_ms=50)).start()
+    queue = declare(node)
+    client, other = delayed_fanout(node, queue), Publisher(node, declare(node))
+    with disk.fault("EIO"):
+        eventually(lambda: other.send(range(100)).wait().nacked)
+        sent, rest = client.send_until_stuck(delayed(number, 4000) for number in itertools.count())
+    client.goodbye(rest)
+    eventually(lambda: depth(node, queue) == sent)
+    assert sorted(numbers_of(drain(node, queue))) == list(range(sent))
