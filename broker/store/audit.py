@@ -134,7 +134,7 @@ class Audit:
         lost: defaultdict[tuple[int, int], list[bytes]] = defaultdict(list)
         for log, entries in index.journaled.items():
             self._find_lost_bodies(log, entries, lost)
-        for chunk in segments.chunks():
+        for chunk in [chunk for chunk in segments.chunks() if chunk.bodies]:
             uses = BODY_USE.iter_unpack(chunk.bodies)
             if any(number in short or number not in self._directory.files for number, _ in uses):
                 self._find_lost_bodies(chunk.log, segments.load(chunk)[0], lost)

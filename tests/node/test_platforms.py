@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from broker.store.reserve import RESERVE_FILE_SIZE_MIN, RESERVE_FILES
+from tests.support.node import BIN
 from tests.support.traffic import declare, drain, fill, numbers_of
 from tests.support.waiting import PATIENCE_S
 
@@ -36,7 +37,7 @@ def test_a_node_needs_no_fallocate_memfd_or_pidfd(make_node, tmp_path):
     node.kill_children("msg_store_persistent", "worker 0")
     fill(node, "q", range(50, 100))
 
-    node.stop()
+    subprocess.run([wrapper, BIN / "leveretctl", "stop"], env=node.env, check=True, timeout=PATIENCE_S)
 
     assert node.process.poll() == 0
     reserve = [file.stat() for file in node.data_dir.glob("msg_store_persistent/*.reserve")]
