@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import trio
 
+from broker.bounds import BOUNDS
 from broker.cluster import keys, layout, replicas
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError
@@ -14,6 +15,7 @@ from broker.cluster.keys import NodeRecord
 from broker.cluster.layout import Live
 from broker.cluster.view import PROBE_TIMEOUT_S
 from broker.definitions.records import Queue
+from broker.scheduling import slices
 
 
 class Health(NamedTuple):
@@ -31,17 +33,21 @@ async def read_health(etcd: Etcd) -> Health:
         entry.key.removeprefix(keys.LIVE): layout.decode_live(entry.value)
         for entry in (await etcd.range(keys.LIVE)).entries
     }
-    reasons = {
-        state.queue_id: reason
-        for state in map(layout.decode_state, (await etcd.range(keys.STATES)).entries)
-        if (reason := replicas.why_stalled(state, live, lambda node: names.get(node, node)))
-    }
+    reasons: dict[int, str] = {}
+    for some in slices((await etcd.range(keys.STATES)).entries, BOUNDS.slice_count):
+        for state in map(layout.decode_state, some):
+            if reason := replicas.why_stalled(state, live, lambda node: names.get(node, node)):
+                reasons[state.queue_id] = reason
+        await trio.lowlevel.checkpoint()
     entries = (await etcd.range(keys.DEFINITIONS + "queue/")).entries if reasons else []
-    stalled = [
-        {"vhost": queue.vhost, "name": queue.name, "reason": reasons[queue.id]}
-        for queue in (layout.decode_record(entry.value) for entry in entries)
-        if isinstance(queue, Queue) and queue.id in reasons
-    ]
+    stalled = []
+    for some in slices(entries, BOUNDS.slice_count):
+        stalled += [
+            {"vhost": queue.vhost, "name": queue.name, "reason": reasons[queue.id]}
+            for queue in (layout.decode_record(entry.value) for entry in some)
+            if isinstance(queue, Queue) and queue.id in reasons
+        ]
+        await trio.lowlevel.checkpoint()
     return Health(live, sorted(stalled, key=lambda row: (row["vhost"], row["name"])))
 
 

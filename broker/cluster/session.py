@@ -15,7 +15,7 @@ from broker.cluster import ranges, wire
 from broker.ipc.store_protocol import INDEX_RANGE, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
 from broker.queues.store_client import Loaded
-from broker.scheduling import Future
+from broker.scheduling import Future, slices
 
 if TYPE_CHECKING:
     from broker.cluster.leader import Leader
@@ -26,7 +26,7 @@ _outgoing: Final = Batch()
 
 class Session:
     def __init__(self, leader: "Leader", node: str, sink: RecordSink) -> None:
-        self._leader, self._queue_id = leader, leader.queue_id
+        self._leader, self._queue_id, self._scheduler = leader, leader.queue_id, leader.context.scheduler
         self.node, self.sink = node, sink
         self.number = next(_numbers)
         self.replica_id = 0  # Until it answers. From then on it gets every change.
@@ -70,13 +70,13 @@ class Session:
             size = content.copy_to(_outgoing)
             self.sink.send_entries(wire.APPEND, self._queue_id, lane, _outgoing)
         if not self._unacknowledged:
-            self._heard_at_s = self._leader.context.scheduler.elapsed_s
+            self._heard_at_s = self._scheduler.elapsed_s
         self._sent += 1
         self.unacknowledged_size += size
         self._unacknowledged.append((self._sent, size, sequence if self.is_awaited else None))
 
     def on_acknowledge(self, count: int) -> None:
-        self._heard_at_s = self._leader.context.scheduler.elapsed_s
+        self._heard_at_s = self._scheduler.elapsed_s
         while self._unacknowledged and self._unacknowledged[0][0] <= count:
             _, size, sequence = self._unacknowledged.popleft()
             self.unacknowledged_size -= size
@@ -93,16 +93,23 @@ class Session:
 
     async def begin(self, replica_id: int, inventory: bytes, *, is_damaged: bool) -> None:
         self.replica_id, leader = replica_id, self._leader
-        theirs = ranges.by_lane(inventory)
+        theirs = await ranges.by_lane(inventory, self._scheduler)
         if self._may_fetch and leader.is_member(self):
-            ours = ranges.by_lane(await leader.context.store.inventory(self._queue_id))
+            ours = await self._own_inventory()
             for lane, held in theirs.items():
-                await self._fetch_ranges(lane, deque(ranges.subtract(held, ours[lane])))
+                await self._fetch_ranges(
+                    lane, deque(await ranges.subtract(held, ours[lane], self._scheduler))
+                )
             if self._may_fetch:
                 leader.note_fetched(self, is_damaged=is_damaged)
         await leader.whole
         if not self.closed:
             await self._make_equal(theirs)
+
+    async def _own_inventory(self) -> defaultdict[int, ranges.Ranges]:
+        return await ranges.by_lane(
+            await self._leader.context.store.inventory(self._queue_id), self._scheduler
+        )
 
     @property
     def _may_fetch(self) -> bool:
@@ -112,7 +119,7 @@ class Session:
     async def _fetch_ranges(self, lane: int, lacked: deque[tuple[int, int]]) -> None:
         store = self._leader.context.store
         while lacked and self._may_fetch:
-            self._heard_at_s, self._fetching = self._leader.context.scheduler.elapsed_s, Future()
+            self._heard_at_s, self._fetching = self._scheduler.elapsed_s, Future()
             wanted = INDEX_RANGE.pack(lacked[0][0], lacked[-1][1])
             self.sink.send(wire.FETCH, self._queue_id, lane, 0, 0, wanted)
             next_index = await self._fetching
@@ -124,12 +131,13 @@ class Session:
 
     async def _make_equal(self, theirs: defaultdict[int, ranges.Ranges]) -> None:
         """New changes flow meanwhile, so this never holds the queue up."""
-        ours = ranges.by_lane(await self._leader.context.store.inventory(self._queue_id))
-        missing = {lane: ranges.subtract(held, theirs[lane]) for lane, held in ours.items()}
+        ours = await self._own_inventory()
+        missing = {
+            lane: await ranges.subtract(held, theirs[lane], self._scheduler) for lane, held in ours.items()
+        }
         self.lacks = sum(end - first for lacked in missing.values() for first, end in lacked)
         for lane, held in theirs.items():
-            if not self.closed and (extra := ranges.subtract(held, ours[lane])):
-                self.send(ToStore.SETTLE, lane, b"".join(INDEX_RANGE.pack(*one) for one in extra))
+            await self._settle_ranges(lane, await ranges.subtract(held, ours[lane], self._scheduler))
         for lane, lacked in missing.items():
             await self._send_ranges(lane, deque(lacked))
         if not self.closed:
@@ -139,6 +147,13 @@ class Session:
             self.sink.send(wire.EQUAL, self._queue_id)
             self.send(ToStore.BARRIER, 0, b"", self._leader.sequence)
             self._leader.review()
+
+    async def _settle_ranges(self, lane: int, extra: ranges.Ranges) -> None:
+        def settle(some: ranges.Ranges) -> None:
+            if not self.closed:
+                self.send(ToStore.SETTLE, lane, b"".join(INDEX_RANGE.pack(*one) for one in some))
+
+        await self._scheduler.in_turns(slices(extra, BOUNDS.slice_count), 1, settle)
 
     async def _send_ranges(self, lane: int, lacked: deque[tuple[int, int]]) -> None:
         """One read at a time, each once the last is safe there, which is what limits the rate."""

@@ -106,7 +106,7 @@ class _Sender(_Client):
         audit = self._audit
         publisher, numbers = Publisher(self, audit.queue), itertools.count(next(audit.ranges))
         with publisher.client:
-            while not self._stopping.wait(0.01):
+            while not self._stopping.wait(audit.pause_s):
                 burst = list(itertools.islice(numbers, BURST))
                 audit.sent.update(burst)
                 acked, nacked = len(publisher.acked), len(publisher.nacked)
@@ -137,9 +137,9 @@ class _Receiver(_Client):
 class Audit:
     """A confirming publisher on each of `publish_to`, and an acking consumer on `consume_from`."""
 
-    def __init__(self, queue, publish_to, consume_from=None, **options):
+    def __init__(self, queue, publish_to, consume_from=None, pause_s=0.01, **options):
         """The options are those of `Publisher.send`. Some bodies are too large for the queue index."""
-        self.queue = queue
+        self.queue, self.pause_s = queue, pause_s
         self.options = {"size": lambda number: 100 if number % 16 else 5000} | options
         self.sent, self.deliveries = set(), []
         self.ranges = itertools.count(NUMBERS_FOR_EACH, NUMBERS_FOR_EACH)

@@ -13,6 +13,7 @@ from broker.cluster.replica import Replica
 from broker.cluster.session import Session
 from broker.ipc.store_protocol import ToStore
 from broker.node import worker_cluster
+from broker.scheduling import Scheduler, spawn
 from tests.cluster.simulation.network import Mesh
 from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
 
@@ -147,4 +148,4 @@ def test_subtracting_ranges_is_subtracting_sets():
     for _ in range(500):
         edges = [sorted(chance.sample(range(30), 2 * chance.randint(0, 6))) for _ in range(2)]
         ours, theirs = (list(zip(one[::2], one[1::2], strict=True)) for one in edges)
-        assert indexes(subtract(ours, theirs)) == indexes(ours) - indexes(theirs)
+        assert indexes(spawn(subtract(ours, theirs, Scheduler())).result()) == indexes(ours) - indexes(theirs)

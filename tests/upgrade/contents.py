@@ -17,7 +17,7 @@ PLUGINS = "rabbitmq_management,rabbitmq_prometheus"
 CONFIG = """
 msg_store_file_size_limit = 1048576
 queue_index_max_journal_entries = 1024
-collect_statistics_interval = 500
+collect_statistics_interval = 1000
 """
 HOUR_MS = 3_600_000
 PERSISTENT = pika.BasicProperties(delivery_mode=2)

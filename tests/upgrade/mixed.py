@@ -6,6 +6,7 @@ import uuid
 
 import pika
 
+from tests.cluster.operating import names
 from tests.support.traffic import declare
 from tests.support.waiting import eventually
 from tests.upgrade.contents import api, bodies, read, take
@@ -30,7 +31,7 @@ def listed(node, *arguments):
 
 
 def use_commands(node, cluster, depths):
-    assert sorted(listed(node, "cluster_status")["running_nodes"]) == sorted(one.name for one in cluster)
+    eventually(lambda: listed(node, "cluster_status")["running_nodes"] == names(*cluster))
     rows = listed(node, "list_queues", "name", "messages")
     assert {row["name"]: row["messages"] for row in rows}.items() >= depths.items()
     for command in COMMANDS:
@@ -40,19 +41,19 @@ def use_commands(node, cluster, depths):
 
 def use_lists(node, cluster, depths):
     """Each must cover the nodes of both versions."""
-    names = {one.name for one in cluster}
+    members = set(names(*cluster))
     with api(node) as client:
 
         def is_whole():
             queues = {row["name"]: row.get("messages") for row in read(client, "queues")}
             running = {row["name"] for row in read(client, "nodes") if row["running"]}
             with_clients = {row["node"] for row in read(client, "connections")}
-            return queues.items() >= depths.items() and running == with_clients == names
+            return queues.items() >= depths.items() and running == with_clients == members
 
         eventually(is_whole)
         for path in LISTS:
             read(client, path)
-        for name in names:
+        for name in members:
             assert read(client, f"nodes/{name}")["running"]
         for path in ("", "/per-object"):
             client.get(f"http://127.0.0.1:{node.port + 10020}/metrics{path}").raise_for_status()

@@ -12,6 +12,7 @@ from tests.upgrade.contents import ACKED, BACKLOG, CONFIG, PLUGINS, Contents
 
 pytestmark = [pytest.mark.xdist_group("upgrade"), pytest.mark.timeout(600)]
 
+PAUSE_S = 0.2  # Between each publisher's bursts. More load would leave the nodes no processor.
 DEPTHS = dict.fromkeys(("classic", "lazy", "quorum", "mirrored"), len(BACKLOG) - len(ACKED))
 
 
@@ -40,10 +41,10 @@ def test_a_cluster_is_upgraded_node_by_node_under_load(release, make_cluster):
 
     with contextlib.ExitStack() as load:
         audits = [
-            load.enter_context(Audit(queue, cluster, consumer))
+            load.enter_context(Audit(queue, cluster, consumer, PAUSE_S))
             for queue, consumer in zip(replicated, (third, first), strict=True)
         ]
-        lone = load.enter_context(Audit(declare(second, "unreplicated"), [first], size=10))
+        lone = load.enter_context(Audit(declare(second, "unreplicated"), [first], pause_s=PAUSE_S))
         contents.before_stopping(first)
 
         upgrade(first, cleanly=True)
