@@ -25,7 +25,10 @@ def _without_escapes(text: str) -> str:
 
 
 # Columns whose words are atoms in Erlang.
-_ATOMS: Final = {"tags", "type", "state", "source_kind", "destination_kind", "activity_status", "node"}
+_ATOMS: Final = {
+    *("tags", "type", "state", "source_kind", "destination_kind", "activity_status"),
+    *("node", "leader", "members", "online"),
+}
 
 
 def _term(value: Any, column: str = "") -> str:
@@ -37,12 +40,20 @@ def _term(value: Any, column: str = "") -> str:
         case None:
             return "undefined"
         case dict():
-            return "[" + ",".join(f"{{{_atom(key)},{_term(item, key)}}}" for key, item in value.items()) + "]"
+            return "[" + ",".join(f"{{{_atom(key)},{_term(item)}}}" for key, item in value.items()) + "]"
         case list():
             return "[" + ",".join(_term(item, column) for item in value) + "]"
         case str():
-            return f"<<{compact_json(value)}{'' if value.isascii() else '/utf8'}>>"
+            from broker.config.terms import Binary, format_term
+
+            return format_term(Binary(value))
     return compact_json(value)
+
+
+def _row_term(row: Row) -> str:
+    return (
+        "[" + ",".join(f"{{{_atom(column)},{_term(value, column)}}}" for column, value in row.items()) + "]"
+    )
 
 
 def _field_terms(fields: list[list[Any]]) -> str:
@@ -107,7 +118,7 @@ def show_rows(session: Session, rows: Sequence[Row], columns: Sequence[str]) -> 
         )
         session.write(f"[\n{lines}\n]\n" if rows else "[\n]\n")
     elif session.formatter == "erlang":
-        session.write("[" + ",\n ".join(map(_term, rows)) + "]\n")
+        session.write("[" + ",\n ".join(map(_row_term, rows)) + "]\n")
     elif rows:
         cells = [[_cell(column, value) for column, value in row.items()] for row in rows]
         session.write(_table(session, list(columns), cells) + "\n")

@@ -9,6 +9,7 @@ from pika.exceptions import ConnectionClosedByBroker
 
 from broker.cli import framework
 from broker.cli.commands import listings
+from broker.config.terms import Atom, parse_file
 from tests.support.operations import perform
 from tests.support.waiting import eventually
 
@@ -141,3 +142,14 @@ def test_management_starts_and_stops_at_once(make_node):
     plugins(node, "disable", "rabbitmq_management")
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
+
+
+def test_the_erlang_formatter_prints_terms_that_read_back(tenant):
+    name = 'tab\t"\x1bé'
+    tenant.do("declare_queue", name=name, arguments={"arguments": [1]})
+    printed = tenant.node.ctl(
+        "-q", "-p", tenant.name, "list_queues", "name,type,arguments", "--formatter", "erlang"
+    )
+    (row,) = map(dict, parse_file(printed + ".", "output"))
+    assert (row["name"], type(row["type"])) == (name, Atom)
+    assert ("arguments", "array", [("long", 1)]) in row["arguments"]

@@ -20,6 +20,14 @@ def _every(columns: tuple[str, str]) -> tuple[str, ...]:
     return tuple(" ".join(columns).split())
 
 
+def _consumers(session: Session) -> None:
+    """Of all vhosts at once, since finding those of one goes through every connection."""
+    session.banner("Listing consumers ...")
+    show_rows(
+        session, session.call("list_consumers", typed=True), ("vhost", *_every(listings.CONSUMER_COLUMNS))
+    )
+
+
 def _parameters(session: Session, vhost: str | None) -> None:
     if vhost is None:
         session.banner("Listing global runtime parameters ...")
@@ -60,11 +68,12 @@ def report(session: Session) -> None:
         node.environment,
         functools.partial(listings.list_connections, columns=_every(listings.CONNECTION_COLUMNS)),
         functools.partial(listings.list_channels, columns=_every(listings.CHANNEL_COLUMNS)),
+        _consumers,
         host.os_env,
         functools.partial(_parameters, vhost=None),
     )
     every_queue = {
-        "columns": _every(listings.QUEUE_COLUMNS),
+        "columns": tuple(one for one in _every(listings.QUEUE_COLUMNS) if "exclusive_consumer" not in one),
         "online": False,
         "offline": False,
         "local": False,
@@ -74,7 +83,6 @@ def report(session: Session) -> None:
             functools.partial(listings.list_queues, **every_queue),
             functools.partial(listings.list_exchanges, columns=_every(listings.EXCHANGE_COLUMNS)),
             functools.partial(listings.list_bindings, columns=()),
-            functools.partial(listings.list_consumers, columns=_every(listings.CONSUMER_COLUMNS)),
             users.list_permissions,
             policies.list_policies,
             policies.list_operator_policies,

@@ -6,12 +6,15 @@ import click
 
 from broker.cli.framework import DIAGNOSTICS, command
 from broker.cli.output import show_boxed, show_rows, show_value
-from broker.cli.session import Session
+from broker.cli.session import Exit, Failure, Session
 
 
 @command()
-def list_node_auth_attempt_stats(session: Session) -> None:
+@click.option("--by-source", is_flag=True, hidden=True)
+def list_node_auth_attempt_stats(session: Session, by_source: bool) -> None:
     """Count the node's AMQP logins, since its workers started."""
+    if by_source:
+        raise Failure(Exit.USAGE, "logins are not counted by source; the log names the address of each")
     session.banner(f'Listing authentication attempts for node "{session.node}" ...')
     row = {"protocol": "amqp091", **session.call("count_logins")}
     if session.formatter == "json":
