@@ -126,3 +126,24 @@ def test_the_api_and_the_doctor_see_the_whole_cluster_and_metrics_one_node(make_
         perform(b, "start_app")
         assert queues()[lone] == (b.name, "running", 3)
         assert all(one["running"] for one in api.read("nodes"))
+
+
+def test_replicas_are_added_and_removed_by_command(make_cluster):
+    a, b = make_cluster(2, ram=1, config="quorum_queue.initial_cluster_size = 1")
+    first, second = (declare(a, name, queue_type="quorum") for name in ("first", "second"))
+    fill(a, first, range(5))
+    assert a.run("leveret-queues", "add_member", first, "stranger").returncode == 64
+    assert a.run("leveret-queues", "add_member", "absent", b.name).returncode == 65
+    assert "not a member" in a.run("leveret-queues", "shrink", "stranger").stderr
+
+    a.ctl("add_member", first, b.name.partition("@")[0], "--membership", "voter")
+    assert row(a, first)["in_sync"] == sorted([a.name, b.name])
+    assert a.ctl("-s", "shrink", a.name, "--errors-only") == f"/\t{second}\t1\terror: last_node\n"
+    await_in_sync(a, first, b)
+
+    assert a.ctl("-s", "grow", b.name, "even") == ""
+    assert a.ctl("-s", "grow", b.name, "all", "--membership", "voter") == f"/\t{second}\t2\tok\n"
+    a.ctl("delete_member", second, a.name)
+    await_in_sync(a, second, b)
+    assert "last_node" in refusal(a, "delete_member", second, b.name)
+    assert numbers_of(drain(a, first)) == list(range(5))

@@ -44,8 +44,3 @@ refuse(
 )
 refuse(DIAGNOSTICS, names="consume_event_stream", reason="it has no internal events; see 'log_tail_stream'")
 refuse(DIAGNOSTICS, QUEUES, names="stream_status coordinator_status", reason="it has no streams")
-refuse(
-    QUEUES,
-    names="add_member delete_member grow shrink",
-    reason="it places replicas by itself; see 'list_replicas'",
-)
