@@ -1,6 +1,7 @@
 /* The link reader must survive anything in its ring, and get exactly what a sound writer sent. */
 #include "link.h"
 
+#include "composing.h"
 #include "input.h"
 
 typedef struct {

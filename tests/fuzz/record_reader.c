@@ -1,5 +1,6 @@
 /* The store's readers must survive any file, return only what was written, and lose only what was hit.
  * A fuzzer cannot guess checksums, so the input says what to write and then what to damage. */
+#include "composing.h"
 #include "index_set.h"
 #include "input.h"
 #include "stored_body.h"
