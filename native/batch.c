@@ -323,6 +323,15 @@ uint64_t batch_count_within(batch *b, uint64_t count_max, uint64_t size) {
     return count;
 }
 
+uint64_t batch_count_rising(batch *b, uint64_t count_max, uint64_t end) {
+    uint64_t count = 0, next = 0;
+    for (count_max = clamp(b, count_max); count < count_max; count++) {
+        if (batch_slot(b, count)->index < next || batch_slot(b, count)->index >= end) break;
+        next = batch_slot(b, count)->index + 1;
+    }
+    return count;
+}
+
 uint64_t batch_count_covering(batch *b, uint64_t body_size) {
     uint64_t count = 0, sum = 0;
     for (uint64_t total = clamp(b, UINT64_MAX); count < total && sum < body_size; count++)

@@ -72,6 +72,8 @@ void batch_merge_later(batch *to, batch *from);
 
 /* How many entries from the front: have bodies, and fit in `size` (the last may overdraw it); */
 uint64_t batch_count_within(batch *b, uint64_t count_max, uint64_t size);
+/* rise in index below `end`; */
+uint64_t batch_count_rising(batch *b, uint64_t count_max, uint64_t end);
 /* it takes to reach `body_size`; */
 uint64_t batch_count_covering(batch *b, uint64_t body_size);
 /* have bodies, and are all expired or all not. */

@@ -5,7 +5,7 @@
 /* python: begin */
 enum {
     EVENT_PUBLISH = 1,     /* a channel, b size, c the union of the messages' flags, d the largest body; count messages */
-    EVENT_SETTLE,          /* a channel, b first tag, c last tag, d SETTLE_ outcome and SETTLE_MULTIPLE */
+    EVENT_SETTLE,          /* a channel, b first tag, c last tag, d SETTLE_ outcome and flags */
     EVENT_METHOD,          /* a channel; payload */
     EVENT_PROTOCOL_HEADER, /* payload */
     EVENT_FAULT,           /* a channel, b FAULT_ code, c and d its details */

@@ -69,6 +69,7 @@ static void settle(scanner *s, events *found, uint16_t channel, uint32_t method,
     bool multiple = method != BASIC_REJECT && bits & 1;
     bool requeue = bits & (method == BASIC_REJECT ? 1 : 2);
     uint64_t how = method == BASIC_ACK ? SETTLE_ACK : requeue ? SETTLE_REQUEUE : SETTLE_DISCARD;
+    if (method == BASIC_REJECT) how |= SETTLE_BY_REJECT;
     event *run = multiple ? NULL : events_last(found, EVENT_SETTLE, s->source, channel);
     if (!run || run->d != how || !tag || run->c != tag - 1) {
         run = events_add(found, EVENT_SETTLE, s->source);
@@ -96,7 +97,11 @@ static void on_method(scanner *s, events *found, uint16_t channel, const uint8_t
 static void on_header(scanner *s, events *found, assembly *a, const uint8_t *payload, size_t size) {
     message_head head = {.id = message_fresh_id(), .route_size = a->route_size, .flags = a->flags};
     const uint8_t *properties = payload + CONTENT_PREFIX_SIZE;
-    properties_verdict verdict = size < CONTENT_PREFIX_SIZE || load16(payload) != CLASS_BASIC
+    if (size >= CONTENT_PREFIX_SIZE && load16(payload) != CLASS_BASIC) {
+        fault(s, found, a->channel, FAULT_OTHER_CLASS, load16(payload), 0);
+        return;
+    }
+    properties_verdict verdict = size < CONTENT_PREFIX_SIZE
                                      ? PROPERTIES_MALFORMED
                                      : properties_inspect(properties, size - CONTENT_PREFIX_SIZE, &head);
     if (verdict != PROPERTIES_OK) {

@@ -13,7 +13,7 @@ typedef enum {
     SCAN_DEAF
 } scan_mode;
 
-enum { SETTLE_ACK, SETTLE_REQUEUE, SETTLE_DISCARD, SETTLE_MULTIPLE = 4 };
+enum { SETTLE_ACK, SETTLE_REQUEUE, SETTLE_DISCARD, SETTLE_OUTCOME = 3, SETTLE_MULTIPLE = 4, SETTLE_BY_REJECT = 8 };
 
 enum {
     /* After these the frames cannot be told apart, and the scanner is deaf. */
@@ -24,6 +24,7 @@ enum {
     FAULT_UNEXPECTED_FRAME,    /* the frame type expected, the one that came */
     FAULT_MALFORMED_METHOD,    /* class and method */
     FAULT_MALFORMED_HEADER,
+    FAULT_OTHER_CLASS,         /* the content header's class */
     FAULT_TABLE_TOO_DEEP,
     FAULT_BODY_OVERRUN,        /* frame size, what was left of the body */
     FAULT_TOO_MUCH_UNFINISHED, /* publishes, their bytes */

@@ -30,6 +30,14 @@ _FIELDS: Final = {
 }
 
 
+# AMQP 0-8's, which some clients still send first. RabbitMQ grants ticket 1.
+ACCESS_REQUEST: Final = struct.pack(">HH", 30, 10)
+
+
+def encode_access_request_ok(channel: int) -> bytes:
+    return _FRAME_START.pack(1, channel, 6, 30 << 16 | 11) + b"\0\1\xce"
+
+
 def label(method: type[Method] | Method) -> str:
     """As replies and logs spell it, such as queue.declare."""
     return method.name.lower()

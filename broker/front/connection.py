@@ -14,10 +14,10 @@ from broker.amqp import methods
 from broker.amqp.errors import (
     AmqpError,
     ChannelError,
-    CommandInvalid,
     ConnectionForced,
     InternalError,
     NotAllowed,
+    UnexpectedFrame,
 )
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.requests import DeleteExclusiveQueues
@@ -30,7 +30,7 @@ from broker.front.moving import ConnectionState, Mover
 from broker.front.transport import Transport, TransportError
 from broker.native import poller
 from broker.native.batch import Batch
-from broker.native.client import ACK, MULTIPLE, ClientSocket, Fault, ScanMode
+from broker.native.client import ACK, BY_REJECT, OUTCOME, ClientSocket, Fault, ScanMode
 from broker.native.poller import FAULT, METHOD, PUBLISH, SETTLE, Handler
 from broker.scheduling import Future, Timer, spawn
 
@@ -205,7 +205,7 @@ class Connection:
             else:
                 channel.consumers.on_settle(b, c, d)
         except Exception as error:
-            settle = Basic.Ack if d & ~MULTIPLE == ACK else Basic.Nack
+            settle = Basic.Ack if d & OUTCOME == ACK else Basic.Reject if d & BY_REJECT else Basic.Nack
             index = {METHOD: int.from_bytes(payload[:4]), SETTLE: settle.index}.get(kind, Basic.Publish.index)
             self._refuse(error, number, index)
 
@@ -226,7 +226,8 @@ class Connection:
         error = faults.error_for(fault, number, first, second)
         if fault == Fault.BODY_TOO_LARGE:
             raise error
-        self.close(error)
+        is_within_publish = isinstance(error, UnexpectedFrame) and first != faults.METHOD_FRAME
+        self.close(error, Basic.Publish.index if is_within_publish else 0)
         if fault in faults.FRAMING_LOST:
             self.hang_up()
 
@@ -258,6 +259,9 @@ class Connection:
 
     def _on_method(self, number: int, channel: Channel | None, payload: bytes) -> None:
         if not self.is_writable:
+            return
+        if channel and payload.startswith(methods.ACCESS_REQUEST):
+            channel.write(methods.encode_access_request_ok(number))
             return
         method = methods.decode(payload)
         if not number:
@@ -297,7 +301,7 @@ class Connection:
             # Only a token runs out. As in RabbitMQ, a login by password or certificate has nothing to renew.
             self.send(commands.Connection.UpdateSecretOk)
         else:
-            raise CommandInvalid(f"unexpected method '{methods.label(method)}' on channel 0")
+            raise ChannelError(f"unexpected method '{methods.label(method)}' on channel 0")
 
     # Waiting
 

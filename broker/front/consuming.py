@@ -19,7 +19,7 @@ from broker.front import tracing
 from broker.front.ledger import Held
 from broker.front.subscription import Getter, Subscription
 from broker.native.batch import REDELIVERED
-from broker.native.client import ACK, MULTIPLE, REQUEUE
+from broker.native.client import ACK, MULTIPLE, OUTCOME, REQUEUE
 from broker.queues import links
 from broker.queues.links import Counts, Notice, QueueLink
 from broker.reports import DeliveryCounters
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 CONSUMERS_MAX: Final = 65_536  # On one channel.
 COUNTED_QUEUES_MAX: Final = 1024
+_STREAM_ARGUMENTS: Final = ("x-stream-offset", "x-stream-filter", "x-stream-match-unfiltered")
 _GET_OK: Final = struct.Struct(">IQ?")
 
 
@@ -68,7 +69,7 @@ class Consumers:
     # Settling
 
     def on_settle(self, first: int, last: int, how: int) -> None:
-        channel, outcome = self._channel, how & ~MULTIPLE
+        channel, outcome = self._channel, how & OUTCOME
         transaction = channel.publisher.transaction
         taken = channel.ledger.take_through(last)[::-1] if how & MULTIPLE else None
         barrier = channel.connection.flow.barrier
@@ -138,7 +139,9 @@ class Consumers:
             timeout_ms = (
                 queue_settings.effective_settings(channel.vhost, queue).consumer_timeout or timeout_ms
             )
-        timeout_ms = _integer_argument(arguments, "x-consumer-timeout", queue) or timeout_ms
+        if (asked_ms := _integer_argument(arguments, "x-consumer-timeout", queue)) < 0:
+            raise PreconditionFailed(f"invalid arg 'x-consumer-timeout' for {queue}: it is negative")
+        timeout_ms = asked_ms or timeout_ms
         return timeout_ms / 1000 if timeout_ms else 0
 
     async def on_consume(self, method: Basic.Consume) -> None:
@@ -153,6 +156,10 @@ class Consumers:
         queue = self._make_reply_queue(method) if is_reply else channel.find_queue(method.queue, "read")
         encoded = channel.arguments(method)
         arguments = tables.decode(encoded)
+        if name := next(filter(arguments.__contains__, _STREAM_ARGUMENTS), None):
+            raise PreconditionFailed(
+                f"invalid arg '{name}' for {queue} of queue type rabbit_{queue.type}_queue"
+            )
         priority = _integer_argument(arguments, "x-priority", queue)
         subscription = Subscription(channel, queue, tag, method.no_ack, self._timeout_s(queue, arguments))
         subscription.prefetch, subscription.exclusive = self.prefetch, method.exclusive

@@ -7,6 +7,7 @@ from broker.amqp import tables
 from broker.amqp.errors import AmqpError, FrameError, PreconditionFailed, ResourceError, UnexpectedFrame
 from broker.native.client import UNFINISHED_COUNT_MAX, UNFINISHED_SIZE_MAX, Fault
 
+METHOD_FRAME: Final = 1
 _FRAME_NAMES: Final = {1: "method", 2: "content header", 3: "content body", 8: "heartbeat"}
 # After these, no frame boundary is known, so the client's close-ok cannot be waited for.
 FRAMING_LOST: Final = (Fault.FRAME_TOO_LARGE, Fault.FRAME_END, Fault.FRAME_TYPE)
@@ -44,6 +45,8 @@ def error_for(fault: Fault, channel: int, first: int, second: int) -> AmqpError:
             return FrameError(f"cannot decode method {first >> 16}.{first & 0xFFFF}")
         case Fault.MALFORMED_HEADER:
             return FrameError("cannot decode the content header or its properties")
+        case Fault.OTHER_CLASS:
+            return UnexpectedFrame(f"expected content header for class 60, got one for class {first} instead")
         case Fault.TABLE_TOO_DEEP:
             return tables.too_deep()
         case Fault.BODY_OVERRUN:

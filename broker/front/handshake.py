@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 from pamqp import commands
 from pamqp.base import Frame as Method
 
-from broker import PRODUCT, VERSION
+from broker import PRODUCT, RABBITMQ_VERSION, VERSION
 from broker.amqp import methods, tables
 from broker.amqp.errors import AccessRefused, CommandInvalid, NotAllowed
 from broker.config.settings import FRAME_SIZE_MAX
@@ -48,7 +48,9 @@ def on_protocol_header(connection: "Connection", header: bytes) -> None:
             "cluster_name": context.cluster_name,
             "platform": _PLATFORM,
             "product": PRODUCT,
-            "version": VERSION,
+            # Clients, such as NServiceBus, refuse a version that they take for an old RabbitMQ.
+            "version": RABBITMQ_VERSION,
+            "product_version": VERSION,
             **context.settings.server_properties,
         },
         mechanisms=" ".join(offered_mechanisms(context.settings, connection.transport)),

@@ -224,6 +224,10 @@ class Batch:
         count: int = lib.batch_count_within(self._c, count_max, size)
         return count
 
+    def count_rising(self, count_max: int, end: int) -> int:
+        count: int = lib.batch_count_rising(self._c, count_max, end)
+        return count
+
     def count_covering(self, body_size: int) -> int:
         count: int = lib.batch_count_covering(self._c, body_size)
         return count

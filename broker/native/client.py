@@ -12,7 +12,9 @@ from broker.native.poller import Handler, Poller, raise_errno
 ACK: Final[int] = lib.SETTLE_ACK
 REQUEUE: Final[int] = lib.SETTLE_REQUEUE
 DISCARD: Final[int] = lib.SETTLE_DISCARD
+OUTCOME: Final[int] = lib.SETTLE_OUTCOME  # The mask for those three.
 MULTIPLE: Final[int] = lib.SETTLE_MULTIPLE
+BY_REJECT: Final[int] = lib.SETTLE_BY_REJECT
 
 LARGE_BODY: Final[int] = lib.LARGE_BODY
 UNFINISHED_COUNT_MAX: Final[int] = lib.UNFINISHED_COUNT_MAX
@@ -31,6 +33,7 @@ class Fault(enum.IntEnum):
     UNEXPECTED_FRAME = lib.FAULT_UNEXPECTED_FRAME
     MALFORMED_METHOD = lib.FAULT_MALFORMED_METHOD
     MALFORMED_HEADER = lib.FAULT_MALFORMED_HEADER
+    OTHER_CLASS = lib.FAULT_OTHER_CLASS
     TABLE_TOO_DEEP = lib.FAULT_TABLE_TOO_DEEP
     BODY_OVERRUN = lib.FAULT_BODY_OVERRUN
     TOO_MUCH_UNFINISHED = lib.FAULT_TOO_MUCH_UNFINISHED

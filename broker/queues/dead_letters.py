@@ -7,6 +7,7 @@ cannot lose one.
 import logging
 from collections import deque
 from collections.abc import Callable
+from typing import Final
 
 from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
@@ -18,10 +19,12 @@ from broker.queues.death_history import Deceased, History, turn_into_letter
 from broker.queues.forwarding import Forwarder
 from broker.queues.parking import Note
 from broker.queues.shipment import Routing
-from broker.queues.storage import LANE_SHIFT, OUTSIDE_ANY_LOG, by_lane
+from broker.queues.storage import LANE_SHIFT, OUTSIDE_ANY_LOG
 from broker.scheduling import spawn
 
 log = logging.getLogger("leveret.queue")
+
+RESTORED_COUNT_MAX: Final = 16_384
 
 
 class DeadLetters:
@@ -38,7 +41,7 @@ class DeadLetters:
         self._settings = settings
         self._forwarder = Forwarder(context, record, self._storage, self._parking, self._routing, on_progress)
         self.added = self.finished = 0  # A letter is finished once it is taken, dropped or parked.
-        self._due: deque[tuple[str, Batch]] = deque()  # With the reason. Each is sorted, and of one lane.
+        self._due: deque[tuple[str, Batch]] = deque()  # With the reason.
         self._due_size = 0
         self._shipments = 0
         self._running = False
@@ -85,7 +88,7 @@ class DeadLetters:
 
     def page_out(self) -> None:
         for entries in self.batches():
-            if entries and entries.entry().log_index < OUTSIDE_ANY_LOG:
+            if _is_logged(entries):
                 self._storage.page_out(entries)
 
     def add(self, entries: Batch, reason: str) -> None:
@@ -94,19 +97,19 @@ class DeadLetters:
         self.added += len(entries)
         self._context.jobs.begun += len(entries)
         self._due_size += entries.size
-        for _, part in by_lane(entries):
-            # The first may be waiting for its bodies.
-            if len(self._due) > 1 and self._due[-1][0] == reason and _follows(part, self._due[-1][1]):
-                part.move_to(self._due[-1][1])
-            else:
-                self._due.append((reason, part))
+        # The first batch may be waiting for its bodies.
+        reason_before, before = self._due[-1] if len(self._due) > 1 else ("", entries)
+        if reason_before == reason and _is_logged(before) == _is_logged(entries):
+            entries.move_to(before)
+        else:
+            self._due.append((reason, entries.take()))
         self._start()
 
     def stop(self, *, is_deleted: bool) -> Batch:
         """What no successor would find in the log still goes out, if it is in memory. Returns the rest."""
         self._forwarder.is_stopped, kept = True, Batch()
         for entries in () if is_deleted else self.batches():
-            if entries and entries.entry().log_index < OUTSIDE_ANY_LOG:
+            if _is_logged(entries):
                 self._finish(len(entries))
                 self._due_size -= entries.move_to(kept)
         if is_deleted and self._parking.count:
@@ -133,8 +136,16 @@ class DeadLetters:
                 spawn(self._ship(entries, reason))
                 await self._context.scheduler.next_turn()
             elif first:
-                await self._restore(first)
+                await self._restore(self._split_first())
         self._running = False
+
+    def _split_first(self) -> Batch:
+        """Makes the first batch one that can be read back: sorted, and of one lane."""
+        reason, first = self._due[0]
+        lane_end = ((first.entry().log_index >> LANE_SHIFT) + 1) << LANE_SHIFT
+        if (count := first.count_rising(RESTORED_COUNT_MAX, lane_end)) < len(first):
+            self._due.appendleft((reason, first.take(count)))
+        return self._due[0][1]
 
     async def _restore(self, entries: Batch) -> None:
         count, size = len(entries), entries.size
@@ -188,8 +199,6 @@ class DeadLetters:
         return Routing(address, exchange or "", settings.dead_letter_strategy == "at-least-once")
 
 
-def _follows(later: Batch, earlier: Batch) -> bool:
-    if not earlier:
-        return False
-    last, first = earlier.entry(len(earlier) - 1).log_index, later.entry().log_index
-    return last < first and last >> LANE_SHIFT == first >> LANE_SHIFT
+def _is_logged(entries: Batch) -> bool:
+    """Refused messages are in no log, and share no batch with others."""
+    return bool(entries) and entries.entry().log_index < OUTSIDE_ANY_LOG

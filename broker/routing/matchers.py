@@ -163,7 +163,7 @@ def _comparable(field: tables.Field) -> Hashable:
     if field.value != field.value:
         return bytes(field.encoded)  # NaN, which a dictionary could never find again.
     value = tables.to_text(field.value) if field.type == "x" else field.value
-    return type(value).__name__, value
+    return "timestamp" if field.type == "T" else type(value).__name__, value
 
 
 # A header's name and value. A binding's void value asks only that the header be there.

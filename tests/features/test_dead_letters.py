@@ -146,3 +146,11 @@ def test_a_dead_letter_key_replaces_all_keys_for_good_and_leaves_the_cc_header(a
     assert letter.headers["CC"] == ["copy"]
     assert [death["routing-keys"] for death in letter.headers["x-death"]] == [["set"], [queue, "copy"]]
     assert (app.depth(ends["copy"]), app.depth(ends["blind"])) == (0, 0)
+
+
+def test_letters_nacked_together_go_in_the_order_of_their_delivery(app):
+    queue, morgue = app.queue_with_morgue(max_priority=5)
+    for body, priority in (("low", 0), ("high", 5), ("middle", 2)):
+        app.publish(queue, body, priority=priority)
+    app.channel.basic_nack(app.take(queue, 3, auto_ack=False)[-1].tag, multiple=True, requeue=False)
+    assert bodies(app.take(morgue, 3)) == ["high", "middle", "low"]
