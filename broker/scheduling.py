@@ -5,6 +5,7 @@ be acted on before the deliveries that follow it. So a Future resumes its waiter
 resolver's stack. The scheduler is told the time, which lets tests choose it.
 """
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -54,6 +55,17 @@ def resolved(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.resolve(value)
     return future
+
+
+def all_done(futures: Iterable[Future[Any]]) -> Future[None]:
+    """Whether they fail or not."""
+
+    async def wait() -> None:
+        for future in list(futures):
+            with contextlib.suppress(Exception):
+                await future
+
+    return spawn(wait())
 
 
 def spawn(

@@ -12,10 +12,10 @@ from broker.amqp.errors import ResourceError
 from broker.config.settings import Settings
 from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement, require_encodable
-from broker.definitions.records import Change
+from broker.definitions.records import Change, Policy
 from broker.definitions.storage import DefinitionStorage, StorageError
 from broker.ipc.trio_control import wait_for
-from broker.scheduling import Future
+from broker.scheduling import Future, resolved
 
 log = logging.getLogger("leveret.node")
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class Proposal:
         self.rule = rule
         self.result: Any = None
         self.error: Exception | None = None
+        self.changes_policies = False
         self.outcome: Future[Any] = Future()
 
     def finish(self) -> None:
@@ -46,6 +47,8 @@ class BaseRegistry(abc.ABC):
         self.catalog = Catalog()
         self.settings = Settings()
         self.watchers: list[Watcher] = []
+        # A watcher may leave the queues to take up policies after it returns, so that declares go on.
+        self.policies_in_force: Future[Any] = resolved(None)
         # Held from a group's first change until the watchers have it: a snapshot needs it.
         self.settled = trio.Lock()
         self._propose, self._proposals = trio.open_memory_channel[Proposal](math.inf)
@@ -79,6 +82,7 @@ class BaseRegistry(abc.ABC):
         try:
             proposal.result = proposal.rule(edit)
             require_encodable(edit.changes)
+            proposal.changes_policies = any(isinstance(one.record, Policy) for one in edit.changes)
         except Exception as error:
             edit.roll_back()
             proposal.error = error
@@ -105,7 +109,10 @@ class Registry(BaseRegistry):
                 group = [first, *self._waiting()]
                 await self._commit(group)
             for proposal in group:
-                proposal.finish()
+                if proposal.changes_policies:
+                    self.policies_in_force.then(proposal.finish)
+                else:
+                    proposal.finish()
 
     async def _commit(self, group: list[Proposal]) -> None:
         edits = [self._try(proposal) for proposal in group]

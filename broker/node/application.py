@@ -15,7 +15,7 @@ from broker.config.environment import Environment
 from broker.config.settings import Settings
 from broker.definitions import topology
 from broker.definitions.edit import Edit
-from broker.definitions.records import Change, Queue
+from broker.definitions.records import Change, Policy, Queue
 from broker.definitions.registry import BaseRegistry, Registry
 from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
@@ -30,7 +30,7 @@ from broker.node.loads import create_load_table
 from broker.node.persistent_store import open_persistent_store
 from broker.node.processes import Launcher
 from broker.node.tls_watch import TlsWatch
-from broker.scheduling import Future, slices
+from broker.scheduling import Future, all_done, slices
 
 if TYPE_CHECKING:
     from broker.cluster.seat import Seat
@@ -415,7 +415,11 @@ class Application:
         for piece in () if self.member else pieces:
             await self._host_new_queues(piece)
         for piece in pieces:
-            await self.ask_workers(protocol.Apply(piece, piece is pieces[-1]))
+            await self.ask_workers(protocol.Apply(piece))
+        if any(isinstance(change.record, Policy) for change in changes):
+            self.registry.policies_in_force = all_done(self.tell(self.workers, protocol.ApplyPolicies()))
+            if self.member:  # Other nodes take this node's word that a revision is in force.
+                await wait_for(self.registry.policies_in_force)
 
     async def _host_new_queues(self, changes: list[Change]) -> None:
         new_queues: defaultdict[int | None, list[Queue]] = defaultdict(list)

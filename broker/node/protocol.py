@@ -107,10 +107,13 @@ class Host(Request[None], frozen=True):
 
 
 class Apply(Request[None], frozen=True):
-    """A large group comes in slices. Policies take effect with the last, since a part could do harm."""
+    """A large group comes in slices."""
 
     changes: list[Change]
-    is_last: bool = True
+
+
+class ApplyPolicies(Request[None], frozen=True):
+    """Follows a group's last slice, since a part of its policies could do harm to queues."""
 
 
 class SetAlarms(Request[None], frozen=True):

@@ -30,7 +30,7 @@ from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.queues.links import QueueGone
 from broker.queues.queue import MessageQueue
-from broker.scheduling import spawn
+from broker.scheduling import Future, resolved, spawn
 
 if TYPE_CHECKING:
     from broker.node.worker_cluster import WorkerCluster
@@ -81,7 +81,8 @@ class Worker:
         self._pager = Pager(self.host, Path(boot.environment.data_dir))
         gc.callbacks.append(Collector(self.front).on_collection)
         self._relief = Relief(self.front)
-        self._policed: set[str] = set()  # Vhosts whose policies have changed in the present group.
+        self._policed: set[str] = set()  # Vhosts whose policies the present group has changed.
+        self._configured = resolved(None)
         self._serve_calls()
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
@@ -91,7 +92,8 @@ class Worker:
         serve(cluster_protocol.EnterCluster, self._enter_cluster)
         serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
         serve(protocol.Host, lambda call: self._host(call.queues))
-        serve(protocol.Apply, lambda call: spawn(self._apply(call)))
+        serve(protocol.Apply, lambda call: self._apply(call.changes))
+        serve(protocol.ApplyPolicies, lambda _: spawn(self._apply_policies()))
         serve(protocol.SetAlarms, lambda call: self._set_alarms(call.alarms))
         serve(protocol.SetMemoryLimit, lambda call: self._set_memory_limit(call.size))
         serve(protocol.PageOut, lambda call: self._page_out(call.excess))
@@ -223,10 +225,10 @@ class Worker:
 
     # Definitions
 
-    async def _apply(self, group: protocol.Apply) -> None:
-        self.switchboard.apply(group.changes)
+    def _apply(self, changes: list[Change]) -> None:
+        self.switchboard.apply(changes)
         permitted = set[tuple[str, str]]()
-        for record, removed in ((change.record, change.removed) for change in group.changes):
+        for record, removed in ((change.record, change.removed) for change in changes):
             if isinstance(record, Queue) and removed:
                 (self._cluster.forget if self._cluster else self.host.remove)(record.id)
             elif isinstance(record, Queue) and self._cluster and record.id in self.catalog.queues_by_id:
@@ -245,11 +247,17 @@ class Worker:
             if connection.vhost and (connection.vhost.name, connection.user) in permitted:
                 for channel in connection.channels.values():
                     channel.consumers.recheck_permissions()
-        if group.is_last and self._policed:
-            policed, self._policed = self._policed, set()
-            queues = [queue for queue in self.host.queues.values() if queue.record.vhost in policed]
-            await self.loop.scheduler.in_turns(queues, BOUNDS.slice_count, self._configure)
+
+    async def _apply_policies(self) -> None:
+        policed, self._policed = self._policed, set()
+        earlier, self._configured = self._configured, (done := Future[None]())
+        await earlier
+        queues = [queue for queue in self.host.queues.values() if queue.record.vhost in policed]
+        await self.loop.scheduler.in_turns(queues, BOUNDS.slice_count, self._configure)
+        done.resolve(None)
 
     def _configure(self, queue: MessageQueue) -> None:
-        if not queue.removed and queue.record.id in self.catalog.queues_by_id:
-            self.host.configure(queue, self._settings_of(queue.record))
+        """A vhost whose policies are changing again is left to the next pass."""
+        record = queue.record
+        if not (queue.removed or record.vhost in self._policed) and record.id in self.catalog.queues_by_id:
+            self.host.configure(queue, self._settings_of(record))

@@ -1,0 +1,44 @@
+"""Work on many queues goes in slices, between which other clients are served."""
+
+import gc
+from types import SimpleNamespace
+
+from broker.node import worker_memory
+from broker.reports import FrontCounters
+from tests.support.operations import Tenant
+
+
+def test_a_policy_is_in_force_on_every_queue_when_its_command_returns(tiny_node):
+    tenant = Tenant(tiny_node)
+    channel, names = tenant.channel(), [f"q{number}" for number in range(60)]
+    for name in names:
+        channel.queue_declare(name)
+        for _ in range(3):
+            channel.basic_publish("", name, b"")
+    for limit in (2, 1):
+        tenant.do("set_policy", name="p", pattern="", definition={"max-length": limit})
+        assert {channel.queue_declare(name).method.message_count for name in reversed(names)} == {limit}
+    tenant.close()
+
+
+def test_after_a_slow_collection_the_next_are_short_until_many_clients_have_closed(monkeypatch):
+    calls, clock = [], SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr(worker_memory, "time", SimpleNamespace(process_time=lambda: clock.now_s))
+    for name in ("freeze", "unfreeze"):
+        monkeypatch.setattr(gc, name, lambda name=name: calls.append(name))
+    front = SimpleNamespace(counters=FrontCounters(), own_open=lambda: (6000, 6000))
+    collector = worker_memory.Collector(front)
+
+    def collect(duration_s):
+        calls.clear()
+        collector.on_collection("start", {"generation": 2})
+        clock.now_s += duration_s
+        collector.on_collection("stop", {"generation": 2})
+        return calls
+
+    assert collect(0.001) == []
+    assert collect(0.05) == ["freeze"]
+    assert collect(0.001) == []
+    front.counters.connections_closed = front.counters.channels_closed = 6000
+    assert collect(0.05) == ["unfreeze", "freeze"]
+    assert collect(0.001) == []
