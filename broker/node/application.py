@@ -214,6 +214,8 @@ class Application:
     def stop_child(self, child: Child) -> None:
         if scope := self._scopes.pop(child, None):
             scope.cancel()
+        if child.process:  # Now, or it would see its ports shut down under it, and log a failure.
+            child.process.kill()
 
     def _boot(self, child: Child) -> protocol.Boot:
         serial = child.serial
