@@ -12,6 +12,7 @@ class Queue:
     name: str
     arguments: dict = field(default_factory=dict)  # Without "x-".
     target: "Queue | None" = None
+    source: "Queue | None" = None  # If it has one, it gets nothing but a second copy of that one's letters.
 
     @property
     def overflow(self):
@@ -40,10 +41,12 @@ class Queue:
         return any(one.target.overflow == "reject-publish" and not one.insists for one in self.chain[:-1])
 
     def route(self, method):
-        return method(queue=self.target.name, exchange=DEAD, routing_key=self.name)
+        source, target = (self.source, self) if self.source else (self, self.target)
+        return method(queue=target.name, exchange=DEAD, routing_key=source.name)
 
     def __repr__(self):
-        return f"{self.name} {self.arguments}" + (f" -> {self.target.name}" if self.target else "")
+        way = f" -> {self.target.name}" if self.target else f" <- {self.source.name}" if self.source else ""
+        return f"{self.name} {self.arguments}" + way
 
 
 def _random_arguments(rng):
@@ -87,6 +90,9 @@ def random_queues(rng):
             targets = [one for one in targets if one not in full]
         queue.target = rng.choice(targets)
         queues.insert(0, queue)
+    if (insisting := [one for one in queues if one.insists]) and rng.random() < 0.5:
+        limit = {"max-length": rng.choice([1, 10]), "overflow": "reject-publish"}
+        queues.append(Queue("second", limit, source=rng.choice(insisting)))
     return queues
 
 
@@ -101,12 +107,13 @@ def declare(wire, queues):
         (DELAYED, "x-delayed-message", {"x-delayed-type": "direct"}),
     ):
         wire.call(commands.Exchange.Declare(0, name, kind, durable=True, arguments=arguments))
-    for queue in reversed(queues):
+    for queue in queues:
         onward = {"dead-letter-exchange": DEAD, "dead-letter-routing-key": queue.name} if queue.target else {}
         arguments = {f"x-{key}": value for key, value in (queue.arguments | onward).items()}
         wire.call(commands.Queue.Declare(0, queue.name, durable=True, arguments=arguments))
         wire.call(commands.Queue.Bind(0, queue.name, DELAYED, queue.name))
-        if queue.target:
+    for queue in queues:
+        if queue.target or queue.source:
             wire.call(queue.route(commands.Queue.Bind))
     for queue in fanned_out(queues):
         wire.call(commands.Queue.Bind(0, queue.name, FANOUT))

@@ -7,7 +7,7 @@ never in two places, and one that the node answered for comes out, unless a rule
 import enum
 import itertools
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.features.mixes.estate import Queue
 
@@ -36,6 +36,7 @@ class Message:
     fate: Fate = Fate.UNKNOWN
     sender: object = None
     stops_before: int = 0
+    met_deletion: bool = False  # Of a queue that it may have been in, or on its way to.
     met_crash: bool = False  # It may then come twice, and only a confirm or a commit vouches for it.
 
     @property
@@ -93,7 +94,8 @@ class Copy:
 
 
 class Ledger:
-    def __init__(self):
+    def __init__(self, queues):
+        self._second = next((one for one in queues if one.source), None)
         self.messages = []
         self.copies = {}  # By the message's number and the name of the queue.
         self.stops = 0
@@ -114,12 +116,32 @@ class Ledger:
 
     def note_crash(self):
         self.stops += 1
-        for message in self.messages:
-            message.met_crash = True
+        for copy in self.copies.values():
+            copy.message.met_crash = True
+
+    def note_deletion(self, queue):
+        for copy in self.copies.values():
+            copy.message.met_deletion |= (
+                queue in (copy.entry.source or copy.entry).chain or queue is copy.entry
+            )
+
+    def _second_copy(self, copy):
+        """It is owed from the moment that the message is known to have died in the source."""
+        name = copy.message.number, f"{copy.entry.name} to {self._second.name}"
+        if name not in self.copies:
+            message = copy.message
+            fate = Fate.UNKNOWN if message.met_crash and message.fate != Fate.TAKEN else Fate.TAKEN
+            self.copies[name] = Copy(replace(message, fate=fate, delay_ms=None, key=None), self._second)
+        return self.copies[name]
 
     def deliver(self, body, entry, queue, holder, redelivered):
         """`entry` names the queue that it first went into."""
         copy = self.copies.get((int(body.partition(b",")[0]), entry))
+        if copy and self._second and (source := self._second.source) in copy.entry.chain:
+            if queue is self._second:
+                copy = self._second_copy(copy)
+            elif queue in source.target.chain:
+                self._second_copy(copy)
         assert copy and queue in copy.entry.chain, f"astray: {body[:20]} of {entry} came out of {queue.name}"
         assert body == copy.message.body, f"damaged: {copy}"
         delivery = Delivery(copy, queue, holder, redelivered)
@@ -164,7 +186,7 @@ class Ledger:
         """By a rule other than a purge."""
         message, entry = copy.message, copy.entry
         last = copy.deliveries[-1].queue if copy.deliveries else entry
-        if self._may_go_with_the_node(message) or last.may_drop_letters:
+        if self._may_go_with_the_node(message) or message.met_deletion or last.may_drop_letters:
             return True
         if copy.deliveries:
             return False
@@ -219,7 +241,8 @@ class Ledger:
             self._check_course(copy)
         unseen = [c for c in self.copies.values() if not (c.is_consumed and c.deliveries[-1].certain)]
         count = sum(map(self._may_be_purged, unseen))
-        has_crashed = any(message.met_crash for message in self.messages)
-        assert has_crashed or count >= self.purged.total(), (
+        # After a crash, and for a second copy that nobody saw, we cannot tell how many there were.
+        is_unknown = any(message.met_crash for message in self.messages) or self.purged[self._second]
+        assert is_unknown or count >= self.purged.total(), (
             f"doubled: purges took {self.purged}, and only {count} are gone"
         )

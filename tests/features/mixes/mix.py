@@ -47,18 +47,17 @@ OCCASIONAL_STEPS = {
     "miss_heartbeats": 0.15,
     "stop": 0.4,
 }
-RARE_STEPS = {"crash": 0.4, "kill_store": 0.4}
+RARE_STEPS = {"crash": 0.3, "kill_store": 0.3, "kill_worker": 0.3, "replace_queue": 0.3}
 
 
 class Mix:
     def __init__(self, seed, make_node):
-        self.seed, self.ledger, self.steps = seed, Ledger(), []
+        self.seed, self.steps = seed, []
         rng = self.rng = random.Random(seed)
         self.queues = estate.random_queues(rng)
+        self.ledger, self.entries = Ledger(self.queues), [one for one in self.queues if not one.source]
         self.weights = CLIENT_STEPS | {name: w for name, w in OCCASIONAL_STEPS.items() if rng.random() < 0.6}
-        self.weights |= {
-            name: w for name, w in RARE_STEPS.items() if random.Random(f"{seed}{name}").random() < 0.2
-        }
+        self.weights |= {name: w for name, w in RARE_STEPS.items() if rng.random() < 0.15}
         self.persistent_share = rng.choice([0.5, 0.9, 1])
         self.setup = {"workers": rng.choice([1, 2, 2, 3]), "handoff": rng.choice(["true", "false"])}
         config = f"{CONFIG}connection_handoff = {self.setup['handoff']}"
@@ -72,9 +71,7 @@ class Mix:
 
     def run(self):
         self.node.start()
-        with self.node.wire() as declarer:
-            estate.declare(declarer, self.queues)
-            declarer.goodbye()
+        self._declare()
         for number in range(STEPS):
             # Timing decides what a step finds, and so how many numbers it draws. The next is spared that.
             self.rng = random.Random(f"{self.seed}/{number}")
@@ -85,6 +82,14 @@ class Mix:
     def close(self):
         for client in self.clients:
             client.socket.close()
+
+    def _declare(self, deleting=None):
+        with self.node.wire() as declarer:
+            if deleting:
+                declarer.call(commands.Queue.Delete(0, deleting.name))
+            estate.declare(declarer, self.queues)
+            declarer.goodbye()
+        self._without_route.clear()
 
     def _step(self, weights):
         (name,) = self.rng.choices(list(weights), list(weights.values()))
@@ -145,7 +150,7 @@ class Mix:
         rng = self.rng
         # A refusal would close a transaction's channel at a time that we do not know.
         queue = rng.choice(
-            [one for one in self.queues if not (one.refuses and channel.mode == TRANSACTIONAL)]
+            [one for one in self.entries if not (one.refuses and channel.mode == TRANSACTIONAL)]
         )
         way = "direct" if queue.deduplicates else rng.choices(["direct", "fanout", "delayed"], [6, 1, 1])[0]
         queues = estate.fanned_out(self.queues) if way == "fanout" else [queue]
@@ -318,7 +323,8 @@ class Mix:
 
     def cut_route(self):
         """At-least-once letters must wait until it is back."""
-        if insisting := [one for one in self.queues if one.insists]:
+        sources = [one.source for one in self.queues]  # Their letters would still have a route.
+        if insisting := [one for one in self.queues if one.insists and one not in sources]:
             self._toggle_route(self.rng.choice(insisting))
 
     def _toggle_route(self, queue):
@@ -366,6 +372,26 @@ class Mix:
             self.has_killed = True
             self._note(store := self.rng.choice(STORES))
             self.node.kill_children(store)
+
+    def kill_worker(self):
+        if not self.has_killed:
+            self.has_killed = True
+            self._note(worker := f"worker {self.rng.randrange(self.setup['workers'])}")
+            self._pump(0)
+            self.node.kill_children(worker)
+            for client in self.clients:
+                client.hang_up(reset=True)
+            self.ledger.note_crash()
+            self._wait(
+                "the new worker", lambda: all(row["state"] == "running" for row in self._rows().values())
+            )
+
+    def replace_queue(self):
+        """Letters that waited for the old one must find the new."""
+        self.close_all_connections()
+        self._note((queue := self.rng.choice(self.entries)).name)
+        self.ledger.note_deletion(queue)
+        self._declare(deleting=queue)
 
     def _restart(self, counted=True):
         """One that is not `counted` is no excuse for an earlier loss."""
@@ -427,7 +453,7 @@ class Mix:
         self._check_keys_are_free(drainer)
         drainer.close()
         self._wait("the last close-ok", lambda: drainer.is_gone)
-        if "stop" in self.weights:
+        if self.seed % 4 == 1:  # A start costs as much as a whole mix.
             self._check_nothing_comes_back()
         self.ledger.close()
         errors = [line for line in self.node.log.splitlines() if "[error]" in line or "[critical]" in line]
@@ -440,7 +466,7 @@ class Mix:
         drainer = self._connect([CONFIRMING])
         for queue in self.queues:
             drainer.consume(drainer.channels[0], queue, 30)
-        last = self.ledger.add(size=20, queues=self.queues[-1:], persistent=True, delay_ms=1)
+        last = self.ledger.add(size=20, queues=self.entries[-1:], persistent=True, delay_ms=1)
         drainer.publish(drainer.channels[0], last)
         self._drain(drainer)
 
