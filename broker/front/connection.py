@@ -16,12 +16,11 @@ from broker.amqp.errors import (
     ChannelError,
     ConnectionForced,
     InternalError,
-    NotAllowed,
     UnexpectedFrame,
 )
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.requests import DeleteExclusiveQueues
-from broker.front import faults, handshake
+from broker.front import channel_limits, faults, handshake
 from broker.front.channel import Channel, ChannelGone
 from broker.front.context import FrontContext
 from broker.front.flow import Flow, Parked
@@ -217,7 +216,7 @@ class Connection:
             self.context.switchboard.empty_outboxes()
             log.error("%s met a fault in Leveret", self, exc_info=error)
             error = InternalError("see the broker's log")
-        if (channel := self.channels.get(number)) and not error.closes_connection:
+        if self.is_open and (channel := self.channels.get(number)) and not error.closes_connection:
             channel.fail(error, method_index)
         else:
             self.close(error, method_index)
@@ -381,27 +380,10 @@ class Connection:
     async def _open_channel(self, number: int, method: Method) -> None:
         if not isinstance(method, commands.Channel.Open):
             raise ChannelError("expected 'channel.open'")
-        if len(self.channels) >= self.channel_max:
-            raise NotAllowed(
-                f"number of channels opened ({len(self.channels)}) has reached "
-                f"the negotiated channel_max ({self.channel_max})"
-            )
+        channel_limits.require_room_on_connection(len(self.channels), self.channel_max)
         channel = self.channels[number] = Channel(self, number)
         self.context.counters.channels_opened += 1
-        user = self.context.switchboard.catalog.users.get(self.user)
-        if user and (limit := user.limits.get("max-channels", -1)) >= 0:
-            *_, channels = await channel.wait(self.context.count_usage(channel.vhost.name, self.user))
-            if channels > limit:
-                raise NotAllowed(
-                    f"number of channels opened for user '{self.user}' has reached "
-                    f"the maximum allowed user limit of ({limit})"
-                )
-        node_limit = self.context.settings.channel_max_per_node
-        if node_limit is not None and (await channel.wait(self.context.count_open()))[1] > node_limit:
-            raise NotAllowed(
-                f"number of channels opened on node '{self.context.node_name}' has reached "
-                f"the maximum allowed limit of ({node_limit})"
-            )
+        await channel_limits.require_room_on_node(channel)
         channel.send(commands.Channel.OpenOk)
 
     async def _close_channel(self, number: int, channel: Channel | None, method: Method) -> None:

@@ -1,7 +1,6 @@
 """Which entry of a queue has which value of a header. See native/key_index.h."""
 
 import secrets
-from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from broker.native import functions as lib
@@ -28,8 +27,8 @@ class KeyIndex:
         secret = [secrets.randbits(64), secrets.randbits(64)]
         self._c = ffi.new("key_index *", {"header": self._header, "secret": secret})
 
-    def __del__(self, clear: Callable[["ffi.CData"], None] = lib.key_index_clear) -> None:
-        clear(self._c)
+    def __del__(self) -> None:
+        self.clear()
 
     def __len__(self) -> int:
         count: int = self._c.count
@@ -75,7 +74,6 @@ class KeyIndex:
             self.clear()
 
     def clear(self) -> None:
-        """This alone gives its memory back."""
         lib.key_index_clear(self._c)
         while self._blocks:
             self._blocks.pop().free()

@@ -49,6 +49,8 @@ class Block:
 
 
 class PageableMemory:
+    """The garbage collector may free a block at any moment."""
+
     def __init__(self) -> None:
         self._extents: dict[_Extent, None] = {}
         self._with_room: dict[_Extent, None] = {}
@@ -60,7 +62,7 @@ class PageableMemory:
         extent = next(iter(self._with_room))
         block = Block(self, extent)
         if not extent.free:
-            del self._with_room[extent]
+            self._with_room.pop(extent, None)
         return block
 
     def _take_back(self, extent: _Extent, offset: int) -> None:
@@ -68,16 +70,17 @@ class PageableMemory:
         extent.free.append(offset)
         self._with_room[extent] = None
         if len(extent.free) == BLOCKS_IN_AN_EXTENT and (len(self._extents) > 1 or extent.is_in_file):
-            del self._extents[extent], self._with_room[extent]
+            self._extents.pop(extent, None)
+            del self._with_room[extent]
 
     def page_out(self, directory: Path) -> None:
         """Moves one extent, unless there is no other. Raises OSError."""
-        for extent in self._extents:
+        for extent in list(self._extents):
             if not extent.is_in_file and len(self._extents) > 1:
                 return extent.move_to_file(directory)
 
     def drop_cached(self) -> None:
         """What was read back from the files stops counting as the process's memory."""
-        for extent in self._extents:
+        for extent in list(self._extents):
             if extent.is_in_file:
                 extent.memory.madvise(mmap.MADV_DONTNEED)
