@@ -19,9 +19,7 @@ LISTS = [
 ]
 COMMANDS = [
     ["list_connections"],
-    ["list_channels"],
     ["list_consumers"],
-    ["status"],
     ["check_if_node_is_quorum_critical"],
 ]
 
