@@ -19,14 +19,14 @@ WORKER_PATIENCE_S: Final = 5.0
 
 @operation
 async def describe_service(app: Application) -> Row:
-    """Why the node serves no clients, if it does not, and how many it has."""
-    asked = app.tell(app.workers, protocol.ReportWorker())
+    """Why the node serves no clients, if it does not, and how many it has. Anyone may ask, so it is cheap."""
+    asked = app.tell(app.workers, protocol.CountOpen())
     with trio.move_on_after(WORKER_PATIENCE_S):
         await gather(asked)
-    fronts = [answer.result().front for answer in asked if answer.done and not answer.error]
+    counts = [answer.result()[0] for answer in asked if answer.done and not answer.error]
     return {
-        "problem": "; ".join(sorted(app.suspensions)) or (None if fronts else "no worker answers"),
-        "connections": sum(front.connections_opened - front.connections_closed for front in fronts),
+        "problem": "; ".join(sorted(app.suspensions)) or (None if counts else "no worker answers"),
+        "connections": sum(counts),
     }
 
 
