@@ -103,6 +103,7 @@ def queue_row(
         "messages_persistent": report.persistent,
         "message_bytes_persistent": report.persistent_body_size,
         "messages_dlx": report.dead_letters,
+        "message_bytes_dlx": report.dead_letters_body_size,
         "head_message_timestamp": report.head_timestamp,
         "disk_reads": report.disk_reads,
         "disk_writes": report.disk_writes,

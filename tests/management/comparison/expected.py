@@ -8,7 +8,7 @@ _OF_ERLANG = """garbage_collection reductions gc_num gc_bytes_reclaimed context_
 _OF_ITS_STORES = """storage_version cached_segments pending_raft_commands open_files ra_open_file_metrics
     io_read_* io_seek_* io_reopen_count io_write_count io_write_avg_time io_sync_avg_time_details
     msg_store_read_count queue_index_* Last?* Commit?Index Snapshot?Index Term Machine?Version"""
-_NOT_KEPT = "publishers message_bytes_dlx sample_retention_policies.detailed"
+_NOT_KEPT = "publishers sample_retention_policies.detailed"
 
 _OF_THIS_RUN = """*port ports connected_at os_pid uptime db_dir *_files *certfile *_expires_on password_hash
     ok idle_since rate samples avg avg_rate recv_oct send_oct recv_cnt send_cnt auth_attempts* disk_free"""
