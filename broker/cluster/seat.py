@@ -317,6 +317,8 @@ def host_of(node_name: str) -> str:
 def _outside_context(settings: Cluster) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.etcd_cacertfile)
+        # Python 3.13 turns this on. It refuses an authority without keyUsage, as `openssl req -x509` makes.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if settings.etcd_certfile:
             context.load_cert_chain(settings.etcd_certfile, settings.etcd_keyfile, password="")
     except OSError as error:

@@ -9,10 +9,13 @@ from tests.support.waiting import eventually
 
 
 class OutsideEtcd:
-    def __init__(self, directory, size=1, flags=()):
+    def __init__(self, directory, size=1, flags=(), tls=None):
+        """With `tls`, a client's context, it serves HTTPS, and `flags` name its certificate."""
+        self._tls = tls
         self._claims = [claim_port() for _ in range(size)]
         self.directory, self._flags = directory, flags
-        self.urls = [f"http://127.0.0.1:{port + 22000}" for port, _ in self._claims]
+        scheme = "https" if tls else "http"
+        self.urls = [f"{scheme}://127.0.0.1:{port + 22000}" for port, _ in self._claims]
         self.peer_urls = [f"http://127.0.0.1:{port + 21000}" for port, _ in self._claims]
         self.processes = [None] * size
 
@@ -43,7 +46,9 @@ class OutsideEtcd:
         )
 
     def wait(self):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self._tls)
+        )
 
         def serves(url):
             try:

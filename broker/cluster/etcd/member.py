@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -24,6 +25,7 @@ log = logging.getLogger("leveret.cluster")
 STOP_S: Final = 3.0  # Then it is killed, which loses nothing.
 RESTART_S: Final = 0.5
 RESTART_MAX_S: Final = 10.0
+VERSION_PATIENCE_S: Final = 30.0
 _REMOVED: Final = "permanently removed"
 _SOCKET_NAME: Final = "recovery:0"  # etcd wants host:port here, and makes a file of that name.
 # Asks for SIGKILL when the parent dies, which lasts through exec.
@@ -123,8 +125,6 @@ class EtcdMember:
             f"--data-dir={self.directory}",
             f"--listen-peer-urls={listening_address(settings, node.peer_port)}",
             f"--initial-advertise-peer-urls={node.peer_url}",
-            # A peer is known by the cookie, whichever of its addresses it calls from.
-            "--experimental-peer-skip-client-san-verification",
             f"--quota-backend-bytes={settings.etcd_quota}",
             *("--pre-vote", "--auto-compaction-mode=periodic", "--auto-compaction-retention=5m"),
             "--snapshot-count=10000",  # That many entries stay in memory.
@@ -154,20 +154,21 @@ class EtcdMember:
             ended.set()
 
     async def _run(self, command: list[str]) -> tuple[int, str]:
-        # Not through trio, which would start it from a thread, whose end counts as the parent's death.
         try:
+            # Asked each time, since a package may have replaced the program.
+            command = [*command, await _peer_address_flag(command[0])]
+            # Not through trio, which would start it from a thread, whose end counts as the parent's death.
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _LAUNCHER, str(os.getpid()), *command],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=self.directory,
-                # ETCD_* would clash with the flags, and a proxy would carry the members' traffic.
-                env={name: value for name, value in os.environ.items() if name == "ETCD_UNSUPPORTED_ARCH"},
+                env=_environment(),
                 pass_fds=[self._lock_fd],
                 process_group=0,  # Ctrl-C must leave it running until the node has handed over.
             )
-        except OSError as error:
+        except (OSError, ClusterError) as error:
             return 1, str(error)
         assert process.stdout
         output = trio.lowlevel.FdStream(os.dup(process.stdout.fileno()))
@@ -183,6 +184,31 @@ class EtcdMember:
                 status = await trio.to_thread.run_sync(process.wait)
                 output.close()
         return status, f"it was killed by signal {-status}" if status < 0 else last_words
+
+
+def _environment() -> dict[str, str]:
+    """ETCD_* would clash with the flags, and a proxy would carry the members' traffic."""
+    return {name: value for name, value in os.environ.items() if name == "ETCD_UNSUPPORTED_ARCH"}
+
+
+async def _peer_address_flag(binary: str) -> str:
+    """A peer is known by the cookie, whichever of its addresses it calls from. 3.6 renamed the flag."""
+    output = f"nothing within {VERSION_PATIENCE_S:g} s"
+    with trio.move_on_after(VERSION_PATIENCE_S):
+        done = await trio.run_process(
+            [binary, "--version"],
+            capture_stdout=True,
+            stderr=subprocess.STDOUT,
+            check=False,
+            env=_environment(),
+        )
+        output = done.stdout.decode(errors="replace").strip()
+    found = re.search(r"etcd Version: (\d+)\.(\d+)", output)
+    if not found or (version := (int(found[1]), int(found[2]))) < (3, 4):
+        raise ClusterError(
+            f"a disc node needs etcd 3.4 or later, and '{binary} --version' says: {output[:200]!r}"
+        )
+    return f"--{'experimental-' if version < (3, 6) else ''}peer-skip-client-san-verification"
 
 
 def _tls_flags(prefix: str, ca_file: str, pair_file: str) -> list[str]:
