@@ -1,9 +1,10 @@
 """Holds what recovery found against the manifest and the tally, and counts what is missing.
 
-It reads no message, and no part of the index unless that has lost something. It changes no file.
+Of what is whole it reads only the ends of the newest files. It changes no file.
 """
 
 from collections import defaultdict
+from itertools import chain
 from typing import Final
 
 from broker.ipc.store_protocol import LANE_BITS
@@ -18,6 +19,7 @@ from broker.store.recovery import Recovered
 from broker.store.tally import Tally
 
 BLOCK_SIZE: Final = 4096
+LAST_BODIES_SIZE_MAX: Final = 64 << 10
 
 
 class Audit:
@@ -105,6 +107,8 @@ class Audit:
         self._drop_deleted_queues()
         self._check_index_files()
         self._check_body_files()
+        if self._engine.embed_below < BLOCK_SIZE:  # A larger message always makes its file grow.
+            self._check_last_bodies()
 
     def _drop_deleted_queues(self) -> None:
         index = self._engine.index
@@ -145,6 +149,17 @@ class Audit:
                 self._directory.note_loss(number, Role.BODIES, log, ranges)
             # Not in the journal: until a checkpoint has the loss, each start must find it again.
             index.settle(log, ranges)
+
+    def _check_last_bodies(self) -> None:
+        """As for index files, the size says nothing of the last block."""
+        index, segments = self._engine.index, self._engine.segments
+        for file in self._directory.having(Role.BODIES)[-1:]:
+            users = [chunk for chunk in segments.chunks() if segments.uses(chunk, file.number)]
+            loaded = ((chunk.log, segments.load(chunk)[0]) for chunk in users if chunk.count)
+            for log, entries in chain(list(index.journaled.items()), loaded):
+                last = select_beyond(entries, file.number, max(0, file.size - BLOCK_SIZE))
+                if last.size <= LAST_BODIES_SIZE_MAX and (lost := self._engine.bodies.load(log, last)):
+                    index.settle(log, lost)
 
     def _find_lost_bodies(self, log: int, entries: Batch, lost: dict[tuple[int, int], list[bytes]]) -> None:
         for number, _ in BODY_USE.iter_unpack(uses_by_file(entries)):

@@ -17,7 +17,7 @@ from broker.store.segments import Segments
 
 class Engine:
     def __init__(self, disk: Disk, *, durable: bool, embed_below: int, file_size_limit: int) -> None:
-        self._embed_below = embed_below
+        self.embed_below = embed_below
         self.directory = Directory(disk, durable=durable)
         self.reserve = Reserve(self.directory)
         self.journal = Journal(self.directory, self.reserve)
@@ -39,7 +39,7 @@ class Engine:
 
     def save_arrived(self) -> None:
         """Bodies are synced before the entries that name them. After an OSError nothing has moved."""
-        saved = dict(self.bodies.save(self.index.arrived, self._embed_below))
+        saved = dict(self.bodies.save(self.index.arrived, self.embed_below))
         self.journal.commit(saved, sync=True)
         self.entries_written += sum(map(len, saved.values()))
         self.index.arrived.clear()

@@ -99,6 +99,7 @@ class Simulation:
             except OSError:
                 self._raise_bug()
                 self.disk = self.disk.after_kill(self.faults)
+                self.faults.failure_chance *= 0.99  # Or a start that reads many files would never succeed.
         resent, self.unsafe = self.unsafe, []
         for _, promise, send in resent:
             self._send(promise, send)

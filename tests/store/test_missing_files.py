@@ -172,7 +172,7 @@ def test_damage_that_a_read_finds_is_kept_as_a_loss(client):
     assert reopened(client).store.losses.queues == {2: 1}
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(25), 398, 865])  # The last two copy half a block of an .rdq file.
 def test_a_slow_copy_of_a_live_store_is_whole_or_says_that_it_is_not(tmp_path, seed):
     chance = random.Random(seed)
     live = Client(tmp_path / "live" / "store", max_journal_entries=chance.choice([30, 300]), **OPTIONS)
