@@ -1,6 +1,6 @@
 """Accepting the loss of stored messages."""
 
-from broker.cli.commands.membership import _change
+from broker.cli.commands.membership import change_node
 from broker.cli.framework import command
 from broker.cli.session import Session
 
@@ -9,4 +9,4 @@ from broker.cli.session import Session
 def accept_message_loss(session: Session) -> None:
     """Accept what missing or damaged store files have cost. It also works while the node is down."""
     session.banner(f"Accepting the loss of stored messages on node {session.node} ...")
-    _change(session, "accept_message_loss")
+    change_node(session, "accept_message_loss")

@@ -12,7 +12,7 @@ from broker.cluster.errors import ClusterError, NoMajority
 EXITS: Final[Exits] = {ClusterError: Exit.SOFTWARE, NoMajority: Exit.UNAVAILABLE}
 
 
-def _change(session: Session, operation: str, *, also_when_down: bool = True, **arguments: Any) -> None:
+def change_node(session: Session, operation: str, *, also_when_down: bool = True, **arguments: Any) -> None:
     """A node that cannot start is the one that needs these commands, so most do without its process."""
     try:
         outcome = session.call(operation, **arguments)
@@ -37,7 +37,7 @@ def join_cluster(session: Session, target: str, ram: bool) -> None:
     session.banner(f"Clustering node {session.node} with {target}")
     arguments = {"target": target, "node_type": "ram" if ram else "disc"}
     if not session.call("ping")["running"]:
-        return _change(session, "join_cluster", also_when_down=False, **arguments)
+        return change_node(session, "join_cluster", also_when_down=False, **arguments)
     # No client is disconnected for a misspelt name, or for a script that is run again.
     other = Session(
         target, timeout_s=session.timeout_s, longnames=session.longnames, erlang_cookie=session.erlang_cookie
@@ -53,7 +53,7 @@ def join_cluster(session: Session, target: str, ram: bool) -> None:
         return show_message(session, "The node is already a member of this cluster")
     session.call("stop_app")
     try:
-        _change(session, "join_cluster", also_when_down=False, **arguments)
+        change_node(session, "join_cluster", also_when_down=False, **arguments)
     finally:
         session.call("start_app")
 
@@ -62,14 +62,14 @@ def join_cluster(session: Session, target: str, ram: bool) -> None:
 def reset(session: Session) -> None:
     """Leave the cluster, and erase every definition and message. It needs stop_app first."""
     session.banner(f"Resetting node {session.node} ...")
-    _change(session, "reset")
+    change_node(session, "reset")
 
 
 @command(exits=EXITS)
 def force_reset(session: Session) -> None:
     """Erase every definition and message without telling the cluster. It needs stop_app first."""
     session.banner(f"Forcefully resetting node {session.node} ...")
-    _change(session, "reset", force=True)
+    change_node(session, "reset", force=True)
 
 
 @command(exits=EXITS)
@@ -79,7 +79,7 @@ def change_cluster_node_type(session: Session, node_type: str) -> None:
     node_type = node_type.replace("disk", "disc")
     session.banner(f"Turning {session.node} into a {node_type} node")
     # A vote that is taken for a node that is down would be missed at once.
-    _change(session, "change_cluster_node_type", also_when_down=node_type == "ram", node_type=node_type)
+    change_node(session, "change_cluster_node_type", also_when_down=node_type == "ram", node_type=node_type)
 
 
 @command(exits=EXITS)
@@ -88,14 +88,14 @@ def change_cluster_node_type(session: Session, node_type: str) -> None:
 def forget_cluster_node(session: Session, target: str, offline: bool) -> None:
     """Remove a stopped node from the cluster, with the queues that only it holds."""
     session.banner(f"Removing node {target} from the cluster")
-    _change(session, "forget_cluster_node", also_when_down=offline, target=target, offline=offline)
+    change_node(session, "forget_cluster_node", also_when_down=offline, target=target, offline=offline)
 
 
 @command(exits=EXITS)
 def force_boot(session: Session) -> None:
     """Let the next start go on without the other nodes, if no majority forms."""
     session.banner(f"Marking node {session.node} for a forced boot ...")
-    _change(session, "force_boot")
+    change_node(session, "force_boot")
 
 
 @command(exits=EXITS)
@@ -103,7 +103,7 @@ def force_boot(session: Session) -> None:
 def update_cluster_nodes(session: Session, target: str) -> None:
     """Learn the members from NODE, or come back after a forced recovery. It needs stop_app first."""
     session.banner(f"Will seed {session.node} from {target} on next start")
-    _change(session, "update_cluster_nodes", target=target)
+    change_node(session, "update_cluster_nodes", target=target)
 
 
 @command(exits=EXITS)
@@ -114,7 +114,7 @@ def rename_cluster_node(session: Session, names: tuple[str, ...]) -> None:
         raise click.UsageError("give an old and a new name for each node")
     pairs = list(zip(names[::2], names[1::2], strict=True))
     session.banner("Renaming cluster nodes: " + ", ".join(f"{old} -> {new}" for old, new in pairs))
-    _change(session, "rename_cluster_node", names=pairs)
+    change_node(session, "rename_cluster_node", names=pairs)
 
 
 @command(DIAGNOSTICS)
