@@ -9,6 +9,7 @@ import trio
 from broker.cluster import keys, layout, replicas
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
+from broker.cluster.etcd.history import STAMPS
 from broker.cluster.shared_catalog import Made, SharedCatalog
 from broker.cluster.state_writer import swap
 from broker.definitions import topology
@@ -74,7 +75,7 @@ async def forget_node(etcd: Etcd, node_id: str) -> list[str]:
             continue
         states = [layout.decode_state(entry) for entry in entries if entry.key.startswith(keys.STATES)]
         if not (held := [state for state in states if state.is_held_by(node_id)]):
-            await etcd.transact([], [requests.delete(layout.STOPPED + node_id)])
+            await etcd.transact([], [requests.delete(one + node_id) for one in (layout.STOPPED, STAMPS)])
             return sorted(lost.values())
         catalog = _catalog(
             layout.decode_record(one.value) for one in entries if one.key.startswith(keys.DEFINITIONS)

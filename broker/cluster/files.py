@@ -30,6 +30,26 @@ def move_into(directory: Path, paths: list[Path]) -> None:
             sync(changed)
 
 
+def copy_into(directory: Path, paths: list[Path]) -> None:
+    """`directory` is new, and appears only when it is whole."""
+    unfinished = directory.with_suffix(".new")
+    unfinished.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        for path in filter(Path.exists, paths):
+            if path.is_dir():
+                shutil.copytree(path, unfinished / path.name, dirs_exist_ok=True)
+            else:
+                shutil.copy2(path, unfinished)
+        for path in (*unfinished.rglob("*"), unfinished):
+            sync(path)
+    except OSError:
+        shutil.rmtree(unfinished, ignore_errors=True)  # It may be what has filled the disk.
+        raise
+    unfinished.rename(directory)
+    for changed in (directory.parent, directory.parent.parent):
+        sync(changed)
+
+
 def remove(path: Path) -> None:
     """A directory is renamed first, so that half of one is never taken for a whole."""
     doomed = path.with_name(path.name + ".removed")

@@ -85,6 +85,7 @@ async def erase(seat: Seat) -> None:
     await seat.member.erase()
     await trio.to_thread.run_sync(seat.data.erase)
     files.remove(seat.force_boot_marker)
+    await seat.history.forget()
     seat.record(None)
 
 

@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
-from pathlib import Path
 from typing import Final
 
 import trio
@@ -33,9 +31,29 @@ def require_forcible(seat: Seat) -> None:
         )
 
 
-def mark_for_force(seat: Seat) -> None:
+def mark_for_force(seat: Seat) -> bool:
+    """False if what the next start will override is not a lost majority, but an etcd that went back."""
+    if seat.history.accept():
+        return False
     require_forcible(seat)
     files.replace(seat.force_boot_marker, b"")
+    return True
+
+
+async def resume_history(seat: Seat) -> None:
+    """Before the store opens, which drops the messages of every queue that etcd does not know."""
+    history, store = seat.history, seat.data.persistent_store
+    is_forced = not history.is_binding
+    if is_forced and store.exists() and await seat.patiently(lambda: history.went_back(seat.etcd.submit)):
+        aside = seat.data.path / "set-aside" / seat.new_aside("restore")
+        kept = [*store.parent.glob(store.name + "*"), history.path]
+        await trio.to_thread.run_sync(files.copy_into, aside, kept)
+        log.error(
+            "etcd lacks changes that this node had seen, and the node goes on without them. Its messages are "
+            "copied to %s, and those of queues that etcd no longer knows are kept only there",
+            aside,
+        )
+    await history.resume()
 
 
 async def force_without(seat: Seat, name: str) -> bool:
@@ -65,7 +83,8 @@ async def force(seat: Seat) -> None:
 
 async def finish_forcing(seat: Seat) -> None:
     await seat.member.stop()
-    await trio.to_thread.run_sync(_back_up, seat.member.directory, seat.aside / "etcd")
+    if not (copy := seat.aside / "etcd").exists():
+        await trio.to_thread.run_sync(files.copy_into, copy, [seat.member.directory / "member"])
     credentials = await seat.prove()
     # No other node may read from it until it shows the new generation.
     socket_file = seat.member.start_alone(seat.settings, seat.node, credentials.ca_file, credentials.key_file)
@@ -80,16 +99,6 @@ async def finish_forcing(seat: Seat) -> None:
     seat.amend(step=None)
     log.warning("The cluster was recovered by force. etcd's earlier data is kept in %s", seat.aside)
     await seat.connect()
-
-
-def _back_up(source: Path, copy: Path) -> None:
-    if not copy.exists():
-        unfinished = copy.with_suffix(".new")
-        shutil.copytree(source / "member", unfinished / "member", dirs_exist_ok=True)
-        for path in unfinished.rglob("*"):
-            files.sync(path)
-        unfinished.rename(copy)
-        files.sync(copy.parent)
 
 
 async def _begin_generation(seat: Seat, alone: Etcd) -> None:

@@ -20,7 +20,8 @@ from broker.cluster.errors import ClusterError, Expelled, NoMajority
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.answers import Status
 from broker.cluster.etcd.client import CONNECT_S, Etcd, Guard
-from broker.cluster.etcd.errors import EtcdError, Foreign, Refused, Superseded, Unavailable
+from broker.cluster.etcd.errors import EtcdError, Foreign, Refused, Superseded, Unavailable, WentBack
+from broker.cluster.etcd.history import History
 from broker.cluster.etcd.member import EtcdMember
 from broker.cluster.keys import NodeRecord, NodeType
 from broker.cluster.link_port import LinkPort
@@ -64,7 +65,8 @@ class Seat:
             self.recorded = replace(self.recorded, node=replace(self.node, capabilities=capabilities.OWN))
         self.member = EtcdMember(data.path / "etcd", data.lock_fd, nursery)
         self.force_boot_marker = data.path / "force_load"
-        self.etcd = Etcd([], guard=Guard(keys.CLUSTER, self._check_cluster))
+        self.history = History(data.path, lambda: self.recorded)
+        self.etcd = Etcd([], guard=Guard(keys.CLUSTER, self._check_cluster), history=self.history)
         self.etcd.renew_tls = self._renew_outside_tls
         self._outside_file_times: list[int] = []
         self.credentials: Credentials
@@ -281,6 +283,8 @@ class Seat:
             try:
                 return await attempt()
             except Foreign as error:
+                if isinstance(error, WentBack):
+                    await self.history.refuse()
                 raise Expelled(str(error)) from None
             except EtcdError as error:
                 is_passing = not isinstance(error, Refused) or any(w in str(error) for w in _PASSING_REFUSALS)

@@ -40,6 +40,7 @@ class Upkeep:
             async with trio.open_nursery() as nursery:
                 if generation:
                     nursery.start_soon(self._seat.etcd.follow, keys.NODES, self._wake, self._wake)
+                    nursery.start_soon(self._seat.history.keep_stamping, self._seat.etcd.submit)
                 while generation == self._generation():
                     self._due = trio.Event()
                     pause_s = await self._round()

@@ -17,7 +17,7 @@ from broker.cluster.layout import Live
 from broker.cluster.replicas import QUORUM_GROUP_SIZE, Nodes
 from broker.cluster.signals import Signal
 from broker.cluster.state import QueueState
-from broker.definitions.records import Change, Record
+from broker.definitions.records import Change, Queue, Record
 
 log = logging.getLogger("leveret.cluster")
 
@@ -83,6 +83,11 @@ class View:
                     self._note(event.entry, event.deleted, update)
                 if not in_order:
                     update.changes.sort(key=_safe_order)
+                if history := self.etcd.history:
+                    # A restore must be noticed once a new queue may have confirmed a message.
+                    has_changes = bool(update.changes or update.states)
+                    is_urgent = any(map(_puts_stored_queue, update.changes))
+                    await history.note(revision, self.head, has_changes=has_changes, is_urgent=is_urgent)
                 await act(update)
                 self.revision = revision
             self.changed.send()
@@ -178,6 +183,10 @@ class View:
                     log.warning("Definitions cannot change for now: %s", cause)
                 self.changed.send()
             await trio.sleep(PROBE_RETRY_S if cause else PROBE_INTERVAL_S)
+
+
+def _puts_stored_queue(change: Change) -> bool:
+    return isinstance(change.record, Queue) and change.record.stored and not change.removed
 
 
 def _safe_order(change: Change) -> int:

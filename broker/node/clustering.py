@@ -292,6 +292,7 @@ class Clustering:
         while True:
             try:
                 await seat.confirm(QUIET_WAIT_S)
+                await recovery.resume_history(seat)
                 await voting.publish(seat)
                 await voting.move_member(seat)
                 break

@@ -6,6 +6,7 @@ A call tries each endpoint once, and raises Unavailable if none served it. A wri
 import contextlib
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Final, NamedTuple, NoReturn, TypeVar
 
 import trio
@@ -14,6 +15,7 @@ from broker.cluster.etcd import answers, requests
 from broker.cluster.etcd.answers import Answer, Entry, Event, Member, NotTaken, Outcome, Snapshot
 from broker.cluster.etcd.connection import Connection
 from broker.cluster.etcd.errors import Compacted, EtcdError, Foreign, Refused, Superseded, Unavailable
+from broker.cluster.etcd.history import History
 from broker.cluster.etcd.requests import Call, Compare, Operation
 
 T = TypeVar("T")
@@ -38,10 +40,15 @@ class Guard(NamedTuple):
 
 class Etcd:
     def __init__(
-        self, endpoints: Sequence[str], tls: ssl.SSLContext | None = None, guard: Guard | None = None
+        self,
+        endpoints: Sequence[str],
+        tls: ssl.SSLContext | None = None,
+        guard: Guard | None = None,
+        history: History | None = None,
     ) -> None:
         self._endpoints = list(endpoints)  # The one in use is first.
         self.tls, self._guard = tls, guard
+        self.history = history  # Each new connection is checked against it, after the guard.
         self.renew_tls: Callable[[], None] = lambda: None  # Before each new connection.
         self._idle: list[Connection] = []  # To the one in use.
         self._watches: set[trio.CancelScope] = set()
@@ -81,7 +88,10 @@ class Etcd:
                 return Snapshot(revision, entries)
 
     async def transact(self, when: Sequence[Compare], then: Sequence[Operation]) -> Outcome:
-        return await self.call(requests.transaction(when, then), Outcome)
+        return await self.submit(requests.transaction(when, then))
+
+    async def submit(self, transaction: Call) -> Outcome:
+        return await self.call(transaction, Outcome)
 
     async def watch(
         self, prefix: str, revision: int, on_events: Callable[[list[Event]], Awaitable[None]]
@@ -242,13 +252,10 @@ class Etcd:
             connection = await Connection.open(url, self.tls)
             on_failure.callback(connection.close)
             if self._guard:
-                try:
-                    page = answers.decode(
-                        await connection.exchange(requests.get(self._guard.key)), answers.Page
-                    )
-                except EtcdError as error:
-                    raise NotTaken(str(error)) from None
+                page = await _ask_first(connection, answers.Page, requests.get(self._guard.key))
                 self._guard.check(page.entries[0].value if page.entries else None)
+            if self.history:
+                await self.history.verify(partial(_ask_first, connection, Outcome))
             on_failure.pop_all()
             return connection
         raise NotTaken(f"no answer within {CONNECT_S:g} s")
@@ -256,3 +263,11 @@ class Etcd:
     def _pass_over(self, url: str) -> None:
         if [url] == self._endpoints[:1]:
             self.use([*self._endpoints[1:], url])
+
+
+async def _ask_first(connection: Connection, kind: type[T], call: Call) -> T:
+    """Ahead of the caller's own request, which a failure here leaves unsent."""
+    try:
+        return answers.decode(await connection.exchange(call), kind)
+    except EtcdError as error:
+        raise NotTaken(str(error)) from None

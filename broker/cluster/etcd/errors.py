@@ -27,3 +27,7 @@ class Foreign(Unavailable):
 
 class Superseded(Foreign):
     """It holds a later generation of the cluster, so no other member is worth waiting for."""
+
+
+class WentBack(Foreign):
+    """It holds this node's cluster, but not every change that this node has seen."""

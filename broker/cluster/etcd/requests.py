@@ -44,12 +44,23 @@ def absent(key: str) -> Compare:
 
 
 def present(key: str) -> Compare:
-    return Compare({"key": key.encode(), "target": "MOD", "result": "GREATER", "mod_revision": "0"})
+    return written_since(key, 1)
+
+
+def written_since(key: str, revision: int) -> Compare:
+    """The key was last written at `revision` or later."""
+    return Compare(
+        {"key": key.encode(), "target": "MOD", "result": "GREATER", "mod_revision": str(revision - 1)}
+    )
 
 
 def none_written_after(prefix: str, revision: int) -> Compare:
     """Says nothing of keys that were deleted."""
     return Compare(_span(prefix) | {"target": "MOD", "result": "LESS", "mod_revision": str(revision + 1)})
+
+
+def read(key: str) -> Operation:
+    return Operation({"request_range": {"key": key.encode()}})
 
 
 def put(key: str, value: bytes, lease: int = 0) -> Operation:
