@@ -139,6 +139,7 @@ async def join(seat: Seat, target: Target, node_type: NodeType) -> None:
     _require_able_to_vote(seat, node)
     theirs = await _ask(seat, target, Welcome(target.name, outside, capabilities.OWN), FOUNDING_PATIENCE_S)
     voting.require_distinct(node, theirs.nodes)
+    _require_able_to_vote(seat, node)  # A target on this host may have taken the ports just now.
     await seat.member.erase()
     seat.record(
         Membership(

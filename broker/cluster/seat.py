@@ -151,12 +151,27 @@ class Seat:
             "peer_port": settings.etcd_peer_port,
             "client_port": settings.etcd_client_port,
         }
+        if self._keeps_earlier_ports():
+            ports["peer_port"], ports["client_port"] = settings.earlier_etcd_ports
         if not all([settings.link_port] if settings.etcd_endpoints else ports.values()):
             raise ClusterError(
                 f"the cluster's ports cannot follow from port {self.environment.node_port}; set "
                 "RABBITMQ_DIST_PORT, cluster.etcd.peer_port and cluster.etcd.client_port"
             )
         return ports
+
+    def _keeps_earlier_ports(self) -> bool:
+        """An upgrade must not move a member from the ports that its peers and firewalls know."""
+        if not self.recorded:
+            return False
+        node, settings = self.node, self.settings
+        others = self.recorded.others
+        is_shared = any((one.host, one.peer_port) == (node.host, node.peer_port) for one in others)
+        return (
+            (node.peer_port, node.client_port) == settings.earlier_etcd_ports
+            and node.link_port == settings.link_port
+            and (node.voter or not is_shared)
+        )
 
     def new_aside(self, purpose: str) -> str:
         names = (f"{time.strftime('%Y%m%d-%H%M%S')}-{purpose}-{number}" for number in itertools.count(1))

@@ -227,6 +227,8 @@ class Cluster(_Section, frozen=True):
     link_port: int = LINK_PORT
     etcd_peer_port: int = LINK_PORT + 1000
     etcd_client_port: int = LINK_PORT + 2000
+    # Where the first release put those two: after the node's port. A member that has them keeps them.
+    earlier_etcd_ports: tuple[int, int] = (LINK_PORT + 1000, LINK_PORT + 2000)
     etcd_binary: str = "etcd"
     etcd_quota: int = 2048 * MIB
     etcd_endpoints: tuple[str, ...] = ()  # Of an outside etcd.

@@ -27,7 +27,12 @@ def section(given: Given, settings: Settings) -> Cluster:
         if f"cluster.{name}" not in given.values:
             port = given.shifted(getattr(cluster, name))
             cluster = replace(cluster, **{name: port if port <= 65535 else 0})
-    return cluster
+    earlier = (cluster.etcd_peer_port, cluster.etcd_client_port)
+    if 0 < cluster.link_port <= 65535 - 2000:
+        for name, shift in (("etcd_peer_port", 1000), ("etcd_client_port", 2000)):
+            if f"cluster.{name}" not in given.values:
+                cluster = replace(cluster, **{name: cluster.link_port + shift})
+    return replace(cluster, earlier_etcd_ports=earlier)
 
 
 def partition_handling(given: Given, settings: Settings) -> dict[str, Any]:

@@ -133,8 +133,18 @@ CLUSTER = [
         "distribution.listener.port_range.min",
         "rabbit.cluster.link_port kernel.inet_dist_listen_min",
     ),
-    row("cluster.etcd_peer_port", _PORT, "Between etcd members. It too follows.", "cluster.etcd.peer_port"),
-    row("cluster.etcd_client_port", _PORT, "From nodes to etcd. It too follows.", "cluster.etcd.client_port"),
+    row(
+        "cluster.etcd_peer_port",
+        _PORT,
+        "Between etcd members. It follows the port for other nodes.",
+        "cluster.etcd.peer_port",
+    ),
+    row(
+        "cluster.etcd_client_port",
+        _PORT,
+        "From nodes to etcd. It follows the port for other nodes.",
+        "cluster.etcd.client_port",
+    ),
     row("cluster.etcd_binary", Text(str), "A path, or a name on ``PATH``.", "cluster.etcd.binary"),
     row(
         "cluster.etcd_quota",
