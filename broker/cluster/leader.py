@@ -44,6 +44,7 @@ class Leader:
         self._entries = 0
         self._stored = (0, self.context.scheduler.elapsed_s)  # Our store's last progress, and when.
         self._fetched_from: set[tuple[str, int]] = set()
+        self._could_serve_since_s: float | None = None
         self._waiters: deque[tuple[int, Callable[[bool], object]]] = deque()
         self._absent_since_s: dict[str, float] = {}
         self._hello_at_s: dict[str, float] = {}
@@ -61,6 +62,24 @@ class Leader:
         if not is_damaged:
             self._become_whole()
         self.review()
+
+    def _has_compared_enough(self) -> bool:
+        """At the floor a silent member stays until another has caught up, and none can until we are whole.
+
+        So an undamaged leader goes on without it. It waits from the time when enough others have answered,
+        since it gains nothing sooner, and nodes often return together.
+        """
+        state, now_s = self._replica.state, self.context.scheduler.elapsed_s
+        if not (unheard := set(self._members()) - self._fetched_from):
+            return True
+        answering = sum(bool(session.replica_id) for session in self.sessions.values())
+        is_enough = 1 + answering >= min(state.floor, state.minimum)
+        if self._replica.is_damaged or not is_enough or any(self._session_of(*one) for one in unheard):
+            self._could_serve_since_s = None
+            return False
+        if self._could_serve_since_s is None:
+            self._could_serve_since_s = now_s
+        return now_s - self._could_serve_since_s > SILENCE_MAX_S
 
     def _become_whole(self) -> None:
         self._absent_since_s = {
@@ -182,7 +201,7 @@ class Leader:
         """Brings sessions and the in-sync set in line with what is wanted and who answers."""
         if self.is_deposed:
             return
-        if not self.whole.done and self._fetched_from.issuperset(self._members()):
+        if not self.whole.done and self._has_compared_enough():
             self._become_whole()
         state = self._replica.state
         failed = self._tend_sessions(state)

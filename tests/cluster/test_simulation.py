@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import secrets
@@ -18,6 +19,7 @@ from tests.cluster.simulation.network import Mesh
 from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
 
 STEPS = 500
+ORDERS = ["".join(order) for order in itertools.permutations(NODES)]
 SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 25))
 
 
@@ -39,7 +41,7 @@ def simulate(monkeypatch):
     return run
 
 
-def test_nothing_confirmed_is_lost_whatever_fails(simulate):
+def test_nothing_confirmed_is_lost_whatever_fails_and_a_majority_serves_afterwards(simulate):
     confirmed = epochs = 0
     for seed in range(SEEDS):
         world = simulate(seed)
@@ -98,6 +100,13 @@ def test_the_simulation_notices_a_broken_rule(simulate, monkeypatch, rule):
             simulate(seed)
 
 
+def test_the_simulation_notices_a_majority_that_waits_for_the_rest(simulate, monkeypatch):
+    monkeypatch.setattr(Leader, "_has_compared_enough", lambda one: one._fetched_from >= set(one._members()))
+    with pytest.raises(AssertionError, match="a majority stalls"):
+        for seed in range(400):
+            simulate(seed)
+
+
 def _filled(seed):
     """Each replica has the same three confirmed messages, of three priorities."""
     world = World(random.Random(seed), max_priority=2)
@@ -137,6 +146,47 @@ def test_damaged_replicas_wait_through_restarts_for_one_that_is_whole(damaged):
             assert (len(world.state.in_sync), world.deliveries) == (len(NODES), [])
         world.run(0)
         assert not world.state.is_leader_damaged
+
+
+def _run_for(world, seconds):
+    for _ in range(round(seconds / STEP_S)):
+        world.step()
+
+
+def _stopped_in_turn(seed, order):
+    """The first to stop lacks the last message."""
+    world = _filled(seed)
+    world.set_state(replace(world.state, minimum=2, floor=2))
+    del world.workers[order[0]]
+    body = world.workers[order[1]].publish()
+    while body not in world.confirmed:
+        world.step()
+    world.workers.clear()
+    return world, body
+
+
+@pytest.mark.usefixtures("simulate")
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_replica_in_sync_and_a_stale_one_serve_without_the_third(order):
+    world, _ = _stopped_in_turn(0, order)
+    world.workers = {name: Worker(world, name) for name in order[:2]}
+    world.workers[order[0]].publish()
+    _run_for(world, 20)
+    assert world.acked == world.confirmed == world.published
+    world.run(0)
+
+
+@pytest.mark.usefixtures("simulate")
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(("noticed", "started"), [(True, 2), (False, 1)])
+def test_a_replica_that_is_damaged_or_could_not_serve_anyway_waits_to_be_compared(order, noticed, started):
+    world, body = _stopped_in_turn(0, order)
+    world.rot(order[1], body, noticed)
+    world.workers = {name: Worker(world, name) for name in (order[1], order[0])[:started]}
+    _run_for(world, 20)
+    assert world.deliveries == []
+    world.run(0)
+    assert body in world.acked
 
 
 def test_subtracting_ranges_is_subtracting_sets():

@@ -24,6 +24,7 @@ from tests.cluster.simulation.disk import Disk
 NODES = ("a", "b", "c")
 QUEUE = Queue("/", "q", 7)
 STEP_S = 0.1
+SERVES_WITHIN_S = 45  # The longest harm lasts 21 s, and its last proposal may take 8 s more.
 HARMS = ("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over", "exile", "rot")
 _ids = itertools.count(1)
 
@@ -72,6 +73,7 @@ class Worker:
         self.world.published.add(body)
         receipt = SimpleNamespace(part_done=lambda safe, refused=(): safe and self.world.confirmed.add(body))
         self.link.enqueue(QUEUE.id, message, receipt)
+        return body
 
     def consume(self):
         consumer = self.consumer = next(_ids)
@@ -264,11 +266,31 @@ class World:
         empty = not any(disk.bodies(QUEUE.id) for disk in self.disks.values())
         return whole and empty and self.confirmed <= self.acked
 
+    def is_whole_and_in_sync(self, name):
+        replica = self.workers[name].cluster._replicas[QUEUE.id]
+        return self.state.in_sync.get(name) == replica.id and not replica.is_damaged
+
+    def check_that_a_majority_serves(self):
+        """The faults stop with one node down for good. The others may have to start first."""
+        self.is_calm, absent = True, self.random.choice(NODES)
+        self.workers.pop(absent, None)
+        for name in NODES:
+            if name != absent and (name not in self.workers or self.random.random() < 0.5):
+                self.workers[name] = Worker(self, name)
+        body = self.random.choice(list(self.workers.values())).publish()
+        for _ in range(round(SERVES_WITHIN_S / STEP_S)):
+            self.step()
+            if body in self.confirmed & self.acked:
+                return
+        assert not any(map(self.is_whole_and_in_sync, self.workers)), f"a majority stalls: {self.state}"
+
     def run(self, steps):
         for _ in range(steps):
             if self.random.random() < 0.04:
                 self.do_harm()
             self.step()
+        if steps:
+            self.check_that_a_majority_serves()
         self.heal()
         for _ in range(round(120 / STEP_S)):
             self.step()
