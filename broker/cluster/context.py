@@ -24,8 +24,11 @@ class ReplicaContext(Protocol):
     def propose(self, state: QueueState) -> None:
         """A compare-and-swap that may fail, or apply much later, without a word."""
 
-    def make_durable(self, queue_id: int) -> Future[None]:
-        """Stops serving a queue that was not replicated, and writes all of it to the store."""
+    def make_durable(self, queue_id: int) -> Future[dict[int, int]]:
+        """Stops serving a queue that was not replicated, and writes all of it to the store.
+
+        Gives the count of each sender's batches that it had taken.
+        """
 
     def serve(self, leader: "Leader") -> None:
         """Every in-sync replica now has what the store has, and the queue can be made from that."""

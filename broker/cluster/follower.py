@@ -3,6 +3,7 @@
 from broker.bounds import BOUNDS
 from broker.cluster import wire
 from broker.cluster.context import ReplicaContext
+from broker.cluster.sender_table import SenderTable
 from broker.ipc.store_protocol import INDEX_RANGE, LANE_BITS, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
 from broker.scheduling import Future, spawn
@@ -19,7 +20,7 @@ class Follower:
         self.closed = False
         self.ended = Future[None]()
         # An earlier leader's figures would be wrong once this one has settled what it does not have.
-        self.senders: dict[int, int] = {}
+        self.senders = SenderTable()
         self._received = self._safe = self._acknowledged = 0
 
     async def introduce(self, replica_id: int, is_damaged: bool) -> None:
@@ -36,13 +37,15 @@ class Follower:
 
     def on_record(self, operation: int, b: int, c: int, payload: bytes, entries: Batch | None) -> None:
         if operation == wire.SENDER:
-            self.senders[b] = c
+            self.senders.note(b, c)
+            self.senders.lacks_a_count = False
             return
         store, log = self._context.store, log_id(self._queue_id, b % (1 << LANE_BITS))
         if operation == wire.FETCH:
             spawn(self._send_back(log, *INDEX_RANGE.unpack(payload)))
             return
         if entries is not None:
+            self.senders.lacks_a_count = True
             sequence = store.change(ToStore.APPEND, log, entries)
         elif c in _REPLICATED:
             sequence = store.change(ToStore(c), log, payload)

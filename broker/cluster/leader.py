@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final
 import msgspec
 
 from broker.cluster import wire
+from broker.cluster.sender_table import SenderTable
 from broker.cluster.session import Session
 from broker.cluster.state import QueueState
 from broker.ipc.store_protocol import LANE_BITS, RecordSink, ToStore
@@ -25,16 +26,15 @@ SILENCE_MAX_S: Final = 5.0
 HELLO_RETRY_S: Final = 0.2
 # A follower that is not awaited holds nobody up, so only this bounds what waits to be sent to it.
 UNACKNOWLEDGED_SIZE_MAX: Final = 64 << 20
-SENDERS_MAX: Final = 4096
 ENTRIES_IN_AN_EPOCH: Final = 1 << (EPOCH_SHIFT - 1)  # Half of what it has indexes for.
 
 
 class Leader:
-    def __init__(self, replica: "Replica", senders: dict[int, int]) -> None:
+    def __init__(self, replica: "Replica", sender_table: SenderTable) -> None:
         self._replica = replica
         self.context = replica.context
         self.queue_id, self.epoch = replica.state.queue_id, replica.state.epoch
-        self.senders = senders  # For each, how many of its batches the log has.
+        self.sender_table, self.senders = sender_table, sender_table.counts
         self.sessions: dict[str, Session] = {}
         self.sequence = 0  # Of the last change. These are the store's own numbers.
         self.safe_sequence = 0
@@ -91,6 +91,7 @@ class Leader:
 
     def _serve(self) -> None:
         self._replica.prove()
+        self.sender_table.knows_uncommitted = True
         self.context.serve(self)
 
     def give_up(self) -> None:
@@ -113,16 +114,14 @@ class Leader:
         for session in self.sessions.values():
             if session.replica_id:
                 session.send(operation, subject % (1 << LANE_BITS), content, self.sequence)
-        if operation == ToStore.APPEND:
+        if isinstance(content, Batch) and content:
             self._entries += len(content)
+            self.sender_table.note_appended(self.sequence, content)
         self._replica.review_later()
         return self.sequence
 
     def note_sender(self, sender: int, count: int) -> None:
-        self.senders.pop(sender, None)
-        self.senders[sender] = count
-        if len(self.senders) > SENDERS_MAX:
-            del self.senders[next(iter(self.senders))]
+        self.sender_table.note(sender, count)
         for session in self.sessions.values():
             if session.is_awaited:
                 session.sink.send(wire.SENDER, self.queue_id, sender, count)
@@ -165,6 +164,7 @@ class Leader:
             if session.is_awaited:
                 safe = min(safe, session.safe_sequence or 0)
         self.safe_sequence = max(self.safe_sequence, safe)
+        self.sender_table.note_committed(self.safe_sequence)
         while self._waiters and self._waiters[0][0] <= self.safe_sequence:
             self._waiters.popleft()[1](True)
 

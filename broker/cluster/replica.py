@@ -15,6 +15,7 @@ from broker.cluster import wire
 from broker.cluster.context import ReplicaContext
 from broker.cluster.follower import Follower
 from broker.cluster.leader import SILENCE_MAX_S, Leader
+from broker.cluster.sender_table import SenderTable
 from broker.cluster.state import IDENTITY_BIT, LOST, QueueState
 from broker.ipc.store_protocol import INDEX_RANGE, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
@@ -48,6 +49,7 @@ class Replica:
         self.is_proven = False
         # The store has seen damage, or a torn write that may be damage. Then silence proves nothing.
         self.is_damaged = False
+        self._senders = SenderTable()  # It outlives a leader, for the next one on this node.
         self._identity_log = log_id(state.queue_id | IDENTITY_BIT, 0)
         self._identity_index = 0
         self._preparing = False
@@ -109,8 +111,10 @@ class Replica:
         """The log is to be compared with the others' anew."""
         if not self._has_no_peer:
             self._stop()
-            # What it knew of senders' batches may no longer be true of the log.
             self.is_proven, self.follower = False, None
+            # What it knew of senders' batches is kept only if it can still be checked against the log.
+            if self.is_damaged or self._preparing or not self._senders.knows_uncommitted:
+                self._senders.forget_all()
             self.review()
 
     def prove(self) -> None:
@@ -213,7 +217,8 @@ class Replica:
             return
         self._preparing = True
         self._stop()
-        await self.context.make_durable(self.state.queue_id)
+        senders = self._senders
+        senders.counts.update(await self.context.make_durable(self.state.queue_id))
         ends = [summary.end_index for summary in await self.context.store.open(self.state.queue_id)]
         used_epoch = max(end % (1 << LANE_SHIFT) for end in (0, *ends)) >> EPOCH_SHIFT
         saved = not self._removed and await self._promise(self.promised)
@@ -228,14 +233,21 @@ class Replica:
         self._preparing = True
         self._stop()
         epoch = self.state.epoch
-        saved = await self._promise(epoch)
+        await self._check_senders()
+        saved = not self._removed and await self._promise(epoch)
         self._preparing = False
         if saved and self.promised == self.state.epoch == epoch and self._is_in_sync:
-            senders, self.follower = self.follower.senders if self.follower else {}, None
-            self.leader = Leader(self, senders)
+            self.follower, self.leader = None, Leader(self, self._senders)
             self.leader.start()
             self.review()
         self.review_later()
+
+    async def _check_senders(self) -> None:
+        senders, context = self._senders, self.context
+        if senders.lacks_a_count:
+            senders.forget_all()
+        elif senders.uncommitted:
+            await senders.check(await context.store.inventory(self.state.queue_id), context.scheduler)
 
     def _expect_leader_within(self, wait_s: float) -> None:
         self._stand_at_s = self.context.scheduler.elapsed_s + wait_s
@@ -277,6 +289,7 @@ class Replica:
             return sink.send(wire.REFUSE, self.state.queue_id, session)
         self._stop()
         follower = self.follower = Follower(self.context, self.state.queue_id, sink, session, epoch)
+        self._senders = follower.senders
         promised = self._promise(epoch)
         promised.then(
             lambda: (
@@ -292,6 +305,7 @@ class Replica:
         if not follower or follower.closed or follower.sink is not sink:
             return
         if operation == wire.GOODBYE:
+            follower.senders.lacks_a_count = False  # Those entries were no sender's.
             follower.end()
             self.review()
         elif operation == wire.EQUAL:

@@ -2,6 +2,7 @@
 
 It keeps what is unanswered, sends it again in order to the next leader, and subscribes its consumers
 there. Acks of an earlier leader's deliveries are dropped, since the new one delivers those again.
+A publish that the next leader may have without knowing it is answered as in doubt, and not sent again.
 """
 
 import itertools
@@ -115,7 +116,7 @@ class RoamingLink:
         self._connecting = self._resending = False
         self._numbers = itertools.count()
         self._pending: dict[int, _Publish | _Question] = {}  # In the order given.
-        self._published = 0
+        self._published = 1  # The next batch's number. To a leader, a count of 0 is an unknown one.
         self._consumers: dict[int, _Consumer] = {}
         self._woken: Future[None] | None = None
         self._timer: Timer | None = None
@@ -344,10 +345,16 @@ class RoamingLink:
         resent_below = max((item.number + 1 for item in publishes if item.attempt), default=0)
         session = links.SESSION_BIT | secrets.randbits(QUEUE_ID_BITS)
         try:
-            await link.request(links.Attach(self._queue.id, session, self._sender, first, resent_below))
+            answer = await link.request(
+                links.Attach(self._queue.id, session, self._sender, first, resent_below)
+            )
         except (QueueGone, AmqpError):
             return
         if (whereabouts := self._locate(self._queue.id)) and whereabouts.link is link:
+            for item in publishes:
+                # Where nobody would hear of the doubt, a repeat is better than a loss.
+                if item.number < answer.messages and item.receipt and item.messages:
+                    self._end(-item.number - 1, QueueGone(), safe=False)
             self._link, self._session, self._leader = link, session, whereabouts.leader
             self._resend(link, session, first)
 

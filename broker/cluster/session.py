@@ -125,6 +125,7 @@ class Session:
             next_index = await self._fetching
             entries = _take_lacked(Loaded(self.found.take(), next_index), lacked)
             if entries and self._may_fetch:
+                self._leader.sender_table.forget_all()  # Entries do not say whose they are.
                 store.change(ToStore.APPEND, log_id(self._queue_id, lane), entries)
                 if not await store.sync() and not self.closed:
                     self._leader.give_up()

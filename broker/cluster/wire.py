@@ -10,7 +10,7 @@ from typing import Final
 HELLO: Final = 64  # session, epoch
 APPEND: Final = 65  # lane; entries
 CHANGE: Final = 66  # lane, store operation; its payload
-SENDER: Final = 67  # sender id, how many of its batches the log has
+SENDER: Final = 67  # sender id, how many of its batches the log has, or 0 if that is unknown
 GOODBYE: Final = 68
 EQUAL: Final = 69  # It has been sent all that the leader has.
 FETCH: Final = 70  # lane; the one range of indexes to read from

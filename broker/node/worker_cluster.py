@@ -235,12 +235,14 @@ class WorkerCluster:
         proposals, self._proposals = self._proposals, []
         self._control.call(cluster_protocol.ProposeStates(proposals))
 
-    def make_durable(self, queue_id: int) -> Future[None]:
+    def make_durable(self, queue_id: int) -> Future[dict[int, int]]:
         return spawn(self._make_durable(queue_id))
 
-    async def _make_durable(self, queue_id: int) -> None:
+    async def _make_durable(self, queue_id: int) -> dict[int, int]:
         await finish_letters(self._host, queue_id)
+        counts = self._host.sender_counts(queue_id)
         await self._host.withdraw(queue_id, keep_all=True)
+        return counts
 
     def serve(self, leader: Leader) -> None:
         spawn(self._serve(leader))

@@ -144,7 +144,7 @@ class QueueHost:
             case links.SharePrefetch() | links.SetPrefetch():
                 self._set_prefetch(request)
             case links.Attach():
-                self._attach(request)
+                return self._attach(request)
             case _:
                 if deleting := self._deleting.get(request.queue_id):
                     await deleting
@@ -162,13 +162,19 @@ class QueueHost:
                 return await self._answer_for(queue, request, sink)
         return Counts()
 
-    def _attach(self, request: links.Attach) -> None:
+    def _attach(self, request: links.Attach) -> Counts:
         if not (queue := self.queues.get(request.queue_id) or self.delays.get(request.queue_id)):
             raise QueueGone
         by_sender = self._sessions_by_sender.setdefault(request.queue_id, {})
         self._sessions.pop(by_sender.get(request.sender, 0), None)
         by_sender[request.sender] = request.session
-        self._sessions[request.session] = SenderSession(self.context, queue, request)
+        session = self._sessions[request.session] = SenderSession(self.context, queue, request)
+        return session.open()
+
+    def sender_counts(self, queue_id: int) -> dict[int, int]:
+        """For the first leader of a queue that was not replicated."""
+        sessions = self._sessions_by_sender.get(queue_id, {})
+        return {sender: self._sessions[session].count for sender, session in sessions.items()}
 
     async def _answer_for(
         self, queue: MessageQueue, request: QueueRequest, sink: ConsumerSink | None

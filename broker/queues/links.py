@@ -107,7 +107,10 @@ class Sync(_Request, frozen=True):
 
 
 class Attach(_Request, frozen=True):
-    """Opens a session, in which a sender's batches are numbered so that a repeated one is recognised."""
+    """Opens a session, in which a sender's batches are numbered so that a repeated one is recognised.
+
+    The answer's `messages` is a batch number: of those below it, the leader cannot tell which it has.
+    """
 
     queue_id: int
     session: int

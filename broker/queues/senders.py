@@ -1,10 +1,14 @@
 """A sender's session with a queue's leader, which drops the batches that the log already has."""
 
+from typing import Final
+
 from broker.native.batch import Batch
 from broker.queues.context import QueueContext
 from broker.queues.delay import DelayQueue
-from broker.queues.links import NOT_HERE, Attach, Receipt
+from broker.queues.links import NOT_HERE, Attach, Counts, Receipt
 from broker.queues.queue import MessageQueue
+
+UNKNOWN: Final = 0  # As the count of a sender's batches.
 
 
 class SenderSession:
@@ -16,21 +20,36 @@ class SenderSession:
         self._is_whole = True  # The log has every message so far.
         self._is_broken = False
 
+    @property
+    def count(self) -> int:
+        """Of the batches that need not be stored again. No count can say that a part was refused."""
+        return self._next_number if self._is_whole else UNKNOWN
+
+    def open(self) -> Counts:
+        """Returns the answer to its Attach."""
+        request, replication = self._request, self._queue.storage.replication
+        if replication and replication.senders.get(request.sender, UNKNOWN) == UNKNOWN:
+            if request.resent_below > request.first_number:
+                return Counts(request.resent_below)
+            replication.note_sender(request.sender, self.count)
+        return Counts()
+
     def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
         queue, number = self._queue, self._next_number
         self._next_number += 1
-        if not (replication := queue.storage.replication) or isinstance(queue, DelayQueue):
+        if isinstance(queue, DelayQueue):
             return queue.enqueue(messages, receipt)
-        # The sender will try this batch again, so none that follows it may get in first.
-        self._is_broken |= self._context.persistent.failing or self._context.transient.failing
-        if self._is_broken:
-            messages.drop()
-            return receipt.part_done(False, [NOT_HERE]) if receipt else None
-        if number < replication.senders.get(self._request.sender, 0):
-            messages.drop()
-            return queue.enqueue(messages, receipt)
+        if replication := queue.storage.replication:
+            # The sender will try this batch again, so none that follows it may get in first.
+            self._is_broken |= self._context.persistent.failing or self._context.transient.failing
+            if self._is_broken:
+                messages.drop()
+                return receipt.part_done(False, [NOT_HERE]) if receipt else None
+            if number < replication.senders.get(self._request.sender, UNKNOWN):
+                messages.drop()
+                return queue.enqueue(messages, receipt)
         expected = queue.counters.published + len(messages)
-        queue.enqueue(messages, receipt, number < self._request.resent_below)
+        queue.enqueue(messages, receipt, bool(replication) and number < self._request.resent_below)
         self._is_whole &= queue.counters.published == expected
-        if self._is_whole:
-            replication.note_sender(self._request.sender, number + 1)
+        if replication:
+            replication.note_sender(self._request.sender, number + 1 if self._is_whole else UNKNOWN)

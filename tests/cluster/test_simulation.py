@@ -11,9 +11,12 @@ from broker.cluster.follower import Follower
 from broker.cluster.leader import Leader
 from broker.cluster.ranges import subtract
 from broker.cluster.replica import Replica
+from broker.cluster.sender_table import SenderTable
 from broker.cluster.session import Session
 from broker.ipc.store_protocol import ToStore
 from broker.node import worker_cluster
+from broker.queues.links import Counts
+from broker.queues.senders import SenderSession
 from broker.scheduling import Scheduler, spawn
 from tests.cluster.simulation.network import Mesh
 from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
@@ -41,7 +44,7 @@ def simulate(monkeypatch):
     return run
 
 
-def test_nothing_confirmed_is_lost_whatever_fails_and_a_majority_serves_afterwards(simulate):
+def test_nothing_is_lost_or_stored_twice_whatever_fails_and_a_majority_serves_afterwards(simulate):
     confirmed = epochs = 0
     for seed in range(SEEDS):
         world = simulate(seed)
@@ -107,9 +110,16 @@ def test_the_simulation_notices_a_majority_that_waits_for_the_rest(simulate, mon
             simulate(seed)
 
 
-def _filled(seed):
+def test_the_simulation_notices_a_publish_in_doubt_that_is_sent_again(simulate, monkeypatch):
+    monkeypatch.setattr(SenderSession, "open", lambda _: Counts())
+    with pytest.raises(AssertionError, match="stored twice"):
+        for seed in range(400):
+            simulate(seed)
+
+
+def _filled(seed, **settings):
     """Each replica has the same three confirmed messages, of three priorities."""
-    world = World(random.Random(seed), max_priority=2)
+    world = World(random.Random(seed), max_priority=2, **settings)
     world.is_calm = True  # So that etcd answers at once.
     for priority, worker in enumerate(world.workers.values()):
         worker.consumer = "none"
@@ -186,6 +196,110 @@ def test_a_replica_that_is_damaged_or_could_not_serve_anyway_waits_to_be_compare
     _run_for(world, 20)
     assert world.deliveries == []
     world.run(0)
+    assert body in world.acked
+
+
+def _with_a_publish_on_its_way(seed, confirms=True, **settings):
+    """From b. The leader, a, has stored it, and waits for c's disk."""
+    world = _filled(seed, **settings)
+    world.workers["c"].disk_hangs_until_s = world.now_s + 2
+    body = world.workers["b"].publish(confirms=confirms)
+    while not all(body in world.disks[name].bodies(QUEUE.id) for name in "ab"):
+        world.step()
+    assert body not in world.confirmed
+    return world, body
+
+
+def _come_to_rest(world):
+    _run_for(world, 15)
+    for worker in world.workers.values():
+        worker.consume()
+    world.run(0)
+
+
+def _move_to(world, leader):
+    world.set_state(replace(world.state, leader=leader, epoch=world.state.epoch + 1))
+
+
+def _restart(world, name):
+    world.workers[name] = Worker(world, name)
+
+
+REBUILDS = {
+    "its store restarts": lambda world: world.workers["a"].restart_store(),
+    "it begins another epoch": lambda world: _move_to(world, "a"),
+    "it hands over": lambda world: _move_to(world, "b"),
+    "it dies": lambda world: world.workers.pop("a"),
+}
+
+
+@pytest.mark.usefixtures("simulate")
+@pytest.mark.parametrize("rebuild", REBUILDS)
+def test_a_publish_on_its_way_is_confirmed_and_stored_once_when_the_leader_is_rebuilt(rebuild):
+    for seed in range(3):
+        world, _ = _with_a_publish_on_its_way(seed)
+        REBUILDS[rebuild](world)
+        _come_to_rest(world)
+        assert world.confirmed == world.published
+
+
+@pytest.mark.usefixtures("simulate")
+def test_a_leader_that_has_forgotten_its_senders_nacks_what_they_had_on_its_way():
+    world, body = _with_a_publish_on_its_way(0)
+    _restart(world, "a")
+    _move_to(world, "a")
+    later = world.workers["b"].publish()
+    _come_to_rest(world)
+    assert body in world.nacked
+    assert later in world.confirmed | world.nacked
+
+
+def _lose_the_only_copy(confirms):
+    world = _filled(0)
+    world.cuts["a", "b"] = world.cuts["a", "c"] = world.now_s + 1
+    body = world.workers["b"].publish(confirms=confirms)
+    while body not in world.disks["a"].bodies(QUEUE.id):
+        world.step()
+    for worker in world.workers.values():
+        for end in list(worker.mesh.ends):
+            end.close()
+    world.disks["a"].lose(QUEUE.id, body)
+    world.workers["a"].restart_store()
+    _move_to(world, "a")
+    _come_to_rest(world)
+    return world, body
+
+
+@pytest.mark.usefixtures("simulate")
+def test_a_publish_whose_only_copy_vanished_with_the_store_is_not_confirmed(monkeypatch):
+    world, body = _lose_the_only_copy(confirms=True)
+    assert body in world.nacked
+    monkeypatch.setattr(SenderTable, "note_appended", lambda *_: None)
+    with pytest.raises(AssertionError, match="lacks a message"):
+        _lose_the_only_copy(confirms=True)
+
+
+@pytest.mark.usefixtures("simulate")
+def test_a_publish_in_doubt_that_cannot_be_nacked_is_sent_again():
+    world, body = _lose_the_only_copy(confirms=False)
+    assert body in world.acked
+
+
+@pytest.mark.usefixtures("simulate")
+def test_what_a_queue_took_after_refusing_a_publish_is_not_stored_twice():
+    world = _filled(0, max_length=3, overflow="reject-publish")
+    sender = world.workers["b"]
+    refused = sender.publish()
+    _run_for(world, 2)
+    assert world.nacked == {refused}
+    sender.consume()
+    _run_for(world, 3)
+    world.workers["c"].disk_hangs_until_s = world.now_s + 2
+    body = sender.publish()
+    while body not in world.disks["b"].bodies(QUEUE.id):
+        world.step()
+    del world.workers["a"]
+    _come_to_rest(world)
     assert body in world.acked
 
 

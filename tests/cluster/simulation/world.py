@@ -25,7 +25,10 @@ NODES = ("a", "b", "c")
 QUEUE = Queue("/", "q", 7)
 STEP_S = 0.1
 SERVES_WITHIN_S = 45  # The longest harm lasts 21 s, and its last proposal may take 8 s more.
-HARMS = ("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over", "exile", "rot")
+HARMS = (
+    *("crash", "wipe", "freeze", "hang", "deafen", "cut", "isolate", "reset", "hand over", "exile", "rot"),
+    *("restart", "restart the store"),
+)
 _ids = itertools.count(1)
 
 
@@ -66,14 +69,22 @@ class Worker:
             (self.world.now_s + self.world.etcd_delay_s(), one) for one in request.states
         ]
 
-    def publish(self, priority=0):
+    def publish(self, priority=0, confirms=True):
         body, message = b"%d %d" % (self.serial, self.published), Batch()
         self.published += 1
         message.add(b"", b"q", b"\x08\0%c" % priority, body)
         self.world.published.add(body)
-        receipt = SimpleNamespace(part_done=lambda safe, refused=(): safe and self.world.confirmed.add(body))
+
+        def part_done(safe, refused=()):
+            (self.world.confirmed if safe and not refused else self.world.nacked).add(body)
+
+        receipt = SimpleNamespace(part_done=part_done) if confirms else None
         self.link.enqueue(QUEUE.id, message, receipt)
         return body
+
+    def restart_store(self):
+        self.store = self.world.disks[self.name].restart(self.world.random)
+        self.host.context.persistent.connect(self.store)
 
     def consume(self):
         consumer = self.consumer = next(_ids)
@@ -127,6 +138,7 @@ class World:
         self.state = QueueState(QUEUE.id, "a", NODES, minimum, minimum, revision=1)
         self.proposals, self.cuts, self.live = [], {}, set(NODES)
         self.published, self.confirmed, self.acked, self.deliveries = set(), set(), set(), []
+        self.nacked = set()
         # A run with few kinds of harm goes deeper into each.
         self.harms = random.sample(HARMS, random.choice((2, 3, len(HARMS))))
         self.is_calm = self.has_wiped = False
@@ -191,8 +203,10 @@ class World:
         name = random.choice((self.state.leader, *NODES))
         until_s, worker = self.now_s + random.choice((0.5, 3, 9)), self.workers.get(name)
         harm = random.choice(self.harms)
-        if not worker:
+        if not worker or harm == "restart":
             self.workers[name] = Worker(self, name)
+        elif harm == "restart the store":
+            worker.restart_store()
         elif harm == "crash":
             del self.workers[name]
         elif harm == "wipe" and not self.has_wiped and self.state.floor > 1 and len(self.state.in_sync) > 1:
@@ -280,7 +294,9 @@ class World:
         body = self.random.choice(list(self.workers.values())).publish()
         for _ in range(round(SERVES_WITHIN_S / STEP_S)):
             self.step()
-            if body in self.confirmed & self.acked:
+            if body in self.nacked:
+                body = self.random.choice(list(self.workers.values())).publish()
+            elif body in self.confirmed & self.acked:
                 return
         assert not any(map(self.is_whole_and_in_sync, self.workers)), f"a majority stalls: {self.state}"
 
@@ -300,6 +316,8 @@ class World:
 
     def check_deliveries(self):
         assert {body for body, _, _ in self.deliveries} <= self.published, "a message was invented"
+        stored = {(body, index) for body, _, index in self.deliveries}
+        assert len({body for body, _ in stored}) == len(stored), "a message was stored twice"
         unflagged = [(body, index) for body, redelivered, index in self.deliveries if not redelivered]
         assert len({body for body, _ in unflagged}) == len(unflagged), "a repeat was not flagged"
         by_position = [tuple(map(int, body.split())) for body, _ in sorted(unflagged, key=lambda one: one[1])]
