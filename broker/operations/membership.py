@@ -151,7 +151,11 @@ async def force_boot(node: "Supervisor") -> Row:
     from broker.cluster import recovery
 
     seat = node.clustering.seat
-    recovery.mark_for_force(seat)
+    if not recovery.mark_for_force(seat):
+        return {
+            "notes": ["Its next start copies its messages to set-aside/, and goes on with the older etcd"],
+            "warnings": ["Changes since etcd's backup are lost, and so are the queues declared since"],
+        }
     wait_s = seat.settings.force_boot_wait / 1000
     return {
         "notes": [f"Its start goes on alone if no majority forms within {wait_s:g} s"],

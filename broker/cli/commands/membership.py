@@ -93,7 +93,7 @@ def forget_cluster_node(session: Session, target: str, offline: bool) -> None:
 
 @command(exits=EXITS)
 def force_boot(session: Session) -> None:
-    """Let the next start go on without the other nodes, if no majority forms."""
+    """Let the next start go on without a majority, or with an etcd restored from an older backup."""
     session.banner(f"Marking node {session.node} for a forced boot ...")
     change_node(session, "force_boot")
 
