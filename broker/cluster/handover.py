@@ -1,4 +1,4 @@
-"""Planned changes of leader, in which no dead letter and no resent publish is stored twice.
+"""Planned changes of leader, which store no dead letter or resent publish twice, and split no commit.
 
 The old leader finishes what it has on its way before it acts on the new state, and its successor follows
 it until then. To the replicas that is no more than news that comes late, so safety does not rest on it.
@@ -18,12 +18,15 @@ FOLLOWING_MAX_S: Final = 5.0
 CHECK_S: Final = 0.005
 
 
-async def finish_letters(host: QueueHost, queue_id: int) -> None:
-    """No more set out. One that is taken elsewhere and stays in the log would be sent again."""
+async def finish_work(host: QueueHost, queue_id: int) -> None:
+    """Commits, and then dead letters. A letter that has arrived and stays in the log would be sent again."""
     scheduler, queue = host.context.scheduler, host.queues.get(queue_id)
-    if queue and (letters := queue.dead_letters):
+    until_s = scheduler.elapsed_s + FINISHING_MAX_S
+    host.refuse_commits(queue_id)
+    while host.has_commits(queue_id) and scheduler.elapsed_s < until_s:
+        await scheduler.sleep(CHECK_S)
+    if queue and not queue.removed and (letters := queue.dead_letters):
         letters.pause()
-        until_s = scheduler.elapsed_s + FINISHING_MAX_S
         while letters.has_shipments and not queue.removed and scheduler.elapsed_s < until_s:
             await scheduler.sleep(CHECK_S)
 
@@ -72,7 +75,7 @@ class Handovers:
         await within(self._scheduler, FINISHING_MAX_S, successor_gone, spawn(self._commit_the_last(leader)))
 
     async def _commit_the_last(self, leader: Leader) -> None:
-        await finish_letters(self._host, leader.queue_id)
+        await finish_work(self._host, leader.queue_id)
         if not leader.is_deposed:
             await self._host.withdraw(leader.queue_id)
             await leader.sync()

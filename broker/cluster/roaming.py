@@ -99,7 +99,7 @@ class _StandIn(NamedTuple):
             consumer.sink.notify(notice)
 
 
-class RoamingLink:
+class RoamingLink(links.MovingLink):
     def __init__(
         self,
         queue: Queue,
@@ -118,6 +118,7 @@ class RoamingLink:
         self._pending: dict[int, _Publish | _Question] = {}  # In the order given.
         self._published = 1  # The next batch's number. To a leader, a count of 0 is an unknown one.
         self._consumers: dict[int, _Consumer] = {}
+        self._commits = 0  # Begun in this session, and not ended.
         self._woken: Future[None] | None = None
         self._timer: Timer | None = None
 
@@ -158,6 +159,41 @@ class RoamingLink:
             self._link.grant(consumer.stand_in.id, count)
         elif consumer:
             consumer.sink.notify(Notice.GRANT_SPENT)
+
+    # Commits
+
+    async def begin_commit(self, deliveries: list[tuple[int, int]], *, holds_leader: bool) -> int | None:
+        if self._is_deleted:
+            return 0  # Its messages are gone, as their acks would have it.
+        for consumer_id, number in deliveries:
+            consumer = self._consumers.get(consumer_id)
+            if not (consumer and consumer.stand_in and number >= consumer.earlier):
+                return None
+        session = self._session
+        self._commits += 1
+        try:
+            if holds_leader:
+                await self.request(links.HoldLeader(self._queue.id, session, True))
+        except (QueueGone, AmqpError):
+            self.end_commit(session, holds_leader=False)
+            if session == self._session and not self._commits:
+                self.disconnect()  # The session has ended, and a link that only gets is not told.
+            return 0 if self._is_deleted else None
+        return session if session == self._session else None
+
+    @property
+    def _is_deleted(self) -> bool:
+        return not self._locate(self._queue.id)
+
+    def end_commit(self, begun: int, *, holds_leader: bool) -> bool:
+        if not self._link or begun != self._session:
+            return self._is_deleted
+        self._commits -= 1
+        if holds_leader:
+            self._link.request(links.HoldLeader(self._queue.id, begun, False))
+        if (whereabouts := self._locate(self._queue.id)) and self._has_moved(whereabouts):
+            self.disconnect()
+        return True
 
     # Consumers
 
@@ -283,7 +319,7 @@ class RoamingLink:
         """Call this when the queue's state, or a link, has changed."""
         whereabouts = self._locate(self._queue.id)
         # Nobody tells an idle session that its epoch has ended, and a consumer begun in it would start twice.
-        is_idle = not (self._pending or self._consumers)
+        is_idle = not (self._pending or self._consumers or self._commits)
         if self._link and whereabouts and (is_idle or self._has_moved(whereabouts)):
             self.disconnect()
         self._wake()
@@ -291,7 +327,8 @@ class RoamingLink:
     def _has_moved(self, whereabouts: Whereabouts) -> bool:
         """A leader that hands over still answers what it was sent, and then ends the session itself."""
         is_handing_over = self._leader != whereabouts.leader and whereabouts.is_serviceable(self._leader)
-        return whereabouts.link is not self._link and not (is_handing_over and self.pending_publishes)
+        is_awaited = is_handing_over and (self._commits or self.pending_publishes)
+        return whereabouts.link is not self._link and not is_awaited
 
     def _wake(self) -> None:
         if woken := self._woken:
@@ -299,7 +336,7 @@ class RoamingLink:
             woken.resolve(None)
 
     def disconnect(self) -> None:
-        link, self._link, self._session = self._link, None, 0
+        link, self._link, self._session, self._commits = self._link, None, 0, 0
         stand_ins = [consumer.stand_in.id for consumer in self._consumers.values() if consumer.stand_in]
         if link and stand_ins:
             link.request(links.Release(stand_ins))

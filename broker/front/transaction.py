@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import PreconditionFailed
+from broker.capabilities import Capability
+from broker.definitions.records import Queue
 from broker.front.confirms import Run
 from broker.front.ledger import Held
 from broker.front.switchboard import Target
 from broker.native.batch import Batch
+from broker.native.client import REQUEUE
 from broker.queues import links
-from broker.queues.links import QueueGone
-from broker.scheduling import Future
+from broker.queues.links import MovingLink, QueueGone
+from broker.scheduling import Future, resolved
 
 if TYPE_CHECKING:
     from broker.front.channel import Channel
@@ -53,6 +56,33 @@ class Transaction:
         earlier = self._channel.connection.flow.barrier.earlier() if self.settled else None
         if earlier and not await self._channel.wait(earlier):
             raise PreconditionFailed("a publish on another channel, from before this commit, was refused")
+        holds_leader = self._channel.context.host.context.capabilities.all_have(Capability.HELD_LEADERS)
+        begun: dict[MovingLink, int] = {}
+        try:
+            for link, (queue, deliveries) in self._deliveries_that_can_move().items():
+                if (token := await link.begin_commit(deliveries, holds_leader=holds_leader)) is None:
+                    raise PreconditionFailed(
+                        f"{queue} changed its leader and takes its deliveries back, so nothing was committed"
+                    )
+                begun[link] = token
+                await self._channel.wait(resolved(None))  # It may have closed meanwhile.
+            await self._apply()
+        finally:
+            stayed = [link.end_commit(token, holds_leader=holds_leader) for link, token in begun.items()]
+        if not all(stayed):
+            raise PreconditionFailed("partial tx completion")
+
+    def _deliveries_that_can_move(self) -> dict[MovingLink, tuple[Queue, list[tuple[int, int]]]]:
+        """A change of leader does to a message what a requeue would."""
+        found: dict[MovingLink, tuple[Queue, list[tuple[int, int]]]] = {}
+        for held, outcome in self.settled:
+            subscription = held.subscription
+            if outcome != REQUEUE and isinstance(link := subscription.link, MovingLink):
+                _, deliveries = found.setdefault(link, (subscription.queue, []))
+                deliveries.append((subscription.id, held.first + held.offset))
+        return found
+
+    async def _apply(self) -> None:
         published, settled = list(self._published.values()), self.settled
         finished: Future[Run] = Future()
         run = Run(0, 0, 0, len(published) + 1, finished.resolve)

@@ -9,7 +9,7 @@ from broker.amqp.errors import ResourceError
 from broker.bounds import BOUNDS
 from broker.cluster import wire
 from broker.cluster.directory import ClusterDirectory
-from broker.cluster.handover import Handovers, finish_letters, within
+from broker.cluster.handover import Handovers, finish_work, within
 from broker.cluster.leader import Leader
 from broker.cluster.mesh import Mesh
 from broker.cluster.node_link import NodeLink
@@ -239,7 +239,7 @@ class WorkerCluster:
         return spawn(self._make_durable(queue_id))
 
     async def _make_durable(self, queue_id: int) -> dict[int, int]:
-        await finish_letters(self._host, queue_id)
+        await finish_work(self._host, queue_id)
         counts = self._host.sender_counts(queue_id)
         await self._host.withdraw(queue_id, keep_all=True)
         return counts

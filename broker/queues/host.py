@@ -31,6 +31,7 @@ class QueueHost:
         self.past_counters: dict[str, QueueCounters] = {}  # Of deleted queues, by type.
         self._sessions: dict[int, SenderSession] = {}
         self._sessions_by_sender: dict[int, dict[int, int]] = {}  # By queue id.
+        self._leaving: set[int] = set()  # Queues on which no commit may begin, since they are to move.
         self._deleting: dict[int, Future[None]] = {}
         self._idle_timers: dict[int, Timer] = {}
 
@@ -96,7 +97,17 @@ class QueueHost:
         self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
         return queue.stop(self._forget, notice)
 
+    def refuse_commits(self, queue_id: int) -> None:
+        """Until it is withdrawn."""
+        if queue_id in self.queues:
+            self._leaving.add(queue_id)
+
+    def has_commits(self, queue_id: int) -> bool:
+        sessions = self._sessions_by_sender.get(queue_id, {}).values()
+        return any(self._sessions[session].is_committing for session in sessions)
+
     def _end_sessions(self, queue_id: int) -> None:
+        self._leaving.discard(queue_id)
         for session in self._sessions_by_sender.pop(queue_id, {}).values():
             del self._sessions[session]
 
@@ -145,6 +156,11 @@ class QueueHost:
                 self._set_prefetch(request)
             case links.Attach():
                 return self._attach(request)
+            case links.HoldLeader():
+                session = self._sessions.get(request.session)
+                if not session or (request.begins and request.queue_id in self._leaving):
+                    raise PreconditionFailed("the queue is changing its leader")
+                session.note_commit(request.begins)
             case _:
                 if deleting := self._deleting.get(request.queue_id):
                     await deleting

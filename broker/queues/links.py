@@ -3,6 +3,7 @@
 Calls on one link take effect in order, so a get, a purge or a count sees what was sent before it.
 """
 
+import abc
 import enum
 from collections.abc import Sequence
 from typing import Final, NamedTuple, Protocol
@@ -119,9 +120,17 @@ class Attach(_Request, frozen=True):
     resent_below: int  # Earlier batches may have reached an earlier leader.
 
 
+class HoldLeader(_Request, frozen=True):
+    """A commit begins or ends, and a handover waits between the two. Fails if it is too late for that."""
+
+    queue_id: int
+    session: int
+    begins: bool
+
+
 QueueRequest = (
     Subscribe | Get | Cancel | Release | SharePrefetch | SetPrefetch | Count | Purge | Delete | Sync | Attach
-)
+) | HoldLeader
 
 
 class Counts(NamedTuple):
@@ -146,3 +155,15 @@ class QueueLink(Protocol):
     def credit(self, consumer_id: int, size: int) -> None: ...
 
     def grant(self, consumer_id: int, count: int) -> None: ...
+
+
+class MovingLink(abc.ABC):
+    """A link to a queue whose leader can change. The next leader ignores acks of earlier deliveries."""
+
+    @abc.abstractmethod
+    async def begin_commit(self, deliveries: list[tuple[int, int]], *, holds_leader: bool) -> int | None:
+        """Each is a consumer's id and a number of its deliveries. None if one can no longer be settled."""
+
+    @abc.abstractmethod
+    def end_commit(self, begun: int, *, holds_leader: bool) -> bool:
+        """Takes what `begin_commit` gave. Returns whether the leader is still the same."""

@@ -9,16 +9,29 @@ from broker.queues.links import NOT_HERE, Attach, Counts, Receipt
 from broker.queues.queue import MessageQueue
 
 UNKNOWN: Final = 0  # As the count of a sender's batches.
+COMMIT_MAX_S: Final = 60.0  # After this, a sender that has not ended its commits is taken to be dead.
 
 
 class SenderSession:
-    __slots__ = ("_context", "_is_broken", "_is_whole", "_next_number", "_queue", "_request")
+    __slots__ = (
+        *("_context", "_is_broken", "_is_whole", "_next_number", "_queue", "_request"),
+        *("_commits", "_commit_at_s"),
+    )
 
     def __init__(self, context: QueueContext, queue: MessageQueue | DelayQueue, request: Attach) -> None:
         self._context, self._queue, self._request = context, queue, request
         self._next_number = request.first_number
         self._is_whole = True  # The log has every message so far.
         self._is_broken = False
+        self._commits, self._commit_at_s = 0, 0.0
+
+    def note_commit(self, begins: bool) -> None:
+        self._commits += 1 if begins else -1
+        self._commit_at_s = self._context.scheduler.elapsed_s
+
+    @property
+    def is_committing(self) -> bool:
+        return self._commits > 0 and self._context.scheduler.elapsed_s - self._commit_at_s < COMMIT_MAX_S
 
     @property
     def count(self) -> int:

@@ -1,11 +1,27 @@
 """What clients see of a quorum queue when its nodes stop, or its leader is rebuilt."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import pika
 import pytest
+from pamqp.commands import Basic, Tx
 
 from tests.cluster.audit import declare_quorum, stored
-from tests.cluster.queue_rows import await_in_sync, set_policy
+from tests.cluster.queue_rows import await_in_sync, perform, row, set_policy
 from tests.cluster.shared import form, shared_cluster, whole
-from tests.support.traffic import Flood, Publisher, declare, drain, fill, numbers_of
+from tests.support import wire
+from tests.support.traffic import (
+    Consumer,
+    Flood,
+    Publisher,
+    body_for,
+    declare,
+    depth,
+    drain,
+    fill,
+    numbers_of,
+    properties,
+)
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("failover"), pytest.mark.timeout(400)]
@@ -67,3 +83,67 @@ def test_what_was_sent_once_is_stored_once_when_a_queue_becomes_mirrored(cluster
         await_in_sync(a, queue, *cluster)
         flood.advance()
     assert (numbers_of(drain(b, queue)), flood.nacked) == (flood.acked, [])
+
+
+@pytest.fixture
+def pipeline(cluster):
+    """A queue with one message that the first node leads, and one for results on the last."""
+    a, _, c = cluster
+    source = declare_quorum(cluster, a)
+    fill(a, source, [1])
+    yield source, declare(c)
+    perform(a, "revive")
+
+
+@pytest.mark.parametrize("by", ["get", "consume"])
+def test_a_commit_after_a_drain_of_its_inputs_leader_fails_with_no_effect(cluster, pipeline, by):
+    (a, b, _), (source, results) = cluster, pipeline
+
+    def work():
+        channel = b.channel(confirms=False)
+        channel.tx_select()
+        method, _, body = channel.basic_get(source) if by == "get" else next(channel.consume(source))
+        channel.basic_ack(method.delivery_tag)
+        channel.basic_publish("", results, body)
+        return channel
+
+    channel = work()
+    perform(a, "drain")
+    with pytest.raises(pika.exceptions.ChannelClosedByBroker, match=r"406.*nothing was committed"):
+        channel.tx_commit()
+    eventually(lambda: depth(b, source) == 1)
+    assert depth(b, results) == 0
+    work().tx_commit()
+    assert (row(b, source)["messages"], numbers_of(drain(b, results))) == (0, [1])
+
+
+def begin_slow_commit(node, source, results):
+    """It waits for the store of `results`, which the caller has frozen."""
+    consumer = Consumer(node, source)
+    tag = consumer.take(1)[0].tag
+    consumer.client.call(Tx.Select())
+    result = wire.publish("", results, body_for(1, 100), properties(persistent=True))
+    consumer.client.send(Basic.Ack(tag), result, Tx.Commit())
+    eventually(lambda: depth(node, results) == 1)
+    return consumer.client
+
+
+def test_a_drain_of_its_inputs_leader_waits_for_a_commit(cluster, pipeline):
+    (a, b, c), (source, results) = cluster, pipeline
+    with ThreadPoolExecutor() as pool, c.frozen("msg_store_persistent"):
+        client = begin_slow_commit(b, source, results)
+        pool.submit(perform, a, "drain")
+        eventually(lambda: row(b, source)["leader"] != a.name)
+    client.expect("Tx.CommitOk")
+    client.goodbye()
+    assert (drain(b, source), numbers_of(drain(b, results))) == ([], [1])
+
+
+def test_a_commit_whose_inputs_leader_dies_is_not_called_whole(cluster, pipeline):
+    (a, b, c), (source, results) = cluster, pipeline
+    with c.frozen("msg_store_persistent"):
+        client = begin_slow_commit(b, source, results)
+        a.kill_children("worker 0")
+    while (got := client.expect("Basic.Deliver", "Channel.Close")).name == "Basic.Deliver":
+        assert got.redelivered
+    assert (got.reply_code, "partial tx completion" in got.reply_text) == (406, True)
