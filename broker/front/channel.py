@@ -139,6 +139,7 @@ class Channel:
                 log.warning("an auto-delete queue could not be deleted: %s", error)
 
     def fail(self, error: AmqpError, method_index: int = 0) -> None:
+        self.connection.keep_postponed_settles()
         if self.released:
             return
         log.warning("channel %d of %s is closed: %s", self.number, self.connection, error.reply_text)

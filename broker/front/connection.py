@@ -351,14 +351,14 @@ class Connection:
             barrier.note_published(event.position, is_taken=bool(channel and not channel.released))
 
     def take_parked_publishes(self) -> None:
-        """Though an alarm is on."""
+        """Even if an alarm is on."""
         held_by_alarm = self.flow.held_by_alarm
         while held_by_alarm and self.is_open:
             number = next(iter(held_by_alarm))
             del held_by_alarm[number]
             self._resume(number, despite_alarms=True)
 
-    def _keep_postponed_settles(self) -> None:
+    def keep_postponed_settles(self) -> None:
         """Before an end. The client acked on the strength of its parked publishes, so both take effect."""
         if self.flow.postponed:
             self.take_parked_publishes()
@@ -372,8 +372,9 @@ class Connection:
     def on_alarms(self) -> None:
         if self.phase == Phase.OPEN:
             self.socket.hold_large_publishes(bool(self.context.alarms))
-            for number in () if self.context.alarms else self.flow.unblock():
-                self._resume(number)
+            if not self.context.alarms:
+                self.flow.unblock()
+                self.take_parked_publishes()
 
     # Channels
 
@@ -406,7 +407,7 @@ class Connection:
 
     def release(self) -> Future[None]:
         """Lets go of channels and exclusive queues. Resolves once other clients can see that."""
-        self._keep_postponed_settles()
+        self.keep_postponed_settles()
         if not self._released:
             was_open, self.phase = self.phase == Phase.OPEN, max(self.phase, Phase.CLOSING)
             if was_open:
@@ -438,7 +439,7 @@ class Connection:
             self.set_timer(CLOSE_OK_WAIT_S, self._finish_writing)
 
     def close(self, error: AmqpError, method_index: int = 0) -> None:
-        self._keep_postponed_settles()
+        self.keep_postponed_settles()
         if self.phase > Phase.OPEN:
             return
         log.warning("%s is closed: %s", self, error.reply_text)

@@ -149,14 +149,11 @@ class Flow:
             self._connection.send(commands.Connection.Blocked, reason=reason)
         self.told_blocked = True
 
-    def unblock(self) -> list[int]:
-        """Returns the channels that may go on."""
+    def unblock(self) -> None:
         if self.told_blocked and self._connection.can("connection.blocked"):
             self._connection.send(commands.Connection.Unblocked)
         self.told_blocked = False
         self._pause("large", False)
-        channels, self.held_by_alarm = list(self.held_by_alarm), {}
-        return channels
 
     # Consumers
 

@@ -113,6 +113,25 @@ def test_if_the_waiting_publishes_are_refused_the_messages_go_back(node):
     eventually(lambda: depth(node, source) == 1)
 
 
+def test_an_ack_counts_though_its_channel_fails_before_the_other_has_published(node):
+    source, target = declare(node), declare(node)
+    fill(node, source, [1])
+    client = node.wire()
+    client.call(Channel.Open(), 2)
+    got = client.call(Basic.Get(queue=source))
+    set_watermark(node, 0)
+    client.send(wire.publish("", target), wire.publish("", target, channel=2), Basic.Ack(got.delivery_tag))
+    client.send(wire.publish("no such exchange", ""))
+    client.expect("Connection.Blocked")
+    client.call(Channel.Open(), 3)
+
+    set_watermark(node, 0.4)
+
+    client.until("Channel.Close")
+    client.goodbye()
+    assert (depth(node, source), depth(node, target)) == (0, 2)
+
+
 def test_a_commit_of_acks_waits_for_earlier_publishes_on_another_channel(node):
     source, target = declare(node), declare(node)
     fill(node, source, [1])

@@ -160,8 +160,7 @@ class Client:
         def note():
             for message in published:
                 message.fate = Fate.ARRIVED if message.fate == Fate.UNKNOWN else message.fate
-            # A channel that fails requeues the acks that still wait for another channel's publishes.
-            for delivery in () if self.ending == "channel error" else settled:
+            for delivery in settled:
                 delivery.certain = True
 
         return note
