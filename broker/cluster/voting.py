@@ -122,7 +122,13 @@ async def take_vote(seat: Seat) -> None:
 async def _add_learner(seat: Seat) -> list[Member]:
     if member_of(seat.node, members := await seat.etcd.members()):
         return members
-    return (await seat.etcd.call(requests.add_learner(seat.node.peer_url), answers.Members)).members
+    try:
+        return (await seat.etcd.call(requests.add_learner(seat.node.peer_url), answers.Members)).members
+    except Refused as error:
+        # etcd makes an id from the address and the present second, and never takes a removed id again.
+        if "member not found" in str(error):
+            raise Unavailable("this node's last member was added and removed a moment ago") from None
+        raise
 
 
 async def _promote(seat: Seat) -> None:
