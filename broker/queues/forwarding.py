@@ -14,7 +14,7 @@ from broker.queues.context import QueueContext
 from broker.queues.parking import NO_ROUTE, Note, ParkedLane, Parking
 from broker.queues.shipment import Answer, Blocked, Routing, ship
 from broker.queues.storage import QueueStorage
-from broker.scheduling import Future, spawn
+from broker.scheduling import Future, resolved, spawn
 
 log = logging.getLogger("leveret.queue")
 
@@ -38,6 +38,7 @@ class Forwarder:
         self.under_way = 0  # Calls of `forward`.
         self.is_paused = self.is_stopped = False
         self._unparked: dict[Batch, str] = {}  # Blocked, and kept in memory. With the obstacle.
+        self._placed = resolved(None)  # Once all that was forwarded so far is taken, parked or stuck.
         self._changes = 0
         self._warned: set[str] = set()
 
@@ -81,12 +82,19 @@ class Forwarder:
 
     async def _forward(self, entries: Batch, notes: list[Note], source: ParkedLane | None) -> set[int]:
         staying, origins = set[int](), list(range(len(notes)))
+        # Answers come in any order, and messages must be parked in theirs.
+        earlier, placed = self._placed, Future[None]()
+        self._placed = earlier if source else placed
+        blocked = await self._attempt(entries, notes, source)
+        if blocked and not source:
+            await earlier
         while True:
-            blocked = await self._attempt(entries, notes, source)
             if source and source.target in blocked:
                 waiting = blocked.pop(source.target)
                 staying, source.obstacle = set(waiting.positions), waiting.obstacle
             unparked = [one for one in blocked.values() if self.is_stopped or not self._park(entries, one)]
+            if not placed.done:
+                earlier.then(lambda: self._context.scheduler.soon(lambda: placed.resolve(None)))
             if len(unparked) < len(blocked):
                 await self._written()
             positions = [position for one in unparked for position in one.positions]
@@ -98,6 +106,7 @@ class Forwarder:
             self._on_stuck()
             await self._sleep()
             del self._unparked[entries]
+            blocked = await self._attempt(entries, notes, None)
 
     async def _attempt(
         self, entries: Batch, notes: list[Note], source: ParkedLane | None

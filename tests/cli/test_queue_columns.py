@@ -13,7 +13,7 @@ def test_persistent_messages_are_counted_in_memory_on_disk_and_unacked(node):
 
     columns = "name messages_persistent message_bytes_persistent message_bytes_ram head_message_timestamp"
     rows = sorted(line.split("\t") for line in node.ctl("list_queues", "-s", *columns.split()).splitlines())
-    assert rows == [["lazy", "3", "300", "0", ""], ["plain", "2", "10", "15", "22"]]
+    assert rows == [["lazy", "3", "300", "0", ""], ["plain", "2", "10", "15", "11"]]
 
 
 def test_messages_are_counted_on_their_way_to_disk_and_back(tenant):
