@@ -375,10 +375,11 @@ uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs) {
     return count;
 }
 
-void batch_returns(batch *b, uint64_t *pairs) {
-    EACH(e, b) {
-        pairs[2 * i] = e->index;
-        pairs[2 * i + 1] = e->returns;
+void batch_returns(batch *b, uint64_t position, uint64_t count, uint64_t *pairs) {
+    batch_squeeze(b);
+    for (uint64_t i = 0; i < count; i++) {
+        pairs[2 * i] = batch_slot(b, position + i)->index;
+        pairs[2 * i + 1] = batch_slot(b, position + i)->returns;
     }
 }
 

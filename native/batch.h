@@ -87,8 +87,8 @@ batch_totals batch_measure(batch *b, unsigned flag);
 /* Writes [first, end) pairs that cover the indexes of the entries with `flag`; returns how many pairs.
  * `pairs` has room for one pair an entry. */
 uint64_t batch_ranges(batch *b, unsigned flag, uint64_t *pairs);
-/* Writes an (index, returns) pair for each entry. */
-void batch_returns(batch *b, uint64_t *pairs);
+/* Writes an (index, returns) pair for each of `count` entries, which it has. */
+void batch_returns(batch *b, uint64_t position, uint64_t count, uint64_t *pairs);
 
 batch_totals batch_measure_resident(const batch *b); /* The entries that have their bodies. */
 void batch_strip(batch *b); /* Lets go of the bodies that a store has. */

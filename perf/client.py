@@ -87,7 +87,8 @@ class Client:
     def _handshake(self) -> None:
         self.send(b"AMQP\x00\x00\x09\x01")
         server = self._expect(Connection.Start).server_properties or {}
-        self.product = f"{server.get('product', 'unknown')!s} {server.get('version', '')!s}".strip()
+        version = server.get("product_version") or server.get("version", "")
+        self.product = f"{server.get('product', 'unknown')!s} {version!s}".strip()
         start_ok = Connection.StartOk(
             {"product": "leveret-perf", "capabilities": dict.fromkeys(CAPABILITIES, True)},
             response=f"\0{self._address.user}\0{self._address.password}",

@@ -249,10 +249,11 @@ class Batch:
         pairs = ffi.new("uint64_t[]", 2 * self.count())
         return bytes(ffi.buffer(pairs, 16 * lib.batch_ranges(self._c, flag, pairs)))
 
-    def returns(self) -> bytes:
+    def returns(self, position: int = 0, count: int = ALL) -> bytes:
         """Packed (index, returns) pairs of unsigned 64-bit numbers."""
-        pairs = ffi.new("uint64_t[]", 2 * self.count())
-        lib.batch_returns(self._c, pairs)
+        count = min(count, self.count() - position)
+        pairs = ffi.new("uint64_t[]", 2 * count)
+        lib.batch_returns(self._c, position, count, pairs)
         return bytes(ffi.buffer(pairs))
 
     def measure_resident(self) -> Totals:

@@ -17,6 +17,7 @@ from broker.definitions import topology
 from broker.definitions.edit import Edit
 from broker.definitions.records import Change, Policy, Queue
 from broker.definitions.registry import BaseRegistry, Registry
+from broker.definitions.steps import in_steps
 from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
 from broker.ipc.control import PeerGone, Request
@@ -354,7 +355,10 @@ class Application:
     async def _set_up_worker(self, child: Child) -> None:
         control = child.starting_control
         amend = self.member.amend if self.member else self.registry.propose
-        control.channel.serve(protocol.Amend, lambda call: amend(call.amendment))
+        control.channel.serve(
+            protocol.Amend,
+            lambda call: in_steps(self.registry, call.amendment, lambda: amend(call.amendment)),
+        )
         control.serve(protocol.CountUsage, self._count_usage)
         control.serve(protocol.CountOpen, self._count_open)
         if self.member:

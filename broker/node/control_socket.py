@@ -13,9 +13,12 @@ import msgspec
 import trio
 
 from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
+from broker.bounds import BOUNDS
 from broker.config.environment import control_socket_path, log_socket_path
 from broker.node.errors import StartError
 from broker.operations.protocol import LENGTH, REQUEST_SIZE_MAX, Answer, Perform, framed
+from broker.operations.slicing import map_in_slices
+from broker.scheduling import slices
 
 log = logging.getLogger("leveret.node")
 
@@ -73,19 +76,38 @@ async def _answer(stream: trio.SocketStream, *, perform: Performer) -> None:
         try:
             with trio.fail_after(TRANSFER_TIMEOUT_S):
                 request = await _receive(stream)
-            reply = _encoded(await perform(request.operation, request.arguments))
+            reply = await _encoded(await perform(request.operation, request.arguments))
         except AmqpError as error:
-            reply = framed(Answer(reply_code=error.reply_code, reason=error.reason))
+            reply = [framed(Answer(reply_code=error.reply_code, reason=error.reason))]
         with trio.fail_after(TRANSFER_TIMEOUT_S):
-            await stream.send_all(reply)
+            for piece in reply:
+                await stream.send_all(piece)
 
 
-def _encoded(result: Any) -> bytes:
+async def _encoded(result: Any) -> list[bytes]:
     try:
-        return framed(Answer(result))
+        if type(result) is list and len(result) > BOUNDS.slice_count:
+            return await _encoded_rows(result)
+        return [framed(Answer(result))]
     except (TypeError, ValueError, OverflowError) as error:
         log.exception("an operation's result cannot be sent")
         raise InternalError(f"the result cannot be sent: {error}") from error
+
+
+async def _encoded_rows(rows: list[Any]) -> list[bytes]:
+    """The same bytes, with the rows encoded and freed a slice at a time."""
+    array_head = b"\xdd" + len(rows).to_bytes(4)
+    before, after = msgspec.msgpack.encode(Answer(msgspec.Raw(array_head))).split(array_head)
+    parts = list(slices(rows, BOUNDS.slice_count))
+    rows.clear()
+
+    def encode(part: list[Any]) -> bytes:
+        encoded = b"".join(map(msgspec.msgpack.encode, part))
+        part.clear()
+        return encoded
+
+    pieces = [before + array_head, *await map_in_slices(encode, parts, count=1), after]
+    return [LENGTH.pack(sum(map(len, pieces))), *pieces]
 
 
 async def _receive(stream: trio.SocketStream) -> Perform:

@@ -6,8 +6,12 @@ from broker.amqp.errors import NotFound
 from broker.definitions import plain, topology
 from broker.definitions.edit import Edit
 from broker.definitions.records import Binding, Exchange
+from broker.definitions.requests import DeleteExchange
+from broker.definitions.steps import in_steps
+from broker.ipc.trio_control import wait_for
 from broker.node.application import Application
 from broker.operations.scope import vhosts_named
+from broker.operations.slicing import map_in_slices
 from broker.operations.table import Row, operation
 
 
@@ -45,17 +49,18 @@ async def delete_exchange(app: Application, *, vhost: str, name: str, if_unused:
         edit.catalog.vhost(vhost).exchange(name)
         topology.delete_exchange(edit, vhost, name, if_unused)
 
-    await app.registry.change(rule)
+    whole = DeleteExchange(vhost, name, if_unused)
+    await wait_for(in_steps(app.registry, whole, lambda: app.registry.propose(rule)))
 
 
 @operation
 async def list_bindings(app: Application, *, vhost: str | None = None, typed: bool = False) -> list[Row]:
     """The default exchange's are among them."""
-    rows = []
+    bindings: list[Binding] = []
     for each in vhosts_named(app, vhost):
         implied = (Binding(each.name, "", "queue", name, name.encode()) for name in each.queues)
-        rows += [plain.binding(one, typed=typed) for one in (*implied, *each.bindings())]
-    return rows
+        bindings += [*implied, *each.bindings()]
+    return await map_in_slices(lambda one: plain.binding(one, typed=typed), bindings)
 
 
 @operation

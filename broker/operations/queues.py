@@ -15,6 +15,7 @@ from broker.operations.members import other_node
 from broker.operations.protocol import Perform
 from broker.operations.replication import placement_row, worker_of
 from broker.operations.scope import vhosts_named
+from broker.operations.slicing import map_in_slices
 from broker.operations.table import Row, operation
 from broker.queues import links
 from broker.queues.counters import QueueCounters
@@ -139,12 +140,13 @@ async def list_queues(
     reports = {
         one.id: one for _, some in await ask_all_workers(app, protocol.ReportQueues(ids)) for one in some
     }
-    living = app.registry.catalog.queues_by_id
-    return [
-        queue_row(app, each, queue, reports.get(queue.id), typed)
-        for each, queue in chosen
-        if queue.id in living
-    ]
+
+    def row(place: tuple[VhostCatalog, Queue]) -> Row | None:
+        each, queue = place
+        is_living = queue.id in app.registry.catalog.queues_by_id
+        return queue_row(app, each, queue, reports.get(queue.id), typed) if is_living else None
+
+    return await map_in_slices(row, chosen)
 
 
 @operation

@@ -306,9 +306,18 @@ class QueueHost:
         await in_turns(
             list(self.queues.values()), count, lambda queue: sizes.setdefault(queue, queue.memory())
         )
-        chosen = []
+        scheduler, transient = self.context.scheduler, self.context.transient
+        in_this_turn = 0
         for queue in sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True):
-            if size > 0:
-                chosen.append(queue)
-                size -= sizes[queue]
-        await in_turns(chosen, count, MessageQueue.page_out)
+            if size <= 0:
+                return
+            if in_this_turn >= BOUNDS.read_size:
+                # Until the store has them, they are in memory a second time.
+                written: Future[bool] = Future()
+                transient.when_safe(transient.sequence, written.resolve)
+                await written
+                await scheduler.next_turn()
+                in_this_turn = 0
+            queue.page_out()
+            size -= sizes[queue]
+            in_this_turn += max(sizes[queue], BOUNDS.read_size // count)

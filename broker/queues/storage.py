@@ -7,6 +7,7 @@ the epoch of the leader that took it, which is 0 unless the queue is replicated.
 
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Final, Protocol
 
@@ -26,6 +27,7 @@ LANE_SHIFT: Final = 55
 EPOCH_SHIFT: Final = 32
 OUTSIDE_ANY_LOG: Final = 1 << 63  # As an index, and any above it.
 CHANGED_AT_ONCE_MAX: Final = 16_384  # Entries in one change, since the store handles it in one piece.
+RETURNS_PAUSE_S: Final = 0.002  # Between pieces, in which the store serves others.
 
 
 class Writer(Protocol):
@@ -61,7 +63,7 @@ class QueueStorage:
     __slots__ = (
         *("in_use", "single_lane", "replication", "epoch", "commits_first", "read_count", "written_count"),
         *("_context", "_queue", "_durable", "_kept_flags", "_last_appends", "_page_outs"),
-        *("has_lost", "is_closed", "_hidden"),
+        *("has_lost", "is_closed", "_hidden", "_returns"),
     )
 
     def __init__(self, context: QueueContext, queue: Queue, replication: Replication | None = None) -> None:
@@ -78,6 +80,7 @@ class QueueStorage:
         self._page_outs = 0
         self.in_use: tuple[StoreClient, ...] = ()
         self.single_lane = True
+        self._returns: deque[tuple[int, bytes]] | None = None  # By lane, while they are being written.
         self.has_lost = self.is_closed = False
         self._hidden: set[int] | None = None  # Indexes that are in the log for a restart alone.
         self.read_count = self.written_count = 0  # Messages. A read counts if it is for delivery.
@@ -219,19 +222,35 @@ class QueueStorage:
     def settle_lane(self, lane: int, entries: Batch) -> None:
         for store in self.in_use:
             if ranges := entries.ranges(store.flag):
-                self._change_in_pieces(self._writer(store), ToStore.SETTLE, lane, ranges)
+                step, lane_log = CHANGED_AT_ONCE_MAX * INDEX_RANGE.size, log_id(self._queue.id, lane)
+                for at in range(0, len(ranges), step):
+                    self._writer(store).change(ToStore.SETTLE, lane_log, ranges[at : at + step])
         entries.drop()
-
-    def _change_in_pieces(self, writer: Writer, operation: ToStore, lane: int, pairs: bytes) -> None:
-        step = CHANGED_AT_ONCE_MAX * INDEX_RANGE.size
-        for at in range(0, len(pairs), step):
-            writer.change(operation, log_id(self._queue.id, lane), pairs[at : at + step])
 
     def settle_range(self, store: StoreClient, lane: int, first: int, end: int) -> None:
         self._writer(store).change(ToStore.SETTLE, log_id(self._queue.id, lane), INDEX_RANGE.pack(first, end))
 
     def record_returns(self, lane: int, entries: Batch) -> None:
-        self._change_in_pieces(self._durable, ToStore.RETURNS, lane, entries.returns())
+        """Many at once are written a piece in each turn. Later counts must follow them."""
+        if self._returns is None and len(entries) <= CHANGED_AT_ONCE_MAX:
+            return self._write_returns(lane, entries.returns())
+        is_writing, self._returns = self._returns is not None, self._returns or deque()
+        for at in range(0, len(entries), CHANGED_AT_ONCE_MAX):
+            self._returns.append((lane, entries.returns(at, CHANGED_AT_ONCE_MAX)))
+        if not is_writing:
+            spawn(self._keep_writing_returns())
+        return None
+
+    def _write_returns(self, lane: int, counts: bytes) -> None:
+        self._durable.change(ToStore.RETURNS, log_id(self._queue.id, lane), counts)
+
+    async def _keep_writing_returns(self) -> None:
+        self._context.jobs.begun += 1
+        while self._returns and not self.is_closed:
+            self._write_returns(*self._returns.popleft())
+            await self._context.scheduler.sleep(RETURNS_PAUSE_S)
+        self._returns = None
+        self._context.jobs.done += 1
 
     def read(self, store: StoreClient, first: int, end: int, count_max: int = ALL) -> Future[Loaded]:
         lane_log = log_id(self._queue.id, first >> LANE_SHIFT)
