@@ -71,11 +71,8 @@ def test_a_rolling_restart_loses_nothing_and_ends_balanced(make_cluster):
         confirmed.append(flood.acked)
     for queue in queues:
         await_in_sync(cluster[0], queue, *cluster)
-    assert [one["leaders"] for one in json.loads(cluster[0].ctl("post_upgrade", "--formatter", "json"))] == [
-        1,
-        1,
-        1,
-    ]
+    rows = json.loads(cluster[0].ctl("post_upgrade", "--formatter", "json"))["value"]
+    assert [dict(one)["Number of quorum queues"] for one in rows] == [1, 1, 1]
     assert [numbers_of(drain(cluster[1], queue)) for queue in queues] == confirmed
 
 
