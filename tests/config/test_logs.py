@@ -121,6 +121,8 @@ def write_records(writer):
         connection.info("%d-%d", writer, number)
 
 
+# From Python 3.12 a fork beside pytest's threads warns, and the warning would land in this log.
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_rotation_among_processes_loses_no_record(configure):
     path = configure("log.file.rotation.size = 2000\nlog.file.rotation.count = 50")
     writers = [multiprocessing.get_context("fork").Process(target=write_records, args=(n,)) for n in range(4)]
