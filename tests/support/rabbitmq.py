@@ -64,9 +64,12 @@ class RabbitMQ(Node):
     def __exit__(self, *_):
         self.close()
 
-    def start(self):
-        # Left to itself, Erlang would start its port mapper as a daemon that outlives the test.
+    def _start_port_mapper(self):
+        """Left to itself, Erlang would start it as a daemon that outlives the test."""
         self._epmd = self._epmd or subprocess.Popen([self.prefix / "bin/epmd"], env=self.env)
+
+    def start(self):
+        self._start_port_mapper()
         try:
             self.launch()
             eventually(
@@ -87,6 +90,7 @@ class RabbitMQ(Node):
 
     def run(self, command, *arguments, stdin=None):
         """`command` is in the prefix's bin, such as rabbitmq-diagnostics or erl."""
+        self._start_port_mapper()
         return subprocess.run(
             [self.prefix / "bin" / command, *map(str, arguments)],
             env=self.env,
