@@ -9,7 +9,7 @@ from broker.definitions import requests, topology
 from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit
 from broker.definitions.import_plan import STEP_ENTRIES, WHOLE_ENTRIES_MAX
-from broker.definitions.records import Binding, Queue
+from broker.definitions.records import Binding, Exchange, InVhost, Queue
 from broker.definitions.registry import BaseRegistry
 from broker.scheduling import Future, slices, spawn
 
@@ -25,7 +25,7 @@ def in_steps(
     async def run() -> None:
         for some in slices(parts, STEP_ENTRIES):
             with contextlib.suppress(AmqpError):  # The amendment itself does the rest, or is refused.
-                await registry.propose(partial(_remove, some))
+                await registry.propose(partial(remove, some))
         await finish()
 
     return spawn(run(), Exception)
@@ -41,9 +41,12 @@ def _parts(catalog: Catalog, amendment: requests.Amendment) -> Sequence[Binding 
     return ()
 
 
-def _remove(some: list[Binding | Queue], edit: Edit) -> None:
+def remove(some: Sequence[InVhost], edit: Edit) -> None:
+    """One step. What has gone meanwhile is passed over."""
     for record in some:
         if isinstance(record, Queue):
             topology.delete_queue(edit, record.id)
-        elif topology.is_bound(edit.catalog.vhost(record.vhost), record):
+        elif isinstance(record, Exchange):
+            topology.delete_exchange(edit, record.vhost, record.name)
+        elif isinstance(record, Binding) and topology.is_bound(edit.catalog.vhost(record.vhost), record):
             edit.remove(record)

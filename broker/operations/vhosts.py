@@ -4,10 +4,10 @@ import functools
 import logging
 from typing import Any
 
-from broker.definitions import accounts, plain, topology
+from broker.definitions import accounts, plain, steps, topology
 from broker.definitions.edit import Edit
 from broker.definitions.import_plan import STEP_ENTRIES, WHOLE_ENTRIES_MAX
-from broker.definitions.records import Binding, Exchange, InVhost, Queue
+from broker.definitions.records import InVhost
 from broker.node.application import Application
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
@@ -83,14 +83,8 @@ async def delete_vhost(app: Application, *, name: str) -> None:
     """A large one is emptied first, in steps between which other clients' declares are served."""
 
     def delete(some: list[InVhost], edit: Edit) -> None:
-        now = accounts.deletable_vhost(edit.catalog, name)
-        for record in some:
-            if isinstance(record, Queue):
-                topology.delete_queue(edit, record.id)
-            elif isinstance(record, Exchange):
-                topology.delete_exchange(edit, name, record.name)
-            elif isinstance(record, Binding) and topology.is_bound(now, record):
-                edit.remove(record)
+        accounts.deletable_vhost(edit.catalog, name)
+        steps.remove(some, edit)
 
     async with app.registry.settled:
         vhost = accounts.deletable_vhost(app.registry.catalog, name)
