@@ -6,7 +6,6 @@ from typing import Any, Final, TypeVar
 import msgspec
 
 from broker.amqp.errors import AmqpError, NotFound, PreconditionFailed, Unimplemented
-from broker.capabilities import Capabilities
 from broker.cluster.calls import answer_type
 from broker.definitions.records import Queue
 from broker.ipc.control import PeerGone, Request
@@ -31,10 +30,6 @@ _WORKER_CALLS: Final[dict[str, type[Request[Any]]]] = {
         message_calls.ReplayDeadLetters,
     )
 }
-
-
-def capabilities_of(app: Application) -> Capabilities:
-    return app.member.capabilities if app.member else Capabilities()
 
 
 def _require_understood(node_name: str, refusal: AmqpError) -> None:
