@@ -13,10 +13,10 @@ import msgspec
 
 import broker.cli.commands
 from broker.amqp.errors import AccessRefused, AmqpError, InternalError, NotFound
+from broker.calls.operations import AlreadyExists, Unparsable, WrongState
 from broker.cli.output import FORMATTERS, compact_json, show_value
 from broker.cli.session import DryRunEnd, Exit, Failure, Session
 from broker.config.errors import ConfigError, printable, quoted, suggestion
-from broker.operations.protocol import AlreadyExists, Unparsable, WrongState
 
 CTL: Final = "ctl"
 DIAGNOSTICS: Final = "diagnostics"

@@ -6,13 +6,13 @@ from typing import Any
 
 import trio
 
+from broker.calls.operations import Perform
 from broker.cluster import cookie
 from broker.cluster.calls import dial
 from broker.cluster.certificates import Credentials
-from broker.cluster.seat import host_of
+from broker.cluster.membership.local_member import host_of
 from broker.config.environment import Environment
 from broker.ipc.control import PeerGone
-from broker.operations.protocol import Perform
 
 
 def perform(environment: Environment, node: str, port: int, call: Perform, timeout_s: float | None) -> Any:

@@ -14,8 +14,8 @@ from broker import PRODUCT, VERSION
 from broker.config.environment import read_environment
 from broker.config.errors import ConfigError
 from broker.config.load import load_settings
-from broker.node.errors import CrashLoop, StartError
 from broker.node.kernel import require_kernel
+from broker.process.errors import CrashLoop, StartError
 
 # Long enough to report a port in use, and short enough for a script that must start the node's peers next.
 DETACHED_WATCH_S: Final = 2.0

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
+from broker.calls import operation_client
+from broker.calls.operations import Perform
 from broker.config.environment import Environment, find_control_socket, read_environment, split_node_address
 from broker.config.errors import printable
 from broker.config.settings import LINK_PORT
-from broker.operations import client
-from broker.operations.protocol import Perform
 
 
 class Exit(IntEnum):
@@ -83,7 +83,7 @@ class Session:
         try:
             if port := self._link_port(path):
                 return self._call_remotely(port, Perform(operation, arguments))
-            return client.perform(path, operation, arguments, self.timeout_s)
+            return operation_client.perform(path, operation, arguments, self.timeout_s)
         except TimeoutError:
             raise self.timed_out(operation) from None
         except (UnicodeError, OverflowError) as error:

@@ -1,1 +1,1 @@
-"""Several nodes as one broker. etcd decides; messages go from leader to follower."""
+"""The supervisor's part in a cluster, on trio. etcd decides; no message passes through here."""

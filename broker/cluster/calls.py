@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from broker.amqp.errors import AmqpError, InternalError, ResourceError, Unimplemented
-from broker.cluster.state import LINK_MAGIC, SUPERVISOR
+from broker.calls.queue_states import LINK_MAGIC, SUPERVISOR
 from broker.ipc.control import PeerGone, Request
 from broker.ipc.trio_control import wait_for
 from broker.scheduling import Future

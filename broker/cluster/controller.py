@@ -10,9 +10,9 @@ from typing import Any, Final
 import trio
 
 from broker.amqp.errors import AmqpError
-from broker.cluster import replicas
+from broker.calls.queue_states import QueueState
+from broker.cluster import placement
 from broker.cluster.registry import ClusterRegistry
-from broker.cluster.state import QueueState
 from broker.cluster.state_writer import StateWriter
 from broker.cluster.view import Update, View
 from broker.definitions import topology
@@ -101,8 +101,8 @@ class Controller:
     def _corrections(self, ids: list[int]) -> list[QueueState]:
         nodes, corrected = self._view.nodes(), []
         for queue, state in self._known(ids):
-            policy = replicas.policy_of(self._registry.catalog.vhosts[queue.vhost], queue)
-            wanted = self._led(replicas.settled(state, queue, policy, nodes), queue, policy, nodes)
+            policy = placement.policy_of(self._registry.catalog.vhosts[queue.vhost], queue)
+            wanted = self._led(placement.settled(state, queue, policy, nodes), queue, policy, nodes)
             if wanted != state:
                 nodes.count(state, -1)
                 nodes.count(wanted, 1)
@@ -110,13 +110,13 @@ class Controller:
         return corrected
 
     def _led(
-        self, state: QueueState, queue: Queue, policy: dict[str, Any], nodes: replicas.Nodes
+        self, state: QueueState, queue: Queue, policy: dict[str, Any], nodes: placement.Nodes
     ) -> QueueState:
         view = self._view
         if state.leader in view.live:
             should_leave = state.leader not in state.replicas or state.leader not in nodes.available
-            if should_leave and (heirs := replicas.successors(state, nodes.available)):
-                return replicas.handed_over(state, min(heirs, key=nodes.leading.__getitem__))
+            if should_leave and (heirs := placement.successors(state, nodes.available)):
+                return placement.handed_over(state, min(heirs, key=nodes.leading.__getitem__))
         awaited = {state.leader, *state.in_sync}
         if state.is_leader_damaged:
             awaited -= view.live.keys()
@@ -129,7 +129,7 @@ class Controller:
             heirs = [node for node in state.replicas if node in view.live]
             heirs = [node for node in heirs if node in state.in_sync] or heirs
             if heirs and policy.get(f"ha-promote-on-{occasion}") == "always":
-                return replicas.promoted_by_force(state, min(heirs, key=nodes.leading.__getitem__))
+                return placement.promoted_by_force(state, min(heirs, key=nodes.leading.__getitem__))
         return state
 
     def _abandoned(self, ids: list[int]) -> list[Queue]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import trio
 
-from broker.cluster import keys, layout, replicas
+from broker.cluster import keys, layout, placement
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.history import STAMPS
@@ -34,7 +34,7 @@ def _read_sqlite(path: Path) -> list[Record]:
 
 def _step(change: Change, holder: str) -> layout.Step:
     queue = change.record
-    state = replicas.lone_state(queue, holder) if isinstance(queue, Queue) and not change.removed else None
+    state = placement.lone_state(queue, holder) if isinstance(queue, Queue) and not change.removed else None
     return layout.step_for(change, state)
 
 
@@ -80,7 +80,7 @@ async def forget_node(etcd: Etcd, node_id: str) -> list[str]:
         catalog = _catalog(
             layout.decode_record(one.value) for one in entries if one.key.startswith(keys.DEFINITIONS)
         )
-        remaining = {state.queue_id: replicas.without(state, node_id) for state in held}
+        remaining = {state.queue_id: placement.without(state, node_id) for state in held}
         led = {state.queue_id for state in held if state.leader == node_id}
         for state in await swap(etcd, list(filter(None, remaining.values()))):
             if state.queue_id in catalog.queues_by_id and state.queue_id in led and not state.in_sync:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import trio
 
 from broker.bounds import BOUNDS
-from broker.cluster import keys, layout, replicas
+from broker.cluster import keys, layout, placement
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.keys import NodeRecord
@@ -36,7 +36,7 @@ async def read_health(etcd: Etcd) -> Health:
     reasons: dict[int, str] = {}
     for some in slices((await etcd.range(keys.STATES)).entries, BOUNDS.slice_count):
         for state in map(layout.decode_state, some):
-            if reason := replicas.why_stalled(state, live, lambda node: names.get(node, node)):
+            if reason := placement.why_stalled(state, live, lambda node: names.get(node, node)):
                 reasons[state.queue_id] = reason
         await trio.lowlevel.checkpoint()
     entries = (await etcd.range(keys.DEFINITIONS + "queue/")).entries if reasons else []

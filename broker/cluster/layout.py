@@ -9,11 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from broker.amqp.errors import PreconditionFailed
+from broker.calls.queue_states import QueueState
 from broker.cluster import keys
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.answers import Entry
 from broker.cluster.etcd.requests import Operation
-from broker.cluster.state import QueueState
 from broker.definitions.records import Binding, Change, Queue, Record, User, Vhost
 
 # Every change of definitions compares and rewrites this key, so they have one order on all nodes.

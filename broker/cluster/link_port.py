@@ -9,8 +9,8 @@ from typing import Any, Final
 
 import trio
 
+from broker.calls.queue_states import LINK_MAGIC, SUPERVISOR
 from broker.cluster import calls
-from broker.cluster.state import LINK_MAGIC, SUPERVISOR
 from broker.ipc.control import Q
 
 log = logging.getLogger("leveret.cluster")

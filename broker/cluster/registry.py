@@ -13,12 +13,12 @@ import trio
 from msgspec.structs import replace
 
 from broker.amqp.errors import AmqpError, ResourceError
-from broker.cluster import layout, replicas
+from broker.calls.queue_states import QueueState
+from broker.cluster import layout, placement
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.errors import Refused, Unavailable
 from broker.cluster.layout import Step, Transaction
 from broker.cluster.shared_catalog import Made, SharedCatalog, bindings_to, bound_queue, is_short_lived
-from broker.cluster.state import QueueState
 from broker.cluster.view import Update, View
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit, Placement
@@ -215,13 +215,13 @@ class ClusterRegistry(BaseRegistry):
         source = self.catalog.vhosts[binding.vhost].exchanges.get(binding.source)
         return bool(source and source.auto_delete)
 
-    def _step(self, change: Change, nodes: replicas.Nodes) -> Step:
+    def _step(self, change: Change, nodes: placement.Nodes) -> Step:
         queue = change.record
         if change.removed or not isinstance(queue, Queue) or queue.id in self._view.states:
             return layout.step_for(change)
         vhost = self.catalog.vhosts.get(queue.vhost) or VhostCatalog(Vhost(queue.vhost))
-        policy = replicas.policy_of(vhost, queue)
-        state = replicas.first_state(queue, policy, nodes, self._node_id, self._locator)
+        policy = placement.policy_of(vhost, queue)
+        state = placement.first_state(queue, policy, nodes, self._node_id, self._locator)
         nodes.count(state, 1)
         return layout.step_for(change, state)
 

@@ -6,8 +6,8 @@ that owns them. So a change may name something that has gone, or remove somethin
 
 from collections.abc import Iterable, Iterator
 
-from broker.cluster.replicas import lone_state
-from broker.cluster.state import QueueState
+from broker.calls.queue_states import QueueState
+from broker.cluster.placement import lone_state
 from broker.definitions.catalog import Catalog
 from broker.definitions.records import (
     DELAY,

@@ -7,13 +7,13 @@ from typing import Final
 
 import trio
 
+from broker.calls.queue_states import QueueState
 from broker.cluster import layout
 from broker.cluster.errors import ClusterError
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError, Refused
 from broker.cluster.signals import Signal
-from broker.cluster.state import QueueState
 from broker.cluster.view import View
 
 log = logging.getLogger("leveret.cluster")

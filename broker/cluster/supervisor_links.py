@@ -10,10 +10,10 @@ import trio
 
 from broker import capabilities
 from broker.amqp.errors import AmqpError
-from broker.cluster import downgrades
 from broker.cluster.calls import Caller, dial
 from broker.cluster.errors import ClusterError
 from broker.cluster.keys import NodeRecord
+from broker.cluster.membership import downgrades
 from broker.cluster.registry import ClusterRegistry
 from broker.cluster.signals import Signal
 from broker.cluster.view import View
@@ -21,7 +21,7 @@ from broker.definitions.records import Change
 from broker.ipc.control import PeerGone, Request
 
 if TYPE_CHECKING:
-    from broker.cluster.seat import Seat
+    from broker.cluster.membership.local_member import LocalMember
 
 log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
@@ -75,9 +75,9 @@ class _Incoming:
 
 
 class SupervisorLinks:
-    def __init__(self, seat: "Seat", view: View, registry: ClusterRegistry) -> None:
-        self._seat, self._view, self._registry = seat, view, registry
-        self._identity = seat.identity
+    def __init__(self, local: "LocalMember", view: View, registry: ClusterRegistry) -> None:
+        self._local, self._view, self._registry = local, view, registry
+        self._identity = local.identity
         self.boot = 0
         self._outgoing: dict[str, _Outgoing] = {}
         self._incoming: dict[str, _Incoming] = {}
@@ -89,7 +89,7 @@ class SupervisorLinks:
         self._taking = trio.StrictFIFOLock()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        port = self._seat.link_port
+        port = self._local.link_port
         port.serve(Ping, self._on_ping)
         port.serve(CatchUp, self._on_catch_up)
         try:
@@ -180,7 +180,7 @@ class SupervisorLinks:
         with link.scope:
             while True:
                 try:
-                    async with dial(*_address(link.member), self._seat.client_context) as caller:
+                    async with dial(*_address(link.member), self._local.client_context) as caller:
                         await self._ping(link, caller)
                         link.caller, last_cause = caller, ""
                         await self._use(link, caller)

@@ -7,6 +7,7 @@ from typing import Final
 
 import trio
 
+from broker.calls.queue_states import QueueState
 from broker.capabilities import Capabilities, Capability
 from broker.cluster import keys, layout
 from broker.cluster.etcd.answers import Entry, Event, Snapshot
@@ -14,9 +15,8 @@ from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.keys import NodeRecord
 from broker.cluster.layout import Live
-from broker.cluster.replicas import QUORUM_GROUP_SIZE, Nodes
+from broker.cluster.placement import QUORUM_GROUP_SIZE, Nodes
 from broker.cluster.signals import Signal
-from broker.cluster.state import QueueState
 from broker.definitions.records import Change, Queue, Record
 
 log = logging.getLogger("leveret.cluster")

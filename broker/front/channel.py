@@ -100,7 +100,7 @@ class Channel:
 
     async def ask(self, queue: Queue, request: QueueRequest, sink: ConsumerSink | None = None) -> Counts:
         try:
-            return await self.wait(self.context.switchboard.link_to(queue).request(request, sink))
+            return await self.wait(self.context.routes.link_to(queue).request(request, sink))
         except QueueGone:
             raise missing("queue", queue.name, queue.vhost) from None
 

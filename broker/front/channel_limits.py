@@ -14,7 +14,7 @@ def require_room_on_connection(opened: int, channel_max: int) -> None:
 async def require_room_on_node(channel: Channel) -> None:
     """For a new channel, which is counted already."""
     context = channel.context
-    user = context.switchboard.catalog.users.get(channel.user)
+    user = context.routes.catalog.users.get(channel.user)
     if user and (limit := user.limits.get("max-channels", -1)) >= 0:
         *_, channels = await channel.wait(context.count_usage(channel.vhost.name, channel.user))
         if channels > limit:

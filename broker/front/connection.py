@@ -93,7 +93,7 @@ class Connection:
             self._arrive(moved)
 
     def _arrive(self, state: ConnectionState) -> None:
-        catalog = self.context.switchboard.catalog
+        catalog = self.context.routes.catalog
         self.vhost = catalog.vhosts.get(state.vhost)
         if not self.vhost or self.vhost.record.id != state.vhost_id or state.user not in catalog.users:
             return self.close(ConnectionForced("its user or its vhost is deleted"))
@@ -213,7 +213,7 @@ class Connection:
             return
         if not isinstance(error, AmqpError):
             faults.end_worker_if_in_a_queue(error)
-            self.context.switchboard.empty_outboxes()
+            self.context.routes.empty_outboxes()
             log.error("%s met a fault in Leveret", self, exc_info=error)
             error = InternalError("see the broker's log")
         if self.is_open and (channel := self.channels.get(number)) and not error.closes_connection:
@@ -282,7 +282,7 @@ class Connection:
         """A basic.consume is acted on after the move, or after the attempt at one."""
         if not isinstance(method, Basic.Consume) or not (queue := channel.vhost.queues.get(method.queue)):
             return False
-        worker = self.context.switchboard.worker_of(queue)
+        worker = self.context.routes.worker_of(queue)
         if not self.mover.try_before_consuming(worker, lambda: self._resume(channel.number)):
             return False
         self.flow.park(channel.number, Parked(METHOD, 0, 0, 0, 0, payload, None))

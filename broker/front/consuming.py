@@ -185,7 +185,7 @@ class Consumers:
             raise PreconditionFailed("reply consumer cannot acknowledge")
         if channel.publisher.reply_address:
             raise PreconditionFailed("reply consumer already set")
-        cluster = channel.context.switchboard.cluster
+        cluster = channel.context.routes.cluster
         queue = reply_queue(
             channel.vhost.record, cluster.reply_owner if cluster else channel.context.worker, new_id()
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 
 from broker.config.settings import Settings
 from broker.definitions.requests import Amendment
-from broker.front.switchboard import Switchboard
+from broker.front.routes import Routes
 from broker.queues.host import QueueHost
 from broker.reports import FrontCounters, PublishCounters
 from broker.scheduling import Future, Scheduler
@@ -28,7 +28,7 @@ class FrontContext:
     worker: int
     ids: Iterator[int]
     scheduler: Scheduler
-    switchboard: Switchboard
+    routes: Routes
     host: QueueHost
     # Resolves once the change is in force in every worker. Fails with an AmqpError.
     amend: Callable[[Amendment], Future[None]]
@@ -54,5 +54,5 @@ class FrontContext:
 
     @property
     def cluster_name(self) -> str:
-        parameter = self.switchboard.catalog.global_parameters.get("cluster_name")
+        parameter = self.routes.catalog.global_parameters.get("cluster_name")
         return str(parameter.value) if parameter else self.settings.cluster_name or self.node_name

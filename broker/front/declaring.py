@@ -99,7 +99,7 @@ async def on_queue_declare(channel: "Channel", method: commands.Queue.Declare) -
     if name == REPLY_TO:  # Libraries declare every queue that they consume from.
         counts = Counts(0, 1)
     elif reply_queue := find_reply_queue(channel.vhost.record, name):
-        if reply_queue.owner not in channel.context.switchboard.links:
+        if reply_queue.owner not in channel.context.routes.links:
             raise missing("queue", name, channel.vhost.name)
         counts = await channel.ask(reply_queue, links.Count(reply_queue.id))
     elif method.passive:
@@ -150,7 +150,7 @@ async def _declare_queue(channel: "Channel", method: commands.Queue.Declare, nam
         relaxed = context.settings.quorum_relaxed_checks_on_redeclaration
         topology.require_equivalent_queue(existing, wanted, relaxed=relaxed)
         try:
-            return await channel.wait(context.switchboard.link_to(existing).request(links.Count(existing.id)))
+            return await channel.wait(context.routes.link_to(existing).request(links.Count(existing.id)))
         except QueueGone:
             # Its removal is on its way to this worker, and anything we ask of the registry follows it.
             await channel.amend(requests.DeleteQueue(existing.id))

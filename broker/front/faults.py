@@ -12,7 +12,7 @@ _FRAME_NAMES: Final = {1: "method", 2: "content header", 3: "content body", 8: "
 # After these, no frame boundary is known, so the client's close-ok cannot be waited for.
 FRAMING_LOST: Final = (Fault.FRAME_TOO_LARGE, Fault.FRAME_END, Fault.FRAME_TYPE)
 # What lies behind a QueueLink.
-_QUEUE_PACKAGES: Final = ("broker.queues.", "broker.cluster.")
+_QUEUE_PACKAGES: Final = ("broker.queues.", "broker.replication.")
 
 
 class QueueFault(BaseException):

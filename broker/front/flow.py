@@ -114,7 +114,7 @@ class Flow:
         self.parked_size += size
         self.parked_large += event.is_large
         context.parked_size += size
-        shared_max = context.host.context.memory_limit * PARKED_SHARE / len(context.switchboard.links)
+        shared_max = context.host.context.memory_limit * PARKED_SHARE / len(context.routes.links)
         if self.parked_size > BOUNDS.parked_size or (context.alarms and context.parked_size > shared_max):
             self._pause("parked", True)
 

@@ -84,7 +84,7 @@ def _log_in(connection: "Connection", method: Any) -> None:
     )
     connection.mechanism = method.mechanism
     try:
-        catalog = context.switchboard.catalog
+        catalog = context.routes.catalog
         connection.user = authenticate(
             catalog, settings, connection.transport, method.mechanism, method.response
         )
@@ -129,7 +129,7 @@ def _tune(connection: "Connection", method: commands.Connection.TuneOk) -> None:
 
 
 async def _open(connection: "Connection", name: str) -> None:
-    catalog, user = connection.context.switchboard.catalog, connection.user
+    catalog, user = connection.context.routes.catalog, connection.user
     if not (vhost := catalog.vhosts.get(name)):
         raise NotAllowed(f"vhost {name} not found")
     if user not in vhost.permissions:

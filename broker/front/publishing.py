@@ -16,7 +16,7 @@ from broker.definitions.records import DELAYED_EXCHANGE, Exchange
 from broker.front import interceptors, tracing
 from broker.front.confirms import Confirms, Run
 from broker.front.presenting import HEADER_FRAME_OVERHEAD, visible_properties
-from broker.front.switchboard import Target, routing_keys
+from broker.front.routes import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
 from broker.native.route_counts import RouteCounts
@@ -58,7 +58,7 @@ def check_properties(messages: Batch, context: "FrontContext", user: str, exchan
     envelope = messages.envelope()
     properties, flags = Properties(envelope.properties), envelope.flags
     if flags & batch.USER_ID:
-        _check_user_id(context.switchboard.catalog, user, tables.to_text(properties.values["user_id"]))
+        _check_user_id(context.routes.catalog, user, tables.to_text(properties.values["user_id"]))
     if flags & batch.ODD_EXPIRATION:
         raise PreconditionFailed(
             f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
@@ -84,17 +84,17 @@ def _check_user_id(catalog: Catalog, name: str, claimed: str) -> None:
 class Publisher:
     __slots__ = (
         *("confirms", "counters", "transaction", "reply_address", "next_tag", "_channel", "_flow"),
-        *("_switchboard", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
+        *("_routes", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
         *("_receipts_due", "_intercepts", "routes"),
     )
 
     def __init__(self, channel: "Channel") -> None:
         self._channel = channel
         self._flow = channel.connection.flow
-        self._switchboard = channel.context.switchboard
-        self._scope = self._switchboard.scope(channel.vhost.name, channel.user)
+        self._routes = channel.context.routes
+        self._scope = self._routes.scope(channel.vhost.name, channel.user)
         self.counters: PublishCounters = PublishCounters()
-        self.routes: RouteCounts = RouteCounts(self._switchboard.cache.counts)
+        self.routes: RouteCounts = RouteCounts(self._routes.cache.counts)
         self.confirms: Confirms | None = None
         self.transaction: Transaction | None = None
         self.reply_address: bytes | None = None
@@ -125,9 +125,7 @@ class Publisher:
         if self._intercepts:
             interceptors.intercept(self._channel.context, messages, count)
         first = self.next_tag
-        placed = self._switchboard.cache.scatter(
-            self._scope, messages, count, first, NEEDS_A_LOOK, self.routes
-        )
+        placed = self._routes.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK, self.routes)
         self.next_tag = first + placed
         if placed == count:
             return self._send(first, size)
@@ -136,10 +134,10 @@ class Publisher:
             self._place_all(looked_at)
         finally:
             self._send(first, size - looked_at.drop())
-        return self._switchboard.trim()
+        return self._routes.trim()
 
     def _place_all(self, messages: Batch) -> None:
-        cache = self._switchboard.cache
+        cache = self._routes.cache
         while messages:
             self._place_one(messages)
             self.next_tag += 1
@@ -154,15 +152,15 @@ class Publisher:
             raise PreconditionFailed("the properties leave no room in a frame for the reply address")
         if envelope.flags & NEEDS_A_LOOK:
             envelope = check_properties(messages, self._channel.context, user, exchange)
-        queues, remember = self._switchboard.route(vhost, exchange.name, envelope, keys)
+        queues, remember = self._routes.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
             tracing.trace_publish(tracing.Client.on(self._channel), messages, keys, queues)
         remember = remember and len(keys) == 1 and not vhost.record.tracing
-        self._switchboard.place(self._scope, messages, self.next_tag, exchange, queues, remember, self.routes)
+        self._routes.place(self._scope, messages, self.next_tag, exchange, queues, remember, self.routes)
 
     def _send(self, first: int, size: int) -> None:
         """Empties the outboxes that this run filled."""
-        targets, touched = self._switchboard.targets, self._switchboard.cache.take_touched()
+        targets, touched = self._routes.targets, self._routes.cache.take_touched()
         counters = self.counters
         counters.published += self.next_tag - first
         counters.size += size
@@ -193,7 +191,7 @@ class Publisher:
         return None
 
     def _sample(self, touched: list[int]) -> None:
-        workers = {self._switchboard.targets[number].worker for number in touched}
+        workers = {self._routes.targets[number].worker for number in touched}
         mover = self._channel.connection.mover
         self._runs_until_sample = mover.note_publish(workers.pop() if len(workers) == 1 else None)
 
@@ -215,7 +213,7 @@ class Publisher:
     def await_arrival(self) -> list[Future[Counts]]:
         """These resolve once the node's workers have all that it published. They wait for no disk."""
         workers = None if self._receipts_due else {target.worker for target in self._unbilled_targets}
-        return self._switchboard.reach(workers)
+        return self._routes.reach(workers)
 
     def _on_done(self, run: Run) -> None:
         self._receipts_due -= 1
@@ -238,7 +236,7 @@ class Publisher:
 
     def _note_dropped(self, unroutable: Batch) -> None:
         """Kept by exchange, since the connection may be gone before anyone asks."""
-        channel, envelope, dropped = self._channel, unroutable.envelope(), self._switchboard.dropped
+        channel, envelope, dropped = self._channel, unroutable.envelope(), self._routes.dropped
         name = (channel.vhost.name, tables.to_text(envelope.exchange))
         count = len(unroutable) + (dropped[name].count if name in dropped else 0)
         dropped[name] = DroppedReport(*name, count, envelope.key, channel.connection.name, channel.user)

@@ -25,7 +25,7 @@ class Subscription:
         self.id = next(channel.context.ids)
         self.channel = channel
         self.queue = queue
-        self.link = channel.context.switchboard.link_to(queue)
+        self.link = channel.context.routes.link_to(queue)
         self.counters = channel.consumers.counters_of(queue)
         self.tag = tag
         self.no_ack = no_ack

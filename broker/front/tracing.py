@@ -42,7 +42,7 @@ def trace_deliveries(client: Client, messages: Batch, queue: str) -> None:
 
 
 def _trace(client: Client, messages: Batch, position: int, key: bytes, details: dict[str, Any]) -> None:
-    envelope, switchboard = messages.envelope(position), client.context.switchboard
+    envelope, routes = messages.envelope(position), client.context.routes
     if envelope.exchange == TRACE_EXCHANGE.encode() or TRACE_EXCHANGE not in client.vhost.bindings_from:
         return
     original = Properties(visible_properties(envelope))
@@ -70,6 +70,6 @@ def _trace(client: Client, messages: Batch, position: int, key: bytes, details: 
         copy.add(TRACE_EXCHANGE.encode(), key[:255], properties.encode(), messages.body(position))
     except ValueError:
         return  # Its headers were nested to the limit already.
-    queues = switchboard.resolve(client.vhost.name, TRACE_EXCHANGE, copy.envelope()) or []
+    queues = routes.resolve(client.vhost.name, TRACE_EXCHANGE, copy.envelope()) or []
     # Later, because this may be called from the middle of a queue's dispatch.
-    client.context.scheduler.soon(lambda: switchboard.send(copy, queues))
+    client.context.scheduler.soon(lambda: routes.send(copy, queues))

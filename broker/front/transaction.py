@@ -8,7 +8,7 @@ from broker.capabilities import Capability
 from broker.definitions.records import Queue
 from broker.front.confirms import Run
 from broker.front.ledger import Held
-from broker.front.switchboard import Target
+from broker.front.routes import Target
 from broker.native.batch import Batch
 from broker.native.client import REQUEUE
 from broker.queues import links

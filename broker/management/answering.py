@@ -13,8 +13,8 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from broker.amqp import errors
+from broker.calls.operations import Failed, WrongState
 from broker.ipc.control import PeerGone
-from broker.operations.protocol import Failed, WrongState
 
 log = logging.getLogger("leveret.node")
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from broker.calls.samples import NodeSample
 from broker.management.mirror import Mirror
-from broker.node.samples import NodeSample
 
 
 class VhostCounts(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
+from broker.calls.samples import NodeSample, QueueSample, WorkerSample
 from broker.front.context import LOCAL_ID_BITS
 from broker.management import figures
 from broker.management.figures import ChurnFigures, PublishFigures, QueueFigures, summed
 from broker.native.routes import SIZE_BOUNDS
-from broker.node.samples import NodeSample, QueueSample, WorkerSample
 from broker.queues.counters import QueueCounters
 from broker.reports import ChannelReport, ConnectionReport, DroppedReport
 

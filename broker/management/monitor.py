@@ -10,14 +10,14 @@ import trio
 
 from broker.amqp.errors import AmqpError
 from broker.amqp.properties import Properties
+from broker.calls.message_calls import Browse, Shown, ShownMessage
+from broker.calls.samples import NodeSample
 from broker.definitions import plain
 from broker.ipc.control import PeerGone
 from broker.management import counts, figures
 from broker.management.findings import Examiner, Finding, Origin
 from broker.management.mirror import Mirror, Name, channel_name
 from broker.management.series import History
-from broker.node.message_calls import Browse, Shown, ShownMessage
-from broker.node.samples import NodeSample
 
 INTERVAL_MIN_S: Final = 0.1
 LOOK_PATIENCE_S: Final = 2.0

@@ -6,16 +6,17 @@ from typing import Any
 
 import trio
 
+from broker.calls import protocol
+from broker.calls.operations import Perform
 from broker.ipc.trio_control import TrioControl
 from broker.management.monitor import Monitor
-from broker.node import child, protocol
 from broker.node.management_host import ReportFindings, ServeHttp
-from broker.operations.protocol import Perform
+from broker.process import startup
 
 
 async def run(boot: protocol.Boot, connected: socket.socket) -> None:
     control = TrioControl(connected)
-    child.serve_common_calls(control.channel)
+    startup.serve_common_calls(control.channel)
 
     async def perform(operation: str, /, **arguments: Any) -> Any:
         return await control.ask(Perform(operation, arguments))

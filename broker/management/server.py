@@ -16,6 +16,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState, H11SendableEvent
 from starlette.types import ASGIApp
 
+from broker.calls.protocol import Boot
 from broker.config.settings import HttpListener
 from broker.management import site
 from broker.management.access_log import AccessLog
@@ -23,9 +24,8 @@ from broker.management.api.call import Backend
 from broker.management.api.sessions import Sessions
 from broker.management.exporter import Exporter
 from broker.management.monitor import Monitor, Performer
-from broker.node import served_tls
 from broker.node.management_host import ServeHttp
-from broker.node.protocol import Boot
+from broker.process import served_tls
 
 log = logging.getLogger("leveret.node")
 

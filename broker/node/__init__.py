@@ -1,1 +1,1 @@
-"""The processes of a node, and the wiring between them."""
+"""The supervisor, on trio, and the small processes that it starts."""

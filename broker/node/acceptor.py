@@ -6,9 +6,10 @@ from typing import Final
 
 import trio
 
+from broker.calls import protocol
 from broker.ipc.trio_control import TrioControl
-from broker.node import child, protocol
-from broker.node.loads import LoadTable
+from broker.process import startup
+from broker.process.loads import LoadTable
 
 log = logging.getLogger("leveret.node")
 
@@ -17,7 +18,7 @@ RETRY_S: Final = 0.05
 
 async def run(boot: protocol.Boot, connected: socket.socket) -> None:
     control = TrioControl(connected)
-    child.serve_common_calls(control.channel)
+    startup.serve_common_calls(control.channel)
 
     def begin(call: protocol.Accept) -> None:
         table_fd, *fds = control.channel.fds

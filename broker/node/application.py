@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final, TypeVar
 import trio
 
 from broker.bounds import BOUNDS
+from broker.calls import protocol
 from broker.config.environment import Environment
 from broker.config.settings import Settings
 from broker.definitions import topology
@@ -22,20 +23,20 @@ from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
 from broker.ipc.control import PeerGone, Request
 from broker.ipc.trio_control import wait_for
-from broker.node import first_definitions, listeners, machine, protocol
+from broker.node import first_definitions, listeners, machine
 from broker.node.alarms import Alarms
 from broker.node.children import Child
 from broker.node.data_directory import DataDirectory
-from broker.node.errors import StartError
-from broker.node.loads import create_load_table
 from broker.node.persistent_store import open_persistent_store
 from broker.node.processes import Launcher
 from broker.node.tls_watch import TlsWatch
+from broker.process.errors import StartError
+from broker.process.loads import create_load_table
 from broker.scheduling import Future, all_done, slices
 
 if TYPE_CHECKING:
-    from broker.cluster.seat import Seat
-    from broker.node.member import Member
+    from broker.cluster.membership.local_member import LocalMember
+    from broker.node.cluster_service import ClusterService
 
 log = logging.getLogger("leveret.node")
 R = TypeVar("R")
@@ -69,9 +70,9 @@ class Application:
         environment: Environment,
         directory: DataDirectory,
         launcher: Launcher,
-        seat: "Seat | None" = None,
+        local: "LocalMember | None" = None,
     ) -> None:
-        """`seat` is given when the node is a member of a cluster."""
+        """`local` is given when the node is a member of a cluster."""
         self.settings, self.environment, self.directory = settings, environment, directory
         self._launcher = launcher
         count = machine.worker_count(settings)
@@ -93,11 +94,11 @@ class Application:
             lambda excess: self.tell(self.workers, protocol.PageOut(excess)),
             lambda size: self.tell(self.workers, protocol.SetMemoryLimit(size)),
         )
-        self.member: Member | None = None
-        if seat:
-            from broker.node import member  # A single node has no use for all that this imports.
+        self.member: ClusterService | None = None
+        if local:
+            from broker.node import cluster_service  # A single node has no use for all that this imports.
 
-            self.member = member.Member(self, seat)
+            self.member = cluster_service.ClusterService(self, local)
         self.registry: BaseRegistry
         self.suspensions: set[str] = set()  # The reasons why clients are kept out.
         self._suspending = trio.Lock()

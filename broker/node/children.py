@@ -8,11 +8,11 @@ from typing import Final
 import trio
 
 from broker.amqp.errors import AmqpError
+from broker.calls import protocol
 from broker.ipc.control import PeerGone
 from broker.ipc.trio_control import TrioControl
-from broker.node import protocol
-from broker.node.errors import CrashLoop, StartError
 from broker.node.processes import Launcher, Process
+from broker.process.errors import CrashLoop, StartError
 
 log = logging.getLogger("leveret.node")
 

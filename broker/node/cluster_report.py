@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Final
 import trio
 
 from broker.amqp.errors import AmqpError
+from broker.calls.operations import Perform
 from broker.cluster.calls import dial
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.health import Health, read_health
 from broker.cluster.keys import NodeRecord
-from broker.cluster.seat import Seat
+from broker.cluster.membership.local_member import LocalMember
 from broker.ipc.control import PeerGone
 from broker.operations import table
-from broker.operations.protocol import Perform
 from broker.operations.table import Row
 
 if TYPE_CHECKING:
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 ANSWER_S: Final = 3.0
 
 
-async def report(supervisor: "Supervisor", seat: Seat) -> Row:
+async def report(supervisor: "Supervisor", local: LocalMember) -> Row:
     health: Health | None = None
-    context = (await seat.proven()).client_context
+    context = (await local.proven()).client_context
     with contextlib.suppress(EtcdError):
-        await seat.read_nodes()
-        health = await read_health(seat.etcd)
-    nodes = sorted(seat.membership.nodes, key=lambda node: node.name)
+        await local.read_nodes()
+        health = await read_health(local.etcd)
+    nodes = sorted(local.membership.nodes, key=lambda node: node.name)
     voters = [node for node in nodes if node.voter]
     answers: dict[str, Any] = {}
 
@@ -36,14 +36,14 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
         with contextlib.suppress(PeerGone, AmqpError), trio.move_on_after(ANSWER_S):
             async with dial(node.host, node.link_port, context) as peer:
                 answer = await peer.ask(Perform("describe_node"))
-                if answer["generation"] == seat.membership.generation and answer["name"] == node.name:
+                if answer["generation"] == local.membership.generation and answer["name"] == node.name:
                     answers[node.name] = answer
 
     async with trio.open_nursery() as nursery:
-        for node in seat.membership.others:
+        for node in local.membership.others:
             nursery.start_soon(ask, node)
-        answers[seat.node.name] = await table.perform(supervisor, "describe_node", {})
-        answering = await seat.answering(voters) if health else {}
+        answers[local.node.name] = await table.perform(supervisor, "describe_node", {})
+        answering = await local.answering(voters) if health else {}
     running = {name: answers[name] for name in sorted(answers) if answers[name]["is_running"]}
     live = {node.name: health.live[node.node_id] for node in nodes if health and node.node_id in health.live}
     cut_off = [name for name in live if name not in answers]
@@ -51,7 +51,7 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
     known = {capability for node in nodes for capability in node.capabilities}
     return {
         "cluster_name": next(
-            (one["cluster_name"] for one in running.values() if one["cluster_name"]), seat.node.name
+            (one["cluster_name"] for one in running.values() if one["cluster_name"]), local.node.name
         ),
         "disk_nodes": [node.name for node in nodes if node.type == "disc"],
         "ram_nodes": [node.name for node in nodes if node.type == "ram"],
@@ -62,7 +62,7 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
             name: "marked for maintenance" if one.draining else "not under maintenance"
             for name, one in live.items()
         },
-        "partitions": {seat.node.name: cut_off} if cut_off else {},
+        "partitions": {local.node.name: cut_off} if cut_off else {},
         "alarms": [
             {"type": "resource_limit", "resource": resource, "node": name}
             for name, one in live.items()
@@ -73,12 +73,12 @@ async def report(supervisor: "Supervisor", seat: Seat) -> Row:
         "witnesses": [node.name for node in nodes if node.witness],
         "etcd": {
             "has_majority": health is not None,
-            "outside": list(seat.settings.etcd_endpoints),
+            "outside": list(local.settings.etcd_endpoints),
             "voters": [node.name for node in voters],
             "answering": [node.name for node in answering],
             "leader": next((node.name for node, leads in answering.items() if leads), None),
-            "failures_survivable": None if seat.membership.outside_etcd else spare_votes,
-            "generation": seat.membership.generation,
+            "failures_survivable": None if local.membership.outside_etcd else spare_votes,
+            "generation": local.membership.generation,
         },
         "stalled_queues": health.stalled if health else [],
     }

@@ -12,20 +12,21 @@ from msgspec.structs import replace
 
 from broker import PRODUCT, VERSION, capabilities
 from broker.amqp.errors import AmqpError
-from broker.cluster import cookie, downgrades, files, joining, leaving, recovery, voting
+from broker.calls.operations import Perform
+from broker.cluster import cookie, files
 from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady
-from broker.cluster.joining import Describe, Description, Welcome
 from broker.cluster.link_port import LinkPort
-from broker.cluster.membership import Membership, Step
-from broker.cluster.seat import Seat
-from broker.cluster.upkeep import Upkeep
+from broker.cluster.membership import downgrades, joining, leaving, recovery, voting
+from broker.cluster.membership.joining import Describe, Description, Welcome
+from broker.cluster.membership.local_member import LocalMember
+from broker.cluster.membership.upkeep import Upkeep
+from broker.cluster.membership_file import Membership, Step
 from broker.config.errors import ConfigError
 from broker.config.load import load_settings
 from broker.definitions.storage import StorageError
 from broker.node import formation
-from broker.node.errors import StartError
 from broker.operations import table
-from broker.operations.protocol import Perform
+from broker.process.errors import StartError
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("leveret.cluster")
 
 QUIET_WAIT_S: Final = 2.0  # A start that waits longer for a majority says so.
-_FINISHERS: Final[dict[Step, Callable[[Seat], Awaitable[object]]]] = {
+_FINISHERS: Final[dict[Step, Callable[[LocalMember], Awaitable[object]]]] = {
     "founding": joining.undo_founding,
     "joining": joining.finish_joining,
     "moving_in": joining.move_in,
@@ -52,7 +53,7 @@ class Clustering:
         link_port.serve(Describe, self._describe)
         link_port.serve(Welcome, self._welcome)
         link_port.serve(Perform, lambda call: table.perform(supervisor, call.operation, call.arguments))
-        self.seat = Seat(
+        self.local = LocalMember(
             supervisor.environment,
             supervisor.loaded.settings.cluster,
             supervisor.directory,
@@ -71,17 +72,17 @@ class Clustering:
     # The link port
 
     async def _server_context(self) -> ssl.SSLContext:
-        return (await self.seat.proven()).server_context
+        return (await self.local.proven()).server_context
 
     async def open_link_port(self) -> int:
         async def listen(task_status: trio.TaskStatus[None]) -> None:
             self._link_scope, self._link_closed = trio.CancelScope(), trio.Event()
             with self._link_scope:
-                await self.seat.link_port.run(address[0], address[1], task_status)
+                await self.local.link_port.run(address[0], address[1], task_status)
             self._link_closed.set()
 
         async with self._opening:
-            address = (self.seat.settings.interface, self.seat.ports()["link_port"])
+            address = (self.local.settings.interface, self.local.ports()["link_port"])
             if address != self._listening:
                 if self._listening:
                     self._link_scope.cancel()
@@ -100,48 +101,48 @@ class Clustering:
         return int(address[1])
 
     def _require_name(self, name: str) -> None:
-        if name != (own := self.seat.environment.node_name):
+        if name != (own := self.local.environment.node_name):
             raise ClusterError(f"the node at that address is {own}, not {name}")
 
     async def _describe(self, call: Describe) -> Description:
         self._require_name(call.name)
-        runs_alone = not (self.is_blank or self.seat.recorded or self._is_joining)
-        return Description(self.seat.recorded if self.seat.is_member else None, runs_alone)
+        runs_alone = not (self.is_blank or self.local.recorded or self._is_joining)
+        return Description(self.local.recorded if self.local.is_member else None, runs_alone)
 
     async def _welcome(self, call: Welcome) -> Membership:
-        seat = self.seat
+        local = self.local
         self._require_name(call.name)
-        if call.outside_etcd != bool(seat.settings.etcd_endpoints):
+        if call.outside_etcd != bool(local.settings.etcd_endpoints):
             raise ClusterError("cluster.etcd.endpoints must be set on both nodes, or on neither")
-        in_use = downgrades.shared_by(seat.recorded.nodes) if seat.recorded else set(capabilities.OWN)
+        in_use = downgrades.shared_by(local.recorded.nodes) if local.recorded else set(capabilities.OWN)
         if not in_use <= set(call.capabilities):
             raise ClusterError(
                 f"this node runs an older version than {call.name}; upgrade it before it joins"
             )
-        if not seat.is_member:
+        if not local.is_member:
             if self._is_joining:
                 raise NotReady(f"{call.name} is itself waiting to join a cluster")
-            async with self._supervisor.changing, seat.undisturbed():
-                if not seat.recorded:
+            async with self._supervisor.changing, local.undisturbed():
+                if not local.recorded:
                     try:
                         await self.found()
                     except* StartError as failures:
                         raise ClusterError(
                             f"{call.name} did not start again: {failures.exceptions[0]}"
                         ) from None
-        if not seat.is_member:
+        if not local.is_member:
             raise NotReady(f"{call.name} is halfway through joining or leaving a cluster")
         try:
-            await seat.confirm()
+            await local.confirm()
         except ClusterError as error:
             raise NotReady(f"{call.name} cannot take in a node: {error}") from None
-        return seat.membership
+        return local.membership
 
     # Becoming a member
 
     @property
     def is_blank(self) -> bool:
-        return not (self.seat.recorded or self.seat.data.definitions.exists())
+        return not (self.local.recorded or self.local.data.definitions.exists())
 
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
@@ -153,19 +154,19 @@ class Clustering:
             self._is_joining = before
 
     async def found(self) -> None:
-        seat = self.seat
-        if seat.settings.witness and not self.is_blank:
+        local = self.local
+        if local.settings.witness and not self.is_blank:
             raise ClusterError("a witness cannot bring queues into a cluster; reset it first")
         async with contextlib.AsyncExitStack() as afterwards:
             try:
-                await joining.begin_founding(seat)
+                await joining.begin_founding(local)
                 await afterwards.enter_async_context(self._supervisor.paused())
-                await joining.finish_founding(seat)
+                await joining.finish_founding(local)
             except Exception as error:
-                await joining.undo_founding(seat)
+                await joining.undo_founding(local)
                 if isinstance(error, StorageError | OSError | AmqpError):
                     raise ClusterError(
-                        f"{seat.environment.node_name} cannot found a cluster: {error}"
+                        f"{local.environment.node_name} cannot found a cluster: {error}"
                     ) from None
                 raise
         self.keep_up()
@@ -173,7 +174,7 @@ class Clustering:
     def keep_up(self) -> None:
         if not self._has_upkeep:
             self._has_upkeep = True
-            self._nursery.start_soon(Upkeep(self.seat, self._on_expelled).run)
+            self._nursery.start_soon(Upkeep(self.local, self._on_expelled).run)
 
     def _on_expelled(self, error: Expelled) -> None:
         if self._supervisor.application or self.is_witnessing:
@@ -183,12 +184,12 @@ class Clustering:
     # Commands and starts
 
     @contextlib.asynccontextmanager
-    async def command(self) -> AsyncIterator[Seat]:
+    async def command(self) -> AsyncIterator[LocalMember]:
         """Needs `stop_app`."""
-        async with self._supervisor.stopped(), self.seat.undisturbed():
+        async with self._supervisor.stopped(), self.local.undisturbed():
             try:
-                await self.seat.take_settings(load_settings(self.seat.environment).settings.cluster)
-                yield self.seat
+                await self.local.take_settings(load_settings(self.local.environment).settings.cluster)
+                yield self.local
             except ConfigError as error:
                 raise ClusterError(str(error)) from None
             except OSError as error:
@@ -202,61 +203,61 @@ class Clustering:
                 f"{self._said or 'this node is still starting'}. If the missing nodes are gone for good, "
                 "run 'leveretctl stop_app', and then this command with --offline"
             )
-        async with self.seat.undisturbed():
+        async with self.local.undisturbed():
             yield
 
     async def finish_step(self) -> None:
         """Deals with a command that was cut short."""
-        seat = self.seat
-        if not (seat.recorded and (step := seat.recorded.step)):
+        local = self.local
+        if not (local.recorded and (step := local.recorded.step)):
             return
         log.warning("A membership command was cut short while %s", step.replace("_", " "))
-        await _FINISHERS[step](seat)
+        await _FINISHERS[step](local)
 
     async def prepare(self) -> bool:
         """Returns once the application may start, with False on a witness. Raises StartError."""
-        seat, self._said = self.seat, ""
+        local, self._said = self.local, ""
         try:
-            async with seat.undisturbed():
+            async with local.undisturbed():
                 await self._take_settings()
                 await self.finish_step_patiently()
                 if self.is_blank:
                     await formation.form(self)
-                if seat.recorded:
+                if local.recorded:
                     await self._await_majority()
         except (ClusterError, OSError) as error:
             raise StartError(str(error)) from None
-        self.is_witnessing = seat.settings.witness
+        self.is_witnessing = local.settings.witness
         if self.is_witnessing:
             self._supervisor.announce(
-                f"{PRODUCT} {VERSION} is running as {seat.environment.node_name}, a witness"
+                f"{PRODUCT} {VERSION} is running as {local.environment.node_name}, a witness"
             )
         return not self.is_witnessing
 
     async def _take_settings(self) -> None:
-        seat = self.seat
-        await seat.take_settings(self._supervisor.loaded.settings.cluster)
-        if not seat.recorded:
+        local = self.local
+        await local.take_settings(self._supervisor.loaded.settings.cluster)
+        if not local.recorded:
             return await self._open_if_cookie()
-        if seat.node.name != seat.environment.node_name:
+        if local.node.name != local.environment.node_name:
             raise ClusterError(
-                f"{seat.data.path} belongs to {seat.node.name}. Start it under that name, or run "
-                f"'leveretctl rename_cluster_node {seat.node.name} {seat.environment.node_name}'"
+                f"{local.data.path} belongs to {local.node.name}. Start it under that name, or run "
+                f"'leveretctl rename_cluster_node {local.node.name} {local.environment.node_name}'"
             )
-        if seat.node.witness != seat.settings.witness:
+        if local.node.witness != local.settings.witness:
             raise ClusterError("cluster.witness cannot change on a member; reset the node and join again")
-        node = replace(seat.node, **seat.ports())
-        if node != seat.node:
-            await seat.member.stop()
-            seat.amend(node=node)
-        await seat.prove()
+        node = replace(local.node, **local.ports())
+        if node != local.node:
+            await local.member.stop()
+            local.amend(node=node)
+        await local.prove()
         await self.open_link_port()
         return None
 
     async def _open_if_cookie(self) -> None:
-        if self.seat.environment.has_cookie:
+        if self.local.environment.has_cookie:
             try:
-                cookie.read(self.seat.environment)
+                cookie.read(self.local.environment)
                 await self.open_link_port()
             except ClusterError as error:
                 log.warning("No node on another host can join this one: %s", error)
@@ -270,44 +271,44 @@ class Clustering:
                 self.say_waiting(f"for its cluster, to finish a command: {error}")
 
     def say_waiting(self, what: str) -> None:
-        text = f"{self.seat.environment.node_name} is waiting {what}"
+        text = f"{self.local.environment.node_name} is waiting {what}"
         if text != self._said:
             self._said = text
             log.warning("%s", text)
             self._supervisor.announce(text)
 
     async def _await_majority(self) -> None:
-        seat = self.seat
-        await seat.connect()
+        local = self.local
+        await local.connect()
         if not (
-            seat.membership.outside_etcd
-            or seat.member.has_data
-            or any(one.voter for one in seat.membership.others)
+            local.membership.outside_etcd
+            or local.member.has_data
+            or any(one.voter for one in local.membership.others)
         ):
             raise Expelled(
-                f"the cluster's only copy of its definitions, {seat.member.directory}, is empty; "
+                f"the cluster's only copy of its definitions, {local.member.directory}, is empty; "
                 "restore it, or run 'leveretctl force_reset'"
             )
         began = trio.current_time()
         while True:
             try:
-                await seat.confirm(QUIET_WAIT_S)
-                await recovery.resume_history(seat)
-                await voting.publish(seat)
-                await voting.move_member(seat)
+                await local.confirm(QUIET_WAIT_S)
+                await recovery.resume_history(local)
+                await voting.publish(local)
+                await voting.move_member(local)
                 break
             except Expelled:
-                await leaving.step_down(seat)
+                await leaving.step_down(local)
                 raise
             except NoMajority as error:
                 if not self._said:
                     log.warning("%s", error)
                 hint = ", of which some have another cookie" if "its cookie" in str(error) else ""
-                voters = ", ".join(one.name for one in seat.membership.nodes if one.voter)
+                voters = ", ".join(one.name for one in local.membership.nodes if one.voter)
                 self.say_waiting(f"for a majority of {voters or 'the outside etcd'}{hint}")
-            is_overdue = trio.current_time() - began > seat.settings.force_boot_wait / 1000
-            if is_overdue and seat.force_boot_marker.exists():
-                await recovery.force(seat)
-        files.remove(seat.force_boot_marker)
+            is_overdue = trio.current_time() - began > local.settings.force_boot_wait / 1000
+            if is_overdue and local.force_boot_marker.exists():
+                await recovery.force(local)
+        files.remove(local.force_boot_marker)
         self._said = ""
         self.keep_up()

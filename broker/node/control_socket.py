@@ -14,10 +14,10 @@ import trio
 
 from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
 from broker.bounds import BOUNDS
+from broker.calls.operations import LENGTH, REQUEST_SIZE_MAX, Answer, Perform, framed
 from broker.config.environment import control_socket_path, log_socket_path
-from broker.node.errors import StartError
-from broker.operations.protocol import LENGTH, REQUEST_SIZE_MAX, Answer, Perform, framed
 from broker.operations.slicing import map_in_slices
+from broker.process.errors import StartError
 from broker.scheduling import slices
 
 log = logging.getLogger("leveret.node")

@@ -11,8 +11,8 @@ from typing import Final
 import msgspec
 import psutil
 
-from broker.cluster import files, membership
-from broker.node.errors import StartError
+from broker.cluster import files, membership_file
+from broker.process.errors import StartError
 from broker.store import tally
 
 LOCK_WAIT_S: Final = 10.0
@@ -71,7 +71,7 @@ class DataDirectory:
     def _require_definitions(self) -> None:
         """A start without them would drop every message, as belonging to no queue."""
         has_definitions = self.definitions.exists() and self.definitions.stat().st_size
-        is_member = (self.path / membership.FILE_NAME).exists()  # Its definitions are in etcd.
+        is_member = (self.path / membership_file.FILE_NAME).exists()  # Its definitions are in etcd.
         if has_definitions or is_member:
             return
         if stored := [str(path) for path in (self.persistent_store, self._tally) if path.exists()]:

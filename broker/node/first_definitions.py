@@ -14,7 +14,7 @@ from broker.definitions.edit import Edit
 from broker.definitions.passwords import is_password_of
 from broker.definitions.records import GlobalParameter
 from broker.definitions.registry import BaseRegistry
-from broker.node.errors import StartError
+from broker.process.errors import StartError
 
 log = logging.getLogger("leveret.node")
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Final
 
 import trio
 
-from broker.cluster import joining
+from broker.calls import operation_client
 from broker.cluster.errors import ClusterError, NoMajority
-from broker.cluster.joining import Target
-from broker.cluster.seat import Seat
+from broker.cluster.membership import joining
+from broker.cluster.membership.joining import Target
+from broker.cluster.membership.local_member import LocalMember
 from broker.config.environment import find_control_socket, split_node_address
 from broker.config.errors import ConfigError
 from broker.config.settings import LINK_PORT
-from broker.operations import client
 
 if TYPE_CHECKING:
     from broker.node.clustering import Clustering
@@ -21,44 +21,46 @@ RETRY_S: Final = 0.5
 LOCAL_CALL_S: Final = 10.0
 
 
-def full_name(seat: Seat, text: str) -> tuple[str, int | None]:
+def full_name(local: LocalMember, text: str) -> tuple[str, int | None]:
     """The name, and the link port if `text` gives one."""
     try:
-        return split_node_address(text, "." in seat.environment.node_name.partition("@")[2])
+        return split_node_address(text, "." in local.environment.node_name.partition("@")[2])
     except ConfigError as error:
         raise ClusterError(str(error)) from None
 
 
-async def locate(seat: Seat, text: str) -> Target:
+async def locate(local: LocalMember, text: str) -> Target:
     """A node on this host is asked for its link port, which it opens if need be."""
-    name, port = full_name(seat, text)
-    if name == seat.environment.node_name:
+    name, port = full_name(local, text)
+    if name == local.environment.node_name:
         raise ClusterError(f"{name} is this node itself")
     if not port:
         with contextlib.suppress(OSError, ConfigError):
             call = (find_control_socket(name), "open_link_port", dict[str, object](), LOCAL_CALL_S)
-            port = await trio.to_thread.run_sync(lambda: client.perform(*call), abandon_on_cancel=True)
-    known = (one.link_port for one in (seat.recorded.others if seat.recorded else ()) if one.name == name)
+            port = await trio.to_thread.run_sync(
+                lambda: operation_client.perform(*call), abandon_on_cancel=True
+            )
+    known = (one.link_port for one in (local.recorded.others if local.recorded else ()) if one.name == name)
     return Target(name, name.partition("@")[2], port or next(known, LINK_PORT))
 
 
 async def form(clustering: "Clustering") -> None:
     """Returns once this blank node is a member, or at once if the list names no other node."""
-    seat = clustering.seat
-    listed = seat.settings.nodes
-    others = [text for text in listed if full_name(seat, text)[0] != seat.environment.node_name]
+    local = clustering.local
+    listed = local.settings.nodes
+    others = [text for text in listed if full_name(local, text)[0] != local.environment.node_name]
     if not others:
         return None
     is_first = listed[0] not in others
-    await seat.prove(create_cookie=True)
+    await local.prove(create_cookie=True)
     await clustering.open_link_port()
     with clustering.joining():
         while True:
-            target, causes = await _choose(seat, others, listed[0])
+            target, causes = await _choose(local, others, listed[0])
             if target:
                 try:
                     return await joining.join(
-                        seat, target, "ram" if seat.settings.node_type == "ram" else "disc"
+                        local, target, "ram" if local.settings.node_type == "ram" else "disc"
                     )
                 except NoMajority as error:
                     causes = [str(error)]
@@ -71,7 +73,7 @@ async def form(clustering: "Clustering") -> None:
             await trio.sleep(RETRY_S)
 
 
-async def _choose(seat: Seat, others: list[str], first: str) -> tuple[Target | None, list[str]]:
+async def _choose(local: LocalMember, others: list[str], first: str) -> tuple[Target | None, list[str]]:
     """Any member will do. So will the first listed node, if it runs alone with data of its own."""
     members: list[Target] = []
     founders: list[Target] = []
@@ -79,8 +81,8 @@ async def _choose(seat: Seat, others: list[str], first: str) -> tuple[Target | N
 
     async def ask(text: str) -> None:
         try:
-            target = await locate(seat, text)
-            description = await joining.describe(seat, target)
+            target = await locate(local, text)
+            description = await joining.describe(local, target)
         except ClusterError as error:
             causes[text] = str(error).partition(". ")[0]
             return

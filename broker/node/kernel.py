@@ -4,7 +4,7 @@ import os
 import re
 from typing import Final
 
-from broker.node.errors import StartError
+from broker.process.errors import StartError
 
 OLDEST_KERNEL: Final = (4, 14)
 

@@ -6,7 +6,7 @@ import struct
 from typing import NamedTuple
 
 from broker.config.settings import TcpOptions
-from broker.node.errors import StartError
+from broker.process.errors import StartError
 
 
 class Listening(NamedTuple):

@@ -8,15 +8,16 @@ from typing import Any, Final, NamedTuple
 
 import trio
 
+from broker.calls import protocol
 from broker.config.settings import HttpListener, Management, Prometheus, Settings, TcpOptions
 from broker.definitions.records import DELAY, Change, Queue
 from broker.ipc.control import Request
 from broker.ipc.trio_control import TrioControl
-from broker.node import listeners, protocol
+from broker.node import listeners
 from broker.node.application import Application
 from broker.node.children import Child
-from broker.node.errors import CrashLoop, StartError
 from broker.node.processes import Launcher
+from broker.process.errors import CrashLoop, StartError
 
 log = logging.getLogger("leveret.node")
 

@@ -8,13 +8,13 @@ import trio
 
 from broker import logs
 from broker.amqp.errors import AmqpError
+from broker.calls.operations import Failed
 from broker.config.environment import PREFIX, read_environment
 from broker.config.load import load_settings
 from broker.node.data_directory import DataDirectory
-from broker.node.errors import StartError
 from broker.node.processes import Launcher
 from broker.node.supervisor import MEMBERSHIP_FILE, Supervisor, first_leaf
-from broker.operations.protocol import Failed
+from broker.process.errors import StartError
 
 # Any other would act on a single node that someone merely forgot to start.
 _ALSO_ON_SINGLE_NODES = ("force_boot", "rename_cluster_node", "accept_message_loss")

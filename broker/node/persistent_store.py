@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Final
 import trio
 
 from broker.amqp.errors import AmqpError
+from broker.calls import protocol, store_calls
+from broker.calls.loss_report import ACCEPT_COMMAND, LossReport, name_losses
 from broker.ipc.control import PeerGone
 from broker.ipc.trio_control import TrioControl
-from broker.node import protocol, store_calls
-from broker.node.errors import StartError
-from broker.node.loss_report import ACCEPT_COMMAND, LossReport, name_losses
+from broker.process.errors import StartError
 from broker.store.losses import Losses
 from broker.store.service import StoreStatistics
 

@@ -13,7 +13,7 @@ from typing import Final
 
 import trio
 
-from broker.node import child
+from broker.process import startup
 
 REAP_POLL_S: Final = 0.002
 
@@ -49,7 +49,7 @@ class Launcher:
             ours, theirs = socket.socketpair()
             if not (pid := os.fork()):
                 _close_all_but(theirs.fileno(), self._lock_fd)
-                child.main(theirs.detach(), supervisor)
+                startup.main(theirs.detach(), supervisor)
             theirs.close()
             self._forked.append(Process(pid, ours))
 
@@ -60,11 +60,11 @@ class Launcher:
         with theirs:
             pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-m", startup.__name__, str(theirs.fileno()), str(os.getpid())],
                 os.environ,
                 # Duplicating a descriptor onto itself lets the new program keep it.
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, fd) for fd in (theirs.fileno(), self._lock_fd)],
-                setsigmask=child.SUPERVISOR_SIGNALS,
+                setsigmask=startup.SUPERVISOR_SIGNALS,
             )
         return Process(pid, ours)
 

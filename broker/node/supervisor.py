@@ -16,9 +16,10 @@ import trio
 from setproctitle import setproctitle
 
 import broker.node.acceptor
-import broker.node.store
-import broker.node.worker  # noqa: F401  # Imported before the fork, so that children share the memory.
+import broker.node.store_process
+import broker.worker.process  # noqa: F401  # Imported before the fork, so that children share the memory.
 from broker import PRODUCT, VERSION, logs
+from broker.calls.operations import Failed, WrongState
 from broker.config.environment import Environment
 from broker.config.errors import ConfigError
 from broker.config.files import read_text
@@ -27,17 +28,16 @@ from broker.config.settings import Settings
 from broker.definitions.storage import StorageError
 from broker.node import first_definitions, machine
 from broker.node.application import Application, child_count
-from broker.node.child import SUPERVISOR_SIGNALS
 from broker.node.control_socket import ControlSocket
 from broker.node.data_directory import DataDirectory
-from broker.node.errors import CrashLoop, StartError
 from broker.node.processes import Launcher
 from broker.node.services import SERVICES, Service
 from broker.operations import table
-from broker.operations.protocol import Failed, WrongState
+from broker.process.errors import CrashLoop, StartError
+from broker.process.startup import SUPERVISOR_SIGNALS
 
 if TYPE_CHECKING:
-    from broker.cluster.seat import Seat
+    from broker.cluster.membership.local_member import LocalMember
     from broker.node.clustering import Clustering
 
 log = logging.getLogger("leveret.node")
@@ -149,9 +149,9 @@ class Supervisor:
         return (self.directory.path / MEMBERSHIP_FILE).exists()
 
     @property
-    def seat(self) -> "Seat | None":
+    def local(self) -> "LocalMember | None":
         """None unless the node is a member of a cluster."""
-        return self._clustering.seat if self._clustering and self._clustering.seat.is_member else None
+        return self._clustering.local if self._clustering and self._clustering.local.is_member else None
 
     @property
     def is_running(self) -> bool:
@@ -164,7 +164,7 @@ class Supervisor:
     def _stop_waiting(self) -> None:
         if self._waiting:
             self._waiting.cancel()
-        elif self.seat:  # Its application waits too, if the majority goes just as it starts.
+        elif self.local:  # Its application waits too, if the majority goes just as it starts.
             self._starting.deadline = min(self._starting.deadline, trio.current_time() + START_GRACE_S)
 
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
@@ -235,10 +235,10 @@ class Supervisor:
     async def _start(self) -> None:
         for notice in self.loaded.notices:
             log.warning("%s", notice)
-        if await self._take_seat():
+        if await self._become_member():
             await self._start_application()
 
-    async def _take_seat(self) -> bool:
+    async def _become_member(self) -> bool:
         """False if no application is to run."""
         cluster = self.loaded.settings.cluster
         is_asked_for = self.environment.has_cookie or cluster.nodes or cluster.witness
@@ -255,7 +255,7 @@ class Supervisor:
 
     async def _start_application(self) -> None:
         settings = self.loaded.settings
-        application = Application(settings, self.environment, self.directory, self._launcher, self.seat)
+        application = Application(settings, self.environment, self.directory, self._launcher, self.local)
         self._application_ended = trio.Event()
         self.is_starting = True
         try:

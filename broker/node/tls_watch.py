@@ -10,11 +10,12 @@ from typing import Final
 import msgspec
 import trio
 
+from broker.calls.samples import TlsStatus
 from broker.config import certificates, tls
 from broker.config.settings import Settings, SslOptions
 from broker.config.tls_files import OptionError, TlsFiles, read_files
-from broker.node.errors import StartError
-from broker.node.served_tls import AMQP, HTTP, Served, UseTls
+from broker.process.errors import StartError
+from broker.process.served_tls import AMQP, HTTP, Served, UseTls
 
 log = logging.getLogger("leveret.node")
 
@@ -32,18 +33,6 @@ class ServedCertificate(msgspec.Struct, frozen=True):
     not_before: int  # Unix seconds.
     not_after: int
     pem: str
-
-
-class TlsStatus(msgspec.Struct, frozen=True):
-    """In brief, for each sample."""
-
-    section: str  # Of the settings, such as management.ssl.
-    problem: str | None  # Why the files on disk are not served.
-    # Of the certificate that ends first among the server's own and its chain.
-    file: str
-    subject: str
-    not_before: int
-    not_after: int
 
 
 @dataclass

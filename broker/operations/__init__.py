@@ -2,8 +2,8 @@
 
 To call one by name:
 
-    client.perform(socket_path, "list_queues", {"vhost": "/"})              # from a command
-    await control.ask(protocol.Perform("list_queues", {"vhost": "/"}))      # from a child process
+    operation_client.perform(path, "list_queues", {"vhost": "/"})           # from a command
+    await control.ask(operations.Perform("list_queues", {"vhost": "/"}))    # from a child process
     await table.perform(node, "list_queues", {"vhost": "/"})                # in the supervisor
 
 For the second, the supervisor calls `table.serve(child.starting_control, node)` as it sets the child up.
@@ -12,7 +12,7 @@ To add one, put an `@operation` function in any module of this package; all are 
 Its keyword parameters are its arguments, checked against their annotations.
 
 A refusal is an AmqpError: NotFound, PreconditionFailed (a bad value), AccessRefused, ResourceLocked,
-or one of `protocol`'s. Nothing here checks who is asking. Rows have RabbitMQ's field names. An
+or one of `calls.operations`'. Nothing here checks who is asking. Rows have RabbitMQ's field names. An
 operation that makes or replaces something returns whether it is new, and one that removes something
 raises NotFound if it was not there. A listing's `vhost=None` means all of them.
 """

@@ -6,12 +6,12 @@ from typing import Any, Final, TypeVar
 import msgspec
 
 from broker.amqp.errors import AmqpError, NotFound, PreconditionFailed, Unimplemented
+from broker.calls import cluster_protocol, message_calls, protocol
+from broker.calls.operations import Failed, Perform
 from broker.cluster.calls import answer_type
 from broker.definitions.records import Queue
 from broker.ipc.control import PeerGone, Request
-from broker.node import cluster_protocol, message_calls, protocol
 from broker.node.application import Application
-from broker.operations.protocol import Failed, Perform
 from broker.operations.table import operation
 
 R = TypeVar("R")

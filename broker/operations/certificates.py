@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from broker.calls.operations import Failed
 from broker.config.settings import Settings, SslOptions
 from broker.node.application import Application
-from broker.node.served_tls import AMQP, HTTP
 from broker.operations.node import list_listeners
-from broker.operations.protocol import Failed
 from broker.operations.table import Row, node_operation, operation
+from broker.process.served_tls import AMQP, HTTP
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor

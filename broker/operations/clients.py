@@ -3,9 +3,9 @@
 import trio
 
 from broker.amqp.errors import NotFound
+from broker.calls import protocol
 from broker.definitions import plain
 from broker.front.context import LOCAL_ID_BITS
-from broker.node import protocol
 from broker.node.application import Application
 from broker.operations.across import ask_all_workers
 from broker.operations.host_names import names_of

@@ -9,6 +9,7 @@ from typing import Final, TypeVar
 import trio
 
 from broker.amqp.errors import AmqpError
+from broker.calls.operations import Unparsable
 from broker.definitions import exporting, importing
 from broker.definitions.catalog import Catalog
 from broker.definitions.documents import DIGEST_PARAMETER, Document, NotDefinitions, digest, read
@@ -17,7 +18,6 @@ from broker.definitions.import_plan import WHOLE_ENTRIES_MAX, Plan
 from broker.definitions.records import Change, GlobalParameter
 from broker.node.application import Application
 from broker.operations.policies import get_cluster_name
-from broker.operations.protocol import Unparsable
 from broker.operations.table import Row, operation
 
 log = logging.getLogger("leveret.node")

@@ -103,7 +103,7 @@ async def _running_nodes(node: "Supervisor") -> str:
 
 @_answers("rabbit_nodes:list_members")
 async def _members(node: "Supervisor") -> str:
-    names = [one.name for one in node.seat.membership.nodes] if node.seat else [node.environment.node_name]
+    names = [one.name for one in node.local.membership.nodes] if node.local else [node.environment.node_name]
     return format_term(list(map(Atom, sorted(names))))
 
 

@@ -4,13 +4,13 @@ from typing import Final
 
 import trio
 
-from broker.cluster.replicas import why_stalled
+from broker.calls import protocol
+from broker.cluster.placement import why_stalled
 from broker.definitions import patterns
 from broker.definitions.records import QUORUM
-from broker.node import protocol
 from broker.node.application import Application, gather
-from broker.operations.maintenance import count_online_nodes
-from broker.operations.replication import queues_and_states
+from broker.operations.cluster.maintenance import count_online_nodes
+from broker.operations.cluster.replication import queues_and_states
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Final
 import psutil
 import trio
 
+from broker.calls.operations import Failed
 from broker.config import tls
 from broker.config.environment import PREFIX
-from broker.operations.protocol import Failed
 from broker.operations.table import Row, node_operation
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ import trio
 
 from broker import logs
 from broker.amqp.errors import PreconditionFailed
-from broker.node import protocol
+from broker.calls import protocol
+from broker.calls.operations import Failed
 from broker.node.application import Application, gather
-from broker.operations.protocol import Failed
 from broker.operations.table import node_operation, operation
 
 if TYPE_CHECKING:

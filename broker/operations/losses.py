@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from broker.calls import store_calls
+from broker.calls.loss_report import LossReport, name_losses
+from broker.calls.operations import Failed
 from broker.definitions.records import Queue
 from broker.definitions.storage import SqliteStorage, StorageError
-from broker.node import store_calls
-from broker.node.loss_report import LossReport, name_losses
 from broker.node.persistent_store import report_of
-from broker.node.store import open_store
-from broker.operations.protocol import Failed
+from broker.node.store_process import open_store
 from broker.operations.table import Row, node_operation
 
 if TYPE_CHECKING:

@@ -2,11 +2,11 @@
 
 from typing import TypeVar
 
+from broker.calls import message_calls as calls
+from broker.calls.operations import Failed
 from broker.ipc.control import Request
-from broker.node import message_calls as calls
 from broker.node.application import Application
 from broker.operations.across import ask_owner
-from broker.operations.protocol import Failed
 from broker.operations.table import operation
 
 R = TypeVar("R")

@@ -10,18 +10,18 @@ import msgspec
 import psutil
 import trio
 
-from broker.cluster.replicas import why_stalled
+from broker.calls import protocol
+from broker.calls.operations import Perform
+from broker.calls.samples import NodeSample, ProcessSample, SampleUsage, SampleWorker
+from broker.cluster.placement import why_stalled
 from broker.ipc.control import Request
-from broker.node import protocol
 from broker.node.application import Application, gather
 from broker.node.children import Child
 from broker.node.management_host import ManagementHost, ReportFindings
 from broker.node.persistent_store import sample_losses
-from broker.node.samples import NodeSample, ProcessSample, SampleUsage, SampleWorker
-from broker.operations.margins import sample_margins
+from broker.operations.cluster.redundancy import sample_redundancy
+from broker.operations.cluster.replication import queues_and_states
 from broker.operations.policies import get_cluster_name
-from broker.operations.protocol import Perform
-from broker.operations.replication import queues_and_states
 from broker.operations.table import Row, node_operation, operation
 from broker.reports import UsageReport
 
@@ -112,7 +112,7 @@ async def sample(
             return [own]
         own.ram_nodes = [one.name for one in app.member.view.members.values() if one.type == "ram"]
         with trio.move_on_after(WORKER_PATIENCE_S):
-            own.margins = await sample_margins(app, app.member) if with_processes else None
+            own.redundancy = await sample_redundancy(app, app.member) if with_processes else None
         call = Perform("sample", {"marks": marks, "with_processes": with_processes, "own_only": True})
         others = await app.member.links.ask_others(call, NODE_PATIENCE_S)
         return [own, *(msgspec.convert(answer[0], NodeSample) for answer in others.values())]

@@ -13,9 +13,9 @@ import trio
 
 from broker import PRODUCT, RABBITMQ_VERSION, VERSION
 from broker.amqp.errors import PreconditionFailed
+from broker.calls import protocol
 from broker.config import render
 from broker.config.limits import parse_disk_free_limit, parse_memory_watermark
-from broker.node import protocol
 from broker.node.application import DRAINED, Application, gather
 from broker.operations.log import list_log_files
 from broker.operations.plugins import list_feature_flags

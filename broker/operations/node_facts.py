@@ -5,8 +5,8 @@ import ssl
 from typing import TYPE_CHECKING, Final
 
 from broker import PRODUCT, RABBITMQ_VERSION, VERSION, logs
+from broker.calls.operations import Perform
 from broker.operations.node import list_listeners
-from broker.operations.protocol import Perform
 from broker.operations.table import Row, node_operation
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ import trio
 
 from broker.amqp.errors import AmqpError, NotFound
 from broker.amqp.properties import Properties
+from broker.calls import message_calls, protocol
+from broker.calls.operations import Failed
 from broker.definitions import plain
 from broker.definitions.records import Queue
 from broker.ipc.control import PeerGone
-from broker.node import message_calls, protocol
 from broker.node.application import Application
 from broker.operations.across import ask_owner
-from broker.operations.protocol import Failed
-from broker.operations.replication import placement_row, worker_of
+from broker.operations.cluster.replication import placement_row, worker_of
 from broker.operations.table import Row, operation
 
 PEEKED_SIZE: Final = 64

@@ -3,17 +3,17 @@
 import logging
 from typing import Any
 
+from broker.calls import protocol
+from broker.calls.operations import Perform
 from broker.definitions import accounts, plain, queue_settings, topology
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
 from broker.definitions.records import QUORUM, Queue
-from broker.node import protocol
 from broker.node.application import Application
 from broker.operations.across import ask_all_workers, ask_owner
 from broker.operations.clients import process_id
-from broker.operations.members import other_node
-from broker.operations.protocol import Perform
-from broker.operations.replication import placement_row, worker_of
+from broker.operations.cluster.members import other_node
+from broker.operations.cluster.replication import placement_row, worker_of
 from broker.operations.scope import vhosts_named
 from broker.operations.slicing import map_in_slices
 from broker.operations.table import Row, operation

@@ -3,12 +3,12 @@
 import itertools
 from typing import TYPE_CHECKING
 
+from broker.calls import protocol
+from broker.calls.operations import Failed
 from broker.native.routes import SIZE_BOUNDS
-from broker.node import protocol
 from broker.node.application import Application
 from broker.node.management_host import ManagementHost
 from broker.operations.across import from_others
-from broker.operations.protocol import Failed
 from broker.operations.table import Row, node_operation, operation
 
 if TYPE_CHECKING:

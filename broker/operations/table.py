@@ -12,9 +12,9 @@ import msgspec
 
 import broker.operations
 from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed, Unimplemented
+from broker.calls.operations import Failed, Perform
 from broker.ipc.control import PeerGone
 from broker.ipc.trio_control import TrioControl
-from broker.operations.protocol import Failed, Perform
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor
@@ -43,7 +43,7 @@ def node_operation(function: F) -> F:
 
 @functools.cache
 def load() -> None:
-    for module in pkgutil.iter_modules(broker.operations.__path__, "broker.operations."):
+    for module in pkgutil.walk_packages(broker.operations.__path__, "broker.operations."):
         importlib.import_module(module.name)
 
 

@@ -5,11 +5,11 @@ import logging
 from typing import Any
 
 from broker.amqp.errors import AccessRefused, PreconditionFailed
+from broker.calls.operations import AlreadyExists
 from broker.definitions import accounts, passwords, plain
 from broker.definitions.edit import Edit
 from broker.definitions.records import Permission, TopicPermission
 from broker.node.application import Application
-from broker.operations.protocol import AlreadyExists
 from broker.operations.scope import vhosts_named
 from broker.operations.table import Row, operation
 

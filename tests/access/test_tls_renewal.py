@@ -10,7 +10,7 @@ import pytest
 import trustme
 from pika.exceptions import AMQPConnectionError
 
-from broker.operations.protocol import Failed
+from broker.calls.operations import Failed
 from tests.support.operations import perform
 from tests.support.waiting import PATIENCE_S, eventually
 

@@ -1,12 +1,12 @@
 """What the tests of definitions and replicas ask of nodes. It spares them a process for each question."""
 
+from broker.calls import operation_client
 from broker.config.environment import control_socket_path
-from broker.operations import client
 from tests.support.waiting import PATIENCE_S, eventually
 
 
 def perform(node, operation, **arguments):
-    return client.perform(control_socket_path(node.name), operation, arguments, PATIENCE_S)
+    return operation_client.perform(control_socket_path(node.name), operation, arguments, PATIENCE_S)
 
 
 def row(node, queue):

@@ -7,7 +7,7 @@ import socket
 import pika
 import pytest
 
-from broker.cluster.state import LINK_MAGIC
+from broker.calls.queue_states import LINK_MAGIC
 from tests.cluster.conftest import Cluster
 from tests.cluster.queue_rows import await_in_sync, is_listening, perform, queue_names, row, set_policy
 from tests.support.node import Node
@@ -63,14 +63,14 @@ def test_an_exclusive_queue_is_locked_on_other_nodes_and_goes_with_its_connectio
 
 
 def test_a_user_can_log_in_everywhere_and_is_closed_everywhere(cluster):
-    perform(cluster[1], "put_user", name="roamer", password="secret")
-    perform(cluster[2], "set_permissions", vhost="/", user="roamer", configure="", write="", read="")
+    perform(cluster[1], "put_user", name="link", password="secret")
+    perform(cluster[2], "set_permissions", vhost="/", user="link", configure="", write="", read="")
     for node in cluster:
-        node.connect("roamer", "secret")
-    rows = [one for one in perform(cluster[0], "list_connections") if one["user"] == "roamer"]
+        node.connect("link", "secret")
+    rows = [one for one in perform(cluster[0], "list_connections") if one["user"] == "link"]
     assert sorted(one["node"] for one in rows) == sorted(node.name for node in cluster)
     assert len({one["id"] for one in rows}) == 3
-    assert perform(cluster[1], "close_connections", reason="go", user="roamer") == 3
+    assert perform(cluster[1], "close_connections", reason="go", user="link") == 3
 
 
 def test_a_connection_limit_counts_every_node(cluster):

@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from broker.amqp import tables
-from broker.cluster import partitions, replicas
+from broker.calls.queue_states import QueueState
+from broker.cluster import partitions, placement
 from broker.cluster.keys import NodeRecord
-from broker.cluster.replicas import Nodes
-from broker.cluster.state import QueueState
+from broker.cluster.placement import Nodes
 from broker.config.settings import Settings
 from broker.definitions.records import DELAY, QUORUM, Queue
 
@@ -23,7 +23,7 @@ def nodes(ids="abc", available=None, **leading):
 
 
 def first(queue=CLASSIC, policy=None, among=None, locator="client-local"):
-    return replicas.first_state(queue, policy or {}, among or nodes(), "a", locator)
+    return placement.first_state(queue, policy or {}, among or nodes(), "a", locator)
 
 
 def running(leader="a", in_sync="abc", floor=2, queue_id=1):
@@ -81,45 +81,45 @@ def test_no_queue_starts_on_a_node_that_is_down_or_drained():
 def test_a_dead_node_keeps_its_replica():
     state = running()
     policy = {"ha-mode": "exactly", "ha-params": 3}
-    assert replicas.settled(state, CLASSIC, policy, nodes("abcd", available="abd")) == state
+    assert placement.settled(state, CLASSIC, policy, nodes("abcd", available="abd")) == state
 
 
 def test_a_smaller_count_keeps_the_replicas_that_are_in_sync_and_lowers_the_floor():
-    state = replicas.settled(running(in_sync="ac"), CLASSIC, {"ha-mode": "exactly", "ha-params": 2}, nodes())
+    state = placement.settled(running(in_sync="ac"), CLASSIC, {"ha-mode": "exactly", "ha-params": 2}, nodes())
     assert (state.replicas, state.minimum, state.floor) == (("a", "c"), 1, 1)
 
 
 def test_a_raised_minimum_leaves_the_floor_for_the_leader_to_raise():
-    state = replicas.settled(first(), CLASSIC, ALL, nodes())
+    state = placement.settled(first(), CLASSIC, ALL, nodes())
     assert (state.minimum, state.floor) == (2, 1)
 
 
 def test_a_stopping_node_stays_in_sync_if_the_minimum_needs_it():
-    assert set(replicas.out_of_sync(running(), "c").in_sync) == {"a", "b"}
-    assert replicas.out_of_sync(running(in_sync="ac"), "c") == running(in_sync="ac")
-    assert replicas.out_of_sync(running(), "a") == running()
+    assert set(placement.out_of_sync(running(), "c").in_sync) == {"a", "b"}
+    assert placement.out_of_sync(running(in_sync="ac"), "c") == running(in_sync="ac")
+    assert placement.out_of_sync(running(), "a") == running()
 
 
 def test_a_forgotten_leader_is_followed_by_a_replica_that_is_in_sync():
-    state = replicas.without(running(in_sync="ac"), "a")
+    state = placement.without(running(in_sync="ac"), "a")
     assert (state.leader, state.epoch, state.in_sync, state.floor) == ("c", 2, {"c": 7}, 1)
     assert not state.is_held_by("a")
 
 
 def test_forgetting_the_only_complete_replica_promotes_another_or_leaves_nothing():
-    state = replicas.without(running(in_sync="a", floor=1), "a")
+    state = placement.without(running(in_sync="a", floor=1), "a")
     assert (state.leader, state.epoch, state.in_sync) == ("b", 2, {})
-    assert replicas.without(first(), "a") is None
+    assert placement.without(first(), "a") is None
 
 
 def test_rebalancing_evens_leaders_out_and_uses_only_replicas_in_sync():
     rng = random.Random(1)
     states = [running(in_sync=rng.choice(["ab", "ac", "abc"]), queue_id=number) for number in range(90)]
-    moved = {state.queue_id: state for state in replicas.rebalanced(states, nodes())}
+    moved = {state.queue_id: state for state in placement.rebalanced(states, nodes())}
     after = [moved.get(state.queue_id, state) for state in states]
     assert Counter(state.leader for state in after) == {"a": 30, "b": 30, "c": 30}
     assert all(state.leader in state.in_sync and state.epoch == 2 for state in moved.values())
-    assert replicas.rebalanced(after, nodes()) == []
+    assert placement.rebalanced(after, nodes()) == []
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ def test_rebalancing_evens_leaders_out_and_uses_only_replicas_in_sync():
     ],
 )
 def test_a_queue_tells_how_many_failures_it_can_survive(state, live, survivable, cause):
-    assert replicas.failures_survivable(state, live) == survivable
-    assert replicas.why_stalled(state, live, str.upper) == cause
+    assert placement.failures_survivable(state, live) == survivable
+    assert placement.why_stalled(state, live, str.upper) == cause
 
 
 @pytest.mark.parametrize(
@@ -160,5 +160,5 @@ def test_the_setting_sizes_quorum_queues_and_shrinks_none_below_three(size, new,
     among = nodes("abcde")
     among.quorum_size = size
     assert len(first(quorum(), among=among).replicas) == new
-    assert len(replicas.settled(running(), quorum(), {}, among).replicas) == existing
+    assert len(placement.settled(running(), quorum(), {}, among).replicas) == existing
     assert len(first(quorum(**{"x-quorum-initial-group-size": 2}), among=among).replicas) == 2

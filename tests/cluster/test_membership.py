@@ -124,7 +124,12 @@ def test_a_single_node_loads_nothing_of_the_cluster_and_opens_no_port_for_it(mak
     node.ctl("start_app")
 
     assert "broker.node.application" in node.output
-    for module in ("cryptography", "broker.cluster.etcd", "broker.cluster.seat", "broker.cluster.link_port"):
+    for module in (
+        "cryptography",
+        "broker.cluster.etcd",
+        "broker.cluster.membership.local_member",
+        "broker.cluster.link_port",
+    ):
         assert module not in node.output
     assert {one.laddr.port for one in psutil.Process(node.process.pid).net_connections()} == {node.port}
 

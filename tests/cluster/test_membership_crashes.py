@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from broker.calls import operation_client
 from broker.cluster.errors import NotReady
 from broker.config.environment import control_socket_path
-from broker.operations import client
 from tests.cluster.operating import has_message, membership, names, refused_start, store_message
 from tests.support.waiting import PATIENCE_S, eventually
 
@@ -26,7 +26,7 @@ def make(make_cluster):
 
 def ask(node, operation, **arguments):
     """As leveretctl does, without the cost of starting it hundreds of times."""
-    return client.perform(control_socket_path(node.name), operation, arguments, 4 * PATIENCE_S)
+    return operation_client.perform(control_socket_path(node.name), operation, arguments, 4 * PATIENCE_S)
 
 
 def vhosts(node):

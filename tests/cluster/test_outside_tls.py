@@ -8,7 +8,7 @@ import trio
 
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import Unavailable
-from broker.cluster.seat import _outside_context
+from broker.cluster.membership.local_member import _outside_context
 from broker.config.settings import Cluster
 from tests.cluster.outside_etcd import OutsideEtcd
 

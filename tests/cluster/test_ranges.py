@@ -3,7 +3,7 @@ import random
 import pytest
 
 from broker.bounds import BOUNDS
-from broker.cluster import ranges
+from broker.replication import ranges
 from broker.scheduling import Scheduler, spawn
 
 

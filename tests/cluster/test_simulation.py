@@ -6,18 +6,18 @@ import secrets
 import pytest
 from msgspec.structs import replace
 
-from broker.cluster import replica
-from broker.cluster.follower import Follower
-from broker.cluster.leader import Leader
-from broker.cluster.ranges import subtract
-from broker.cluster.replica import Replica
-from broker.cluster.sender_table import SenderTable
-from broker.cluster.session import Session
 from broker.ipc.store_protocol import ToStore
-from broker.node import worker_cluster
 from broker.queues.links import Counts
 from broker.queues.senders import SenderSession
+from broker.replication import replica
+from broker.replication.follower import Follower
+from broker.replication.leader import Leader
+from broker.replication.ranges import subtract
+from broker.replication.replica import Replica
+from broker.replication.sender_table import SenderTable
+from broker.replication.session import Session
 from broker.scheduling import Scheduler, spawn
+from broker.worker import cluster as worker_cluster
 from tests.cluster.simulation.network import Mesh
 from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from pamqp.commands import Exchange, Queue
 
-from broker.node import worker_memory
 from broker.reports import FrontCounters
+from broker.worker import memory
 from tests.support import wire
 from tests.support.operations import Tenant, perform
 from tests.support.traffic import Consumer, body_for, declare, depth
@@ -28,11 +28,11 @@ def test_a_policy_is_in_force_on_every_queue_when_its_command_returns(tiny_node)
 
 def test_after_a_slow_collection_the_next_are_short_until_many_clients_have_closed(monkeypatch):
     calls, clock = [], SimpleNamespace(now_s=0.0)
-    monkeypatch.setattr(worker_memory, "time", SimpleNamespace(process_time=lambda: clock.now_s))
+    monkeypatch.setattr(memory, "time", SimpleNamespace(process_time=lambda: clock.now_s))
     for name in ("freeze", "unfreeze"):
         monkeypatch.setattr(gc, name, lambda name=name: calls.append(name))
     front = SimpleNamespace(counters=FrontCounters(), own_open=lambda: (6000, 6000))
-    collector = worker_memory.Collector(front)
+    collector = memory.Collector(front)
 
     def collect(duration_s):
         calls.clear()

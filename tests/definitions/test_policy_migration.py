@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from broker import pcre
 from broker.amqp import tables
-from broker.cluster import replicas
+from broker.cluster import placement
 from broker.definitions import policies, policy_migration
 from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement
@@ -15,7 +15,7 @@ from broker.definitions.queue_settings import effective_settings
 from broker.definitions.records import Exchange, Permission, Policy, Queue, Vhost
 from broker.routing.router import alternate_exchange
 
-NODES = replicas.Nodes(dict(zip("abcde", "abcde", strict=True)), "abcde")
+NODES = placement.Nodes(dict(zip("abcde", "abcde", strict=True)), "abcde")
 KEYS = [
     *({"max-length": 1}, {"max-length": 2}, {"message-ttl": 5}, {"overflow": "drop-head"}, {"max-age": "1D"}),
     *({"delivery-limit": 3}, {"queue-mode": "lazy"}, {"target-group-size": 5}, {"max-in-memory-length": 1}),
@@ -33,8 +33,8 @@ def effects(vhost):
     """The settings and replicas of each queue, and the alternate of each exchange."""
     found = [alternate_exchange(vhost, exchange) for exchange in vhost.exchanges.values()]
     for queue in vhost.queues.values():
-        state = replicas.settled(
-            replicas.lone_state(queue, "a"), queue, replicas.policy_of(vhost, queue), NODES
+        state = placement.settled(
+            placement.lone_state(queue, "a"), queue, placement.policy_of(vhost, queue), NODES
         )
         found.append((effective_settings(vhost, queue), state.replicas, state.minimum))
     return found

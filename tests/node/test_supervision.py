@@ -11,7 +11,7 @@ import pytest
 from pamqp.commands import Basic, Queue
 
 from broker.node import children
-from broker.node.errors import CrashLoop
+from broker.process.errors import CrashLoop
 from tests.support.traffic import Consumer, Flood, Publisher, declare, depth, drain, fill, numbers_of
 from tests.support.waiting import PATIENCE_S, eventually
 

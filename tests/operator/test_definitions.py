@@ -6,7 +6,7 @@ import pytest
 from pika.exceptions import ProbableAuthenticationError
 
 from broker.amqp.errors import PreconditionFailed
-from broker.operations.protocol import Unparsable
+from broker.calls.operations import Unparsable
 from tests.support.operations import perform
 from tests.support.waiting import eventually
 

@@ -6,13 +6,13 @@ import uuid
 import pytest
 from pika.exceptions import AMQPError
 
+from broker.calls import operation_client
 from broker.config.environment import control_socket_path
-from broker.operations import client
 from tests.support.waiting import PATIENCE_S
 
 
 def perform(node, operation, /, **arguments):
-    return client.perform(control_socket_path(node.name), operation, arguments, PATIENCE_S)
+    return operation_client.perform(control_socket_path(node.name), operation, arguments, PATIENCE_S)
 
 
 class Tenant:

@@ -6,7 +6,8 @@ import pytest
 
 from broker.config.limits import Limit
 from broker.config.settings import Settings
-from broker.node import alarms, worker_memory
+from broker.node import alarms
+from broker.worker import memory
 
 MB = 10**6
 
@@ -34,7 +35,7 @@ class Watched(alarms.Alarms):
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (alarms, worker_memory):
+    for module in (alarms, memory):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -68,9 +69,9 @@ def test_paging_that_frees_nothing_leaves_a_worker_with_many_queues_most_of_its_
         passes.append(0.15)  # Longer than the supervisor waits before it asks again.
         clock.now_s += passes[-1]
 
-    monkeypatch.setattr(worker_memory, "message_memory", lambda: MB)
+    monkeypatch.setattr(memory, "message_memory", lambda: MB)
     host = SimpleNamespace(queues={}, page_out=look_at_every_queue)
-    pager = worker_memory.Pager(host, None)
+    pager = memory.Pager(host, None)
     began_s = clock.now_s
     while clock.now_s < began_s + 60:
         pager.page_out_messages(MB)

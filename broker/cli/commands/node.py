@@ -7,12 +7,12 @@ import click
 
 from broker import RABBITMQ_VERSION
 from broker.amqp.errors import PreconditionFailed, Unimplemented
+from broker.calls.operations import WrongState
 from broker.cli.commands.membership import consensus_sections
 from broker.cli.framework import BOTH, DIAGNOSTICS, PLUGINS, Exits, command
 from broker.cli.output import Row, show_rows, show_term, show_value
 from broker.cli.session import Exit, Session
 from broker.config.limits import parse_bytes
-from broker.operations.protocol import WrongState
 
 BAD_VALUE: Final[Exits] = {PreconditionFailed: Exit.DATA}
 _unit_option = click.option("--unit", default="gb", help="The unit of sizes, such as bytes, mb or gb.")

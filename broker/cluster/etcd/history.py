@@ -20,7 +20,7 @@ from broker.cluster.etcd import requests
 from broker.cluster.etcd.answers import Outcome
 from broker.cluster.etcd.errors import EtcdError, WentBack
 from broker.cluster.etcd.requests import Call, Compare
-from broker.cluster.membership import Membership
+from broker.cluster.membership_file import Membership
 
 log = logging.getLogger("leveret.cluster")
 

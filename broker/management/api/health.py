@@ -5,10 +5,10 @@ from typing import Any, Final
 
 from starlette.responses import Response
 
+from broker.calls.samples import NodeSample
 from broker.management.answering import Refusal, as_json, not_found
 from broker.management.api.call import MONITORING, Call, Row, User, converted
 from broker.management.api.routes import endpoint
-from broker.node.samples import NodeSample
 
 _CHECKS: Final = "health/checks/"
 _LEADERLESS: Final = _CHECKS + "quorum-queues-without-elected-leaders/"

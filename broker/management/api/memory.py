@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Final
 
+from broker.calls import protocol
+from broker.calls.samples import NodeSample
 from broker.definitions.records import QUORUM
 from broker.management.api.call import Row
 from broker.management.mirror import Mirror
-from broker.node import protocol
-from broker.node.samples import NodeSample
 
 STRATEGY: Final = "rss"
 _OF_ROLE: Final = {

@@ -9,13 +9,13 @@ from starlette.responses import Response
 
 from broker.amqp.errors import AccessRefused, PreconditionFailed
 from broker.amqp.properties import NAMES, Properties
+from broker.calls import message_calls as calls
 from broker.definitions import plain
 from broker.management.answering import Refusal, as_json
 from broker.management.api.call import Call, Row, converted
 from broker.management.api.declaring import Table, exchange_named, require_existing
 from broker.management.api.routes import endpoint
 from broker.native.client import ACK, DISCARD, REQUEUE
-from broker.node import message_calls as calls
 
 GOT_COUNT_MAX: Final = 50_000  # A get that asks for more ends here.
 BROWSED_COUNT_MAX: Final = 500

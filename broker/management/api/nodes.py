@@ -2,6 +2,8 @@
 
 import msgspec
 
+from broker.calls import protocol
+from broker.calls.samples import NodeSample, ProcessSample
 from broker.front.context import LOCAL_ID_BITS
 from broker.management import counts
 from broker.management.answering import not_found
@@ -11,9 +13,7 @@ from broker.management.api.call import ADMINISTRATOR, MONITORING, Call, Row, onl
 from broker.management.api.details import Details
 from broker.management.api.routes import endpoint
 from broker.management.mirror import Mirror
-from broker.node import protocol
 from broker.node.application import DRAINED
-from broker.node.samples import NodeSample, ProcessSample
 
 
 class _Wishes(msgspec.Struct):

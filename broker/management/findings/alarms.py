@@ -3,9 +3,9 @@
 import heapq
 from typing import Final
 
+from broker.calls.samples import NodeSample
 from broker.management.findings.finding import Guarded, OfClient, OfNodes, OfVhost, Text, counted, size
 from broker.management.mirror import Mirror
-from broker.node.samples import NodeSample
 
 HOLDERS_MAX: Final = 3  # Of queues, and of connections.
 HELD_SIZE_MIN: Final = 1 << 20

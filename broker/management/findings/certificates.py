@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Final
 
+from broker.calls.samples import TlsStatus
 from broker.management.findings.finding import CRITICAL, WARNING, Finding, Subject, duration
-from broker.node.tls_watch import TlsStatus
 
 DAY_S: Final = 86_400
 NOTICE_MAX_S: Final = 14 * DAY_S

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Final
 
+from broker.calls import protocol
 from broker.management.figures import PublishFigures
 from broker.management.findings.finding import (
     CRITICAL,
@@ -22,7 +23,6 @@ from broker.management.findings.finding import (
 )
 from broker.management.mirror import Mirror, channel_name
 from broker.management.series import History
-from broker.node import protocol
 
 DROPPED_SHARE_CRITICAL: Final = 0.1
 DROPPED_COUNT_CRITICAL: Final = 10

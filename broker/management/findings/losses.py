@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from broker.calls.loss_report import ACCEPT_COMMAND, LossReport
+from broker.calls.protocol import PERSISTENT_STORE
 from broker.management.findings.finding import CRITICAL, WARNING, Finding, Subject
 from broker.management.mirror import Mirror
-from broker.node.loss_report import ACCEPT_COMMAND, LossReport
-from broker.node.protocol import PERSISTENT_STORE
 
 
 class LossWatch:

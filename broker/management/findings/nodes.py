@@ -17,7 +17,7 @@ from broker.management.findings.finding import (
     duration,
     per_second,
 )
-from broker.management.findings.replicas import describe_margins
+from broker.management.findings.replicas import describe_redundancy
 from broker.management.mirror import Mirror
 from broker.management.series import History
 
@@ -45,7 +45,7 @@ def _of_cluster(mirror: Mirror) -> Iterator[Finding]:
     for name in own.members:
         if name not in mirror.nodes:
             summary = f"Node {name} does not answer {own.name}: it is stopped, or cut off."
-            summary += describe_margins(own.margins)
+            summary += describe_redundancy(own.redundancy)
             remedy = "Start it, or mend the network. If it is gone for good, use forget_cluster_node."
             yield Finding("node_down", CRITICAL, summary, remedy, Subject("node", None, name), name)
     for vhost, name, cause in own.stalled:

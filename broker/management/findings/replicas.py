@@ -1,21 +1,21 @@
 """A lost majority, replicas that are behind, and how many more failures can be survived."""
 
+from broker.calls.samples import QueueBehind, Redundancy
 from broker.management.findings.finding import CRITICAL, WARNING, Finding, Subject, counted
 from broker.management.mirror import Mirror
-from broker.node.samples import Margins, QueueBehind
 
 
 def _more_failures(count: int) -> str:
     return counted(count, "more failure") if count else "no more failures"
 
 
-def describe_margins(margins: Margins | None) -> str:
+def describe_redundancy(redundancy: Redundancy | None) -> str:
     """Sentences to follow the news that a node is down."""
     text = ""
-    if margins and margins.spare_voters is not None:
-        text += f" The cluster can survive {_more_failures(margins.spare_voters)}."
-    if margins and margins.queues_at_minimum:
-        text += f" Replicated queues that one more failure would stall: {margins.queues_at_minimum:,}."
+    if redundancy and redundancy.spare_voters is not None:
+        text += f" The cluster can survive {_more_failures(redundancy.spare_voters)}."
+    if redundancy and redundancy.queues_at_minimum:
+        text += f" Replicated queues that one more failure would stall: {redundancy.queues_at_minimum:,}."
     return text
 
 
@@ -25,9 +25,9 @@ class ReplicaWatch:
         self._behind: set[tuple[str, str]] = set()
 
     def examine(self) -> list[Finding]:
-        if not (margins := self._mirror.own.margins):
+        if not (redundancy := self._mirror.own.redundancy):
             return []
-        if not margins.has_majority:
+        if not redundancy.has_majority:
             node = self._mirror.own.name
             summary = (
                 f"Node {node} reaches no majority: definitions cannot change, and no queue can fail over."
@@ -35,8 +35,8 @@ class ReplicaWatch:
             remedy = "Start the missing nodes, or mend the network. 'leveretctl cluster_status' says more."
             return [Finding("no_majority", CRITICAL, summary, remedy, Subject("node", None, node), node)]
         # A new queue's replicas take a moment, so one sample is no news.
-        before, self._behind = self._behind, {(one.vhost, one.name) for one in margins.behind}
-        return [_behind(one) for one in margins.behind if (one.vhost, one.name) in before]
+        before, self._behind = self._behind, {(one.vhost, one.name) for one in redundancy.behind}
+        return [_behind(one) for one in redundancy.behind if (one.vhost, one.name) in before]
 
 
 def _behind(queue: QueueBehind) -> Finding:

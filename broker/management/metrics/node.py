@@ -9,11 +9,11 @@ from typing import Final
 from prometheus_client.metrics_core import HistogramMetricFamily, Metric, SummaryMetricFamily
 
 from broker import RABBITMQ_VERSION, VERSION
+from broker.calls import protocol
+from broker.calls.samples import NodeSample
 from broker.management.findings.examiner import KINDS
 from broker.management.metrics.scrape import Rows, Scrape, Series, listed, single
 from broker.native.routes import SIZE_BOUNDS
-from broker.node import protocol
-from broker.node.samples import NodeSample
 
 PROTOCOL: Final = "amqp091"
 _DELIVERIES: Final = {

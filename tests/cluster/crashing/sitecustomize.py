@@ -32,10 +32,10 @@ def count(owner, name):
 
 
 if any(word.endswith("leveret-server") for word in sys.orig_argv):
-    from broker.cluster import files, membership
+    from broker.cluster import files, membership_file
     from broker.cluster.etcd.client import Etcd
 
-    count(membership, "save")
+    count(membership_file, "save")
     count(files, "move_into")
     call = Etcd.call
 

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from broker.cluster import wire
 from broker.native.batch import Batch
 from broker.queues.remote import RemoteFront, RemoteLink
+from broker.replication import wire
 
 
 class End:

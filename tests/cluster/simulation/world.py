@@ -6,19 +6,19 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from broker.cluster.state import IDENTITY_BIT, Identity, Peer, QueueState
+from broker.calls import cluster_protocol
+from broker.calls.queue_states import IDENTITY_BIT, Identity, Peer, QueueState
 from broker.definitions.catalog import Catalog
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue, Vhost
-from broker.front.switchboard import Switchboard
+from broker.front.routes import Routes
 from broker.native.batch import REDELIVERED, Batch
 from broker.native.client import ACK, REQUEUE
-from broker.node import cluster_protocol
-from broker.node.worker_cluster import WorkerCluster
 from broker.queues import links
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.scheduling import Scheduler
+from broker.worker.cluster import WorkerCluster
 from tests.cluster.simulation.disk import Disk
 
 NODES = ("a", "b", "c")
@@ -39,14 +39,14 @@ class Worker:
         self.world, self.name, self.serial = world, name, next(_ids)
         self.scheduler = Scheduler()
         self.scheduler.elapsed_s = world.now_s
-        self.switchboard = Switchboard(Catalog([Vhost("/"), QUEUE]))
-        self.host = QueueHost(QueueContext(self.scheduler, self.switchboard, None, started=True))
-        self.switchboard.links[0] = self.host
+        self.routes = Routes(Catalog([Vhost("/"), QUEUE]))
+        self.host = QueueHost(QueueContext(self.scheduler, self.routes, None, started=True))
+        self.routes.links[0] = self.host
         self.store = world.disks[name].restart(world.random)
         self.host.context.persistent.connect(self.store)
         self.handlers, self.news = {}, deque()
         front = SimpleNamespace(
-            scheduler=self.scheduler, host=self.host, switchboard=self.switchboard, worker=0, ids=_ids
+            scheduler=self.scheduler, host=self.host, routes=self.routes, worker=0, ids=_ids
         )
         entering = cluster_protocol.EnterCluster(
             Identity("", "", name, "", "", ""), world.peers(), [world.state]
@@ -56,7 +56,7 @@ class Worker:
             noted = self.handlers[cluster_protocol.DistrustReplicas](None)
             noted.then(lambda: setattr(world.disks[name], "shows_damage", False))
         self.cluster.start()
-        self.mesh, self.link = self.cluster._mesh, self.switchboard.link_to(QUEUE)
+        self.mesh, self.link = self.cluster._mesh, self.routes.link_to(QUEUE)
         self.frozen_until_s = self.disk_hangs_until_s = self.deaf_until_s = 0
         self.published = self.delivered = 0
         self.consumer, self.unacked = None, {}

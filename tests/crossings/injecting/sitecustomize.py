@@ -23,8 +23,8 @@ def inject(owner, name):
     setattr(owner, name, failing)
 
 
-if any(word.endswith(("leveret-server", "broker.node.child")) for word in sys.orig_argv):
-    from broker.front.switchboard import Switchboard
+if any(word.endswith(("leveret-server", "broker.process.startup")) for word in sys.orig_argv):
+    from broker.front.routes import Routes
     from broker.native.batch import Batch
     from broker.native.routes import RouteCache
 
@@ -33,4 +33,4 @@ if any(word.endswith(("leveret-server", "broker.node.child")) for word in sys.or
     inject(Batch, "stamp")
     inject(RouteCache, "scatter")
     inject(RouteCache, "take_touched")
-    inject(Switchboard, "place")
+    inject(Routes, "place")

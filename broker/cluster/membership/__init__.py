@@ -1,0 +1,1 @@
+"""How a node joins its cluster, stays in it and leaves it."""

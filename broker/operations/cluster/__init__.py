@@ -1,0 +1,1 @@
+"""Operations on a cluster: its members, its replicas and their upkeep."""

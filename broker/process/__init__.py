@@ -1,0 +1,1 @@
+"""What every kind of process of a node needs: its start, its loop and its errors."""

@@ -1,0 +1,136 @@
+"""Where each queue of a cluster is, as one worker's channels need to know."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Final
+
+from broker.bounds import BOUNDS
+from broker.calls.queue_states import QueueState, worker_on_node
+from broker.definitions.records import Queue
+from broker.front.routes import Routes
+from broker.native.batch import Batch
+from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueLink, QueueRequest, Receipt
+from broker.replication.failover import FailoverLink, Whereabouts
+from broker.replication.mesh import Mesh
+from broker.routing.replies import REPLY_ID_BIT
+from broker.scheduling import Future, Scheduler
+
+_WORKER_NUMBERS: Final = 100
+_NODE_NUMBERS: Final = 9_999_999
+
+
+def _reply_owner(node: str, worker: int) -> int:
+    return (zlib.crc32(node.encode()) % _NODE_NUMBERS + 1) * _WORKER_NUMBERS + worker
+
+
+class ClusterDirectory:
+    """A `Locator`."""
+
+    def __init__(
+        self,
+        node: str,
+        worker: int,
+        workers: int,
+        routes: Routes,
+        mesh: Mesh,
+        scheduler: Scheduler,
+        ids: Iterator[int],
+    ) -> None:
+        self._node, self._worker, self._workers = node, worker, workers
+        self._routes, self._mesh, self._scheduler, self._ids = routes, mesh, scheduler, ids
+        self.states: dict[int, QueueState] = {}
+        self.reply_owner = _reply_owner(node, worker)
+        self._failover_links: dict[int, FailoverLink] = {}
+
+    def link_to(self, queue: Queue) -> QueueLink:
+        if queue.id & REPLY_ID_BIT:
+            return self._routes.links[queue.owner]
+        if not (link := self._failover_links.get(queue.id)):
+            link = FailoverLink(queue, self._scheduler, self._ids, self._locate)
+            if queue.id in self._routes.catalog.queues_by_id:
+                self._failover_links[queue.id] = link
+        return link
+
+    def pending_publishes(self) -> int:
+        """Batches that no leader has answered yet, and that only this worker could send again."""
+        return sum(link.pending_publishes for link in self._failover_links.values())
+
+    def worker_of(self, queue: Queue) -> int | None:
+        state = self.states.get(queue.id)
+        return worker_on_node(queue, self._workers) if state and state.leader == self._node else None
+
+    def link_at(self, node: str, worker: int) -> QueueLink | None:
+        if node == self._node:
+            return self._routes.links.get(worker)
+        found = self._mesh.outgoing.get((node, worker))
+        return found[1] if found else None
+
+    def _locate(self, queue_id: int) -> Whereabouts | None:
+        if not (queue := self._routes.catalog.queues_by_id.get(queue_id)):
+            return None
+        if not (state := self.states.get(queue_id)):
+            return Whereabouts(None, False, True)
+        peer = self._mesh.peers.get(state.leader)
+        workers = self._workers if state.leader == self._node else peer.workers if peer else 0
+        link = self.link_at(state.leader, worker_on_node(queue, workers)) if workers else None
+        return Whereabouts(
+            link,
+            state.is_replicated,
+            state.is_replicated or self._is_live(state.leader),
+            state.leader,
+            lambda node: node in state.in_sync and self._is_live(node),
+        )
+
+    def _is_live(self, node: str) -> bool:
+        peer = self._mesh.peers.get(node)
+        return peer is not None and peer.live
+
+    def note_peers(self) -> None:
+        for node, peer in self._mesh.peers.items():
+            for worker in range(self._workers if node == self._node else peer.workers):
+                self._routes.links.setdefault(_reply_owner(node, worker), _ReplyLink(self, node, worker))
+
+    def review(self, queue_id: int) -> None:
+        if link := self._failover_links.get(queue_id):
+            link.review()
+
+    async def review_all(self) -> None:
+        await self._scheduler.in_turns(list(self._failover_links), BOUNDS.slice_count, self.review)
+
+    def forget(self, queue_id: int) -> None:
+        """Its link lives on in whoever still has something to hear from it."""
+        self.states.pop(queue_id, None)
+        if link := self._failover_links.pop(queue_id, None):
+            link.review()
+
+
+class _ReplyLink:
+    """To the direct reply-to queues of one worker. A reply that cannot get there has nobody to read it."""
+
+    def __init__(self, directory: ClusterDirectory, node: str, worker: int) -> None:
+        self._directory, self._place = directory, (node, worker)
+
+    def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
+        if link := self._directory.link_at(*self._place):
+            return link.enqueue(queue_id, messages, receipt)
+        messages.drop()
+        return receipt.part_done(False) if receipt else None
+
+    def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
+        if link := self._directory.link_at(*self._place):
+            return link.request(request, sink)
+        unanswered: Future[Counts] = Future()
+        unanswered.fail(QueueGone())
+        return unanswered
+
+    def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
+        if link := self._directory.link_at(*self._place):
+            link.settle(consumer_id, first, end, outcome)
+
+    def credit(self, consumer_id: int, size: int) -> None:
+        if link := self._directory.link_at(*self._place):
+            link.credit(consumer_id, size)
+
+    def grant(self, consumer_id: int, count: int) -> None:
+        if link := self._directory.link_at(*self._place):
+            link.grant(consumer_id, count)

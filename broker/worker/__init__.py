@@ -1,0 +1,1 @@
+"""The worker process. Its coroutines run on `Scheduler`, and cannot await trio."""
