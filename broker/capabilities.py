@@ -20,6 +20,9 @@ class Capability(enum.StrEnum):
     BLIND_KEYS = "blind-keys"  # It hides a stored message's BCC header from consumers.
     QUORUM_SIZE = "quorum-size"  # It gives quorum queues as many replicas as the settings say.
     HELD_LEADERS = "held-leaders"  # Its leaders let a transaction's commit end before they hand over.
+    RECLAIM = "reclaim"  # Its consumers keep their deliveries when a queue's leader changes.
+    REPLICATED_DELAY = "replicated-delay"  # It keeps replicas of what a delayed exchange holds.
+    DIAL_ON_DEMAND = "dial-on-demand"  # Its workers link to another node's only when they need to.
 
 
 OWN: Final = tuple(sorted(map(str, Capability)))
