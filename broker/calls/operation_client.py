@@ -6,21 +6,20 @@ from typing import Any
 import msgspec
 
 from broker.amqp.errors import AmqpError
-from broker.calls.operations import LENGTH, Answer, Perform, framed
+from broker.calls.operations import Answer, Perform
+from broker.ipc.framing import ON_HOST
 
 
 def perform(path: str, operation: str, arguments: dict[str, Any], timeout_s: float | None = None) -> Any:
     """Raises an AmqpError, TimeoutError, or another OSError if the node is not there."""
-    request = framed(Perform(operation, arguments))
+    request = ON_HOST.pack(Perform(operation, arguments))
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout_s)
         connection.connect(path)
         connection.sendall(request)
         with connection.makefile("rb") as replies:
-            head = replies.read(LENGTH.size)
-            size = LENGTH.unpack(head)[0] if len(head) == LENGTH.size else -1
-            data = replies.read(size)
-    if len(data) != size:
+            data = ON_HOST.read(replies.read)
+    if data is None:
         raise ConnectionResetError("it ended before it answered")
     answer = msgspec.msgpack.decode(data, type=Answer)
     if answer.reply_code:

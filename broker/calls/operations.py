@@ -1,6 +1,6 @@
 """How an operation is asked for and answered. The command line imports this, so it imports little."""
 
-import struct
+from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 import msgspec
@@ -8,9 +8,10 @@ import msgspec
 from broker.amqp.errors import AmqpError
 from broker.ipc.control import Request
 
-# On the control socket, one Perform and then one Answer, each as MessagePack after its length.
-LENGTH: Final = struct.Struct("=I")
+# On the control socket, one Perform and then one Answer, each in a frame.
 REQUEST_SIZE_MAX: Final = 256 * 2**20
+
+Performer = Callable[[str, dict[str, Any]], Awaitable[Any]]  # Given an operation's name and arguments.
 
 
 class Perform(Request[Any], frozen=True):
@@ -22,11 +23,6 @@ class Answer(msgspec.Struct, frozen=True):
     result: Any = None
     reply_code: int = 0
     reason: str = ""
-
-
-def framed(message: Perform | Answer) -> bytes:
-    data = msgspec.msgpack.encode(message)
-    return LENGTH.pack(len(data)) + data
 
 
 # These codes never reach an AMQP client.

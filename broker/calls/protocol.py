@@ -7,10 +7,11 @@ import msgspec
 
 from broker.config.environment import Environment
 from broker.config.settings import Settings
+from broker.config.tls_files import TlsFiles
 from broker.definitions.records import Change, Queue, Record
 from broker.definitions.requests import Amendment
 from broker.ipc.control import Request
-from broker.process.served_tls import Served
+from broker.ipc.framing import ON_HOST
 from broker.queues.links import Delete, Purge
 from broker.reports import ConnectionReport, QueueReport, WorkerReport
 from broker.store.service import StoreStatistics
@@ -29,6 +30,11 @@ def process_name(role: str, number: int) -> str:
 # To every child
 
 
+class Served(msgspec.Struct, frozen=True):
+    protocol: str
+    files: TlsFiles
+
+
 class Boot(msgspec.Struct, frozen=True):
     """Comes before any call. A child exits when its control socket closes."""
 
@@ -42,13 +48,18 @@ class Boot(msgspec.Struct, frozen=True):
 
 
 def send_boot(connected: socket.socket, boot: Boot) -> None:
-    data = msgspec.msgpack.encode(boot)
-    connected.sendall(len(data).to_bytes(4) + data)
+    connected.sendall(ON_HOST.pack(boot))
 
 
 def receive_boot(connected: socket.socket) -> Boot | None:
-    size = int.from_bytes(connected.recv(4, socket.MSG_WAITALL))
-    return msgspec.msgpack.decode(connected.recv(size, socket.MSG_WAITALL), type=Boot) if size else None
+    data = ON_HOST.read(lambda size: connected.recv(size, socket.MSG_WAITALL))
+    return msgspec.msgpack.decode(data, type=Boot) if data else None
+
+
+class UseTls(Request[None], frozen=True):
+    """For connections to come. Those that are open keep what they have."""
+
+    served: list[Served]
 
 
 class SetLogLevel(Request[None], frozen=True):

@@ -55,7 +55,7 @@ def main(detached: bool) -> None:
     # A script's `&` leaves SIGINT ignored. trio would set that again as it starts, and so drop a pending one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # It is slow to import, and in here a Ctrl-C meanwhile gives no traceback.
-    from broker.node.supervisor import run_node
+    from broker.cli.supervisor_process import run_node
 
     report = None
     try:

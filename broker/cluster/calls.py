@@ -5,7 +5,6 @@ A call is a Request struct. Only the side that dialled calls, and answers come i
 
 import contextlib
 import itertools
-import logging
 import math
 import ssl
 import typing
@@ -15,37 +14,25 @@ from typing import Any, Final, TypeVar
 import msgspec
 import trio
 
-from broker.amqp.errors import AmqpError, InternalError, ResourceError, Unimplemented
+from broker.amqp.errors import InternalError, Unimplemented
 from broker.calls.queue_states import LINK_MAGIC, SUPERVISOR
 from broker.ipc.control import PeerGone, Request
+from broker.ipc.faults import as_refusal, first_leaf
+from broker.ipc.framing import BETWEEN_NODES, Envelope, FrameTooLarge
 from broker.ipc.trio_control import wait_for
 from broker.scheduling import Future
 
-log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
 
 OPENING_S: Final = 5.0  # For connecting, the preamble and the TLS handshake together.
-FRAME_SIZE_MAX: Final = 1 << 30
-_LENGTH_SIZE: Final = 4
 _READ_SIZE: Final = 1 << 16
-_BROKEN: Final = (trio.BrokenResourceError, trio.ClosedResourceError, msgspec.DecodeError)
+_BROKEN: Final = (trio.BrokenResourceError, trio.ClosedResourceError, msgspec.DecodeError, FrameTooLarge)
 
 Handlers = Mapping[str, tuple[type, Callable[[Any], Awaitable[Any]]]]
 
 
 class Unreachable(PeerGone):
     """No call was made."""
-
-
-class _Envelope(msgspec.Struct, array_like=True):
-    number: int
-    name: str  # Empty for an answer.
-    body: msgspec.Raw
-    reply_code: int = 0  # If set, the body is an AmqpError's reason.
-
-
-def answer_type(request: type) -> Any:
-    return typing.get_args(request.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
 
 class _Frames:
@@ -55,14 +42,11 @@ class _Frames:
         self._stream = stream
         self._send, self._unsent = trio.open_memory_channel[bytes](math.inf)
 
-    def send(self, number: int, name: str, body: Any, reply_code: int = 0) -> None:
-        raw = msgspec.Raw(msgspec.msgpack.encode(body))
-        data = msgspec.msgpack.encode(_Envelope(number, name, raw, reply_code))
-        if len(data) > FRAME_SIZE_MAX:
-            raise ResourceError(f"{len(data)} bytes cannot pass between nodes; the limit is {FRAME_SIZE_MAX}")
-        self._send.send_nowait(len(data).to_bytes(_LENGTH_SIZE) + data)
+    def send(self, envelope: Envelope) -> None:
+        """Raises ResourceError."""
+        self._send.send_nowait(BETWEEN_NODES.pack(envelope))
 
-    async def run(self, on_envelope: Callable[[_Envelope], None]) -> None:
+    async def run(self, on_envelope: Callable[[Envelope], None]) -> None:
         """Returns when the link ends."""
         async with trio.open_nursery() as nursery:
 
@@ -78,18 +62,12 @@ class _Frames:
         async for data in self._unsent:
             await self._stream.send_all(data)
 
-    async def _read(self, on_envelope: Callable[[_Envelope], None]) -> None:
+    async def _read(self, on_envelope: Callable[[Envelope], None]) -> None:
         incoming = bytearray()
         while data := await self._stream.receive_some(_READ_SIZE):
             incoming += data
-            while len(incoming) >= _LENGTH_SIZE:
-                if (size := int.from_bytes(incoming[:_LENGTH_SIZE])) > FRAME_SIZE_MAX:
-                    return
-                if len(incoming) < (end := _LENGTH_SIZE + size):
-                    break
-                frame = bytes(incoming[_LENGTH_SIZE:end])
-                del incoming[:end]
-                on_envelope(msgspec.msgpack.decode(frame, type=_Envelope))
+            for frame in BETWEEN_NODES.take(incoming):
+                on_envelope(Envelope.from_frame(frame))
 
 
 class Caller:
@@ -97,23 +75,21 @@ class Caller:
         self.closed = trio.Event()
         self._frames, self._address = _Frames(stream), address
         self._numbers = itertools.count()
-        self._waiting: dict[int, Future[_Envelope]] = {}
+        self._waiting: dict[int, Future[Envelope]] = {}
 
     async def ask(self, request: Request[R]) -> R:
         """Raises an AmqpError or PeerGone."""
         if self.closed.is_set():
             raise self._gone()
         number = next(self._numbers)
-        self._frames.send(number, type(request).__name__, request)
+        self._frames.send(Envelope.of_call(number, request))
         self._waiting[number] = Future()
         try:
             answer = await wait_for(self._waiting[number])
         finally:
             del self._waiting[number]
-        if answer.reply_code:
-            raise AmqpError.from_code(answer.reply_code, msgspec.msgpack.decode(answer.body))
         try:
-            return typing.cast(R, msgspec.msgpack.decode(answer.body, type=answer_type(type(request))))
+            return typing.cast(R, answer.result(type(request)))
         except msgspec.DecodeError as error:
             raise InternalError(f"the node at {self._address} runs another version: {error}") from error
 
@@ -129,7 +105,7 @@ class Caller:
     def _gone(self) -> PeerGone:
         return PeerGone(f"the node at {self._address} closed the link")
 
-    def _on_answer(self, envelope: _Envelope) -> None:
+    def _on_answer(self, envelope: Envelope) -> None:
         if answer := self._waiting.get(envelope.number):
             answer.resolve(envelope)
 
@@ -144,9 +120,7 @@ async def _connect(host: str, port: int, context: ssl.SSLContext) -> trio.abc.St
             stream = trio.SSLStream(plain, context)
             await stream.do_handshake()
         except OSError as error:
-            reason = error.__cause__ or error
-            while isinstance(reason, BaseExceptionGroup):
-                reason = reason.exceptions[0]
+            reason = first_leaf(error.__cause__ or error)
             cause = getattr(reason, "strerror", None) or str(reason)
         except trio.BrokenResourceError as error:
             wrong_cookie = isinstance(error.__cause__, ssl.SSLCertVerificationError)
@@ -177,9 +151,9 @@ async def dial(host: str, port: int, context: ssl.SSLContext) -> AsyncIterator[C
         raise failure
 
 
-def _decode_call(call: _Envelope, request: type) -> Any:
+def _decode_call(call: Envelope, request: type) -> Any:
     try:
-        return msgspec.msgpack.decode(call.body, type=request)
+        return call.call(request)
     except msgspec.ValidationError as error:
         raise Unimplemented(f"this node does not serve that form of {call.name}: {error}") from None
 
@@ -188,16 +162,14 @@ async def answer_calls(stream: trio.abc.Stream, handlers: Handlers, nursery: tri
     """Returns when the link ends. Handlers run in `nursery`, so a caller that hangs up cuts none short."""
     frames = _Frames(stream)
 
-    async def answer(call: _Envelope) -> None:
+    async def answer(call: Envelope) -> None:
         try:
             if call.name not in handlers:
                 raise Unimplemented(f"this node does not serve {call.name}")
             request, handler = handlers[call.name]
-            frames.send(call.number, "", await handler(_decode_call(call, request)))
-        except AmqpError as error:
-            frames.send(call.number, "", error.reason, error.reply_code)
+            frames.send(Envelope.of_answer(call.number, await handler(_decode_call(call, request))))
         except Exception as error:
-            log.exception("another node's call %s failed", call.name)
-            frames.send(call.number, "", f"{call.name} failed: {error!r}", InternalError.reply_code)
+            refusal = as_refusal(error, f"another node's call {call.name}")
+            frames.send(Envelope.of_refusal(call.number, refusal))
 
     await frames.run(lambda call: nursery.start_soon(answer, call))

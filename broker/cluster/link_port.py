@@ -9,9 +9,11 @@ from typing import Any, Final
 
 import trio
 
+from broker.amqp.errors import AmqpError
 from broker.calls.queue_states import LINK_MAGIC, SUPERVISOR
 from broker.cluster import calls
 from broker.ipc.control import Q
+from broker.ipc.faults import log_failed_connection
 
 log = logging.getLogger("leveret.cluster")
 
@@ -21,12 +23,12 @@ OPENING_MAX: Final = 512
 _PREAMBLE_SIZE: Final = len(LINK_MAGIC) + 2
 _BACKLOG: Final = 1024
 _ACCEPT_RETRY_S: Final = 0.05
+_REFUSALS: Final = (OSError, trio.BrokenResourceError, AmqpError)  # The last: this node has no cookie.
 
 
 class LinkPort:
     def __init__(self, server_context: Callable[[], Awaitable[ssl.SSLContext]]) -> None:
-        # Given a worker's number and a descriptor, which is closed afterwards. None while no workers run.
-        self.pass_to_worker: Callable[[int, int], None] | None = None
+        self._pass_to_worker: Callable[[int, int], None] | None = None
         self._server_context = server_context
         self._handlers: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {}
         self._opening: dict[trio.CancelScope, None] = {}
@@ -34,6 +36,10 @@ class LinkPort:
     def serve(self, request: type[Q], handler: Callable[[Q], Awaitable[Any]]) -> None:
         """The handler returns the answer, or refuses with an AmqpError."""
         self._handlers[request.__name__] = (request, handler)
+
+    def pass_links_to(self, receiver: Callable[[int, int], None] | None) -> None:
+        """It is given a worker's number and a descriptor, which is closed afterwards. None: no workers."""
+        self._pass_to_worker = receiver
 
     def stop_serving(self, request: type[Q]) -> None:
         self._handlers.pop(request.__name__, None)
@@ -69,7 +75,7 @@ class LinkPort:
                 try:
                     stream = await self._open(accepted)
                 except Exception as error:  # Nothing that a stranger sends may stop the node.
-                    log.info("a link from %s was refused: %s", source, error.__cause__ or error)
+                    log_failed_connection(error, f"a link from {source}", _REFUSALS)
                 finally:
                     self._opening.pop(scope, None)
             if stream:
@@ -83,13 +89,13 @@ class LinkPort:
                 return None
             preamble += data
         if not preamble.startswith(LINK_MAGIC):
-            raise ValueError("it is no Leveret node, or one with another link protocol")
+            raise ConnectionError("it is no Leveret node, or one with another link protocol")
         accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
         with contextlib.suppress(OSError):
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         if (number := int.from_bytes(preamble[len(LINK_MAGIC) :])) != SUPERVISOR:
-            if self.pass_to_worker:
-                self.pass_to_worker(number, accepted.fileno())
+            if self._pass_to_worker:
+                self._pass_to_worker(number, accepted.fileno())
             return None
         stream = trio.SSLStream(trio.SocketStream(accepted), await self._server_context(), server_side=True)
         await stream.do_handshake()

@@ -4,12 +4,9 @@ A call is a Request struct, and may carry descriptors. Calls and answers keep th
 The channel never blocks: its owner calls `receive` and `flush` when the socket is ready.
 """
 
-import functools
 import itertools
 import os
 import socket
-import struct
-import typing
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, TypeVar
@@ -17,12 +14,13 @@ from typing import Any, Final, Generic, TypeVar
 import msgspec
 
 from broker.amqp.errors import AmqpError
+from broker.ipc.faults import as_refusal
+from broker.ipc.framing import ON_HOST, Envelope
 from broker.scheduling import Future
 
 R = TypeVar("R")
 Q = TypeVar("Q", bound="Request[Any]")
 
-_LENGTH: Final = struct.Struct("=I")
 _READ_SIZE: Final = 1 << 16
 _FDS_MAX: Final = 253
 
@@ -35,28 +33,22 @@ class PeerGone(Exception):
     """The process ended before it answered."""
 
 
-class _Envelope(msgspec.Struct, array_like=True):
-    number: int
-    name: str  # Empty for an answer.
-    body: msgspec.Raw
-    fd_count: int = 0
-    reply_code: int = 0  # If set, the body is an AmqpError's reason.
-
-
-@functools.cache
-def _answer_decoder(request: type) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(typing.get_args(request.__orig_bases__[0])[0])  # type: ignore[attr-defined]
-
-
 class ControlChannel:
-    def __init__(self, connected: socket.socket, on_blocked: Callable[[], None]) -> None:
-        """`on_blocked` is called when there is more to send than the socket takes."""
+    def __init__(
+        self, connected: socket.socket, on_blocked: Callable[[], None], *, survives_bugs: bool = False
+    ) -> None:
+        """`on_blocked` is called when there is more to send than the socket takes.
+
+        With `survives_bugs`, a bug in a handler fails its call. Without, it ends the process, as it must
+        where a handler may have left a queue or a file half changed.
+        """
         connected.setblocking(False)
         self.socket = connected
         self.closed = False
         # The descriptors that came with the call being served, for its handler to take over.
         self.fds: list[int] = []
         self._on_blocked = on_blocked
+        self._failures = Exception if survives_bugs else AmqpError
         self._numbers = itertools.count()
         self._waiting: dict[int, tuple[type, Future[Any]]] = {}
         self._handlers: dict[str, tuple[type, Callable[[Any], Any]]] = {}
@@ -75,16 +67,15 @@ class ControlChannel:
             answer.fail(PeerGone())
             return answer
         number = next(self._numbers)
+        frame = ON_HOST.pack(Envelope.of_call(number, request, len(fds)))
         self._waiting[number] = (type(request), answer)
-        self._send(number, type(request).__name__, request, fds)
+        self._send(frame, fds)
         return answer
 
-    def _send(self, number: int, name: str, body: Any, fds: Sequence[int] = (), reply_code: int = 0) -> None:
+    def _send(self, frame: bytes, fds: Sequence[int] = ()) -> None:
         if self.closed:
             return
-        envelope = _Envelope(number, name, msgspec.Raw(msgspec.msgpack.encode(body)), len(fds), reply_code)
-        data = msgspec.msgpack.encode(envelope)
-        self._outgoing.append((memoryview(_LENGTH.pack(len(data)) + data), [os.dup(fd) for fd in fds]))
+        self._outgoing.append((memoryview(frame), [os.dup(fd) for fd in fds]))
         if not self.flush():
             self._on_blocked()
 
@@ -116,42 +107,39 @@ class ControlChannel:
             self.close()
         self._incoming += data
         self._incoming_fds += fds
-        incoming = self._incoming
-        while len(incoming) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
-            if len(incoming) < end:
-                return
-            envelope = msgspec.msgpack.decode(bytes(incoming[_LENGTH.size : end]), type=_Envelope)
-            del incoming[:end]
+        for envelope in map(Envelope.from_frame, ON_HOST.take(self._incoming)):
             (self._on_call if envelope.name else self._on_answer)(envelope)
 
-    def _on_answer(self, envelope: _Envelope) -> None:
+    def _on_answer(self, envelope: Envelope) -> None:
         request, answer = self._waiting.pop(envelope.number)
-        if envelope.reply_code:
-            answer.fail(AmqpError.from_code(envelope.reply_code, msgspec.msgpack.decode(envelope.body)))
+        try:
+            result = envelope.result(request)
+        except self._failures as error:
+            answer.fail(as_refusal(error, f"reading the answer to {request.__name__}"))
         else:
-            answer.resolve(_answer_decoder(request).decode(envelope.body))
+            answer.resolve(result)
 
-    def _on_call(self, envelope: _Envelope) -> None:
-        request, handler = self._handlers[envelope.name]
+    def _on_call(self, envelope: Envelope) -> None:
         self.fds, self._incoming_fds[: envelope.fd_count] = self._incoming_fds[: envelope.fd_count], []
         answer: Future[Any] = Future()
         try:
-            result = handler(msgspec.msgpack.decode(envelope.body, type=request))
-        except AmqpError as error:
+            request, handler = self._handlers[envelope.name]
+            result = handler(envelope.call(request))
+        except self._failures as error:
             answer.fail(error)
         else:
             if isinstance(result, Future):
                 answer = result
             else:
                 answer.resolve(result)
-        answer.then(lambda: self._reply(envelope.number, answer))
+        answer.then(lambda: self._reply(envelope, answer))
 
-    def _reply(self, number: int, answer: Future[Any]) -> None:
-        if isinstance(answer.error, AmqpError):
-            self._send(number, "", answer.error.reason, reply_code=answer.error.reply_code)
-        else:
-            self._send(number, "", answer.result())
+    def _reply(self, call: Envelope, answer: Future[Any]) -> None:
+        try:
+            frame = ON_HOST.pack(Envelope.of_answer(call.number, answer.result()))
+        except self._failures as error:
+            frame = ON_HOST.pack(Envelope.of_refusal(call.number, as_refusal(error, f"the call {call.name}")))
+        self._send(frame)
 
     def close(self) -> None:
         """The socket itself is its owner's to close."""

@@ -1,13 +1,13 @@
 """A control channel driven by trio, for the processes that are off the message path."""
 
+import contextlib
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import trio
 
-from broker.amqp.errors import AmqpError
-from broker.ipc.control import ControlChannel, Q, Request
+from broker.ipc.control import ControlChannel, PeerGone, Q, Request
 from broker.scheduling import Future
 
 R = TypeVar("R")
@@ -21,10 +21,19 @@ async def wait_for(future: Future[R]) -> R:
     return future.result()
 
 
+async def gather(answers: Iterable[Future[R]]) -> list[R]:
+    """Leaves out those of processes that died meanwhile."""
+    results = []
+    for answer in list(answers):
+        with contextlib.suppress(PeerGone):
+            results.append(await wait_for(answer))
+    return results
+
+
 class TrioControl:
     def __init__(self, connected: socket.socket) -> None:
         self._blocked = trio.Event()
-        self.channel = ControlChannel(connected, lambda: self._blocked.set())
+        self.channel = ControlChannel(connected, lambda: self._blocked.set(), survives_bugs=True)
         self._nursery: trio.Nursery
 
     async def ask(self, request: Request[R], fds: Sequence[int] = ()) -> R:
@@ -36,9 +45,11 @@ class TrioControl:
 
         async def answer_call(call: Q, answer: Future[Any]) -> None:
             try:
-                answer.resolve(await handler(call))
-            except AmqpError as error:
+                result = await handler(call)
+            except Exception as error:  # The channel logs it, unless it is a refusal.
                 answer.fail(error)
+            else:
+                answer.resolve(result)
 
         def start(call: Q) -> Future[Any]:
             answer: Future[Any] = Future()

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 
 from broker.calls.protocol import Boot
 from broker.config.settings import HttpListener
+from broker.ipc.faults import log_failed_connection
 from broker.management import site
 from broker.management.access_log import AccessLog
 from broker.management.api.call import Backend
@@ -32,6 +33,13 @@ log = logging.getLogger("leveret.node")
 CONNECTIONS_MAX: Final = 2048  # On one listener.
 IDLE_TIMEOUT_S: Final = 60.0
 HEAD_SIZE_MAX: Final = 64 << 10  # The request line and headers.
+_BROKEN: Final = (
+    OSError,
+    trio.BrokenResourceError,
+    trio.ClosedResourceError,
+    trio.TooSlowError,
+    h11.RemoteProtocolError,
+)
 
 
 async def serve(
@@ -105,7 +113,7 @@ class _Listener:
                 self._app, self._config, self._context, ConnectionState({}), cast(Any, stream)
             ).run()
         except Exception as error:
-            log.info("an HTTP connection failed: %r", error)
+            log_failed_connection(error, "an HTTP connection", _BROKEN)
         finally:
             self._open -= 1
         return None

@@ -66,6 +66,10 @@ class Alarms:
         self.check()
         self._changed.set()
 
+    def watch_disk(self, is_watched: bool) -> None:
+        self.watches_disk = is_watched
+        self.check()
+
     def _log_limits(self) -> None:
         log.info(
             "Memory high watermark set to %d MiB (%d bytes) of %d MiB (%d bytes) total",

@@ -4,35 +4,34 @@ import contextlib
 import logging
 import os
 import socket
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final, TypeVar
 
 import trio
 
-from broker.bounds import BOUNDS
 from broker.calls import protocol
 from broker.config.environment import Environment
-from broker.config.settings import Settings
+from broker.config.settings import Settings, TcpOptions
 from broker.definitions import topology
 from broker.definitions.edit import Edit
-from broker.definitions.records import Change, Policy, Queue
-from broker.definitions.registry import BaseRegistry, Registry
+from broker.definitions.registry import BaseRegistry
 from broker.definitions.steps import in_steps
 from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
-from broker.ipc.control import PeerGone, Request
-from broker.ipc.trio_control import wait_for
-from broker.node import first_definitions, listeners, machine
+from broker.ipc.control import Request
+from broker.ipc.trio_control import gather, wait_for
+from broker.node import listeners, machine
 from broker.node.alarms import Alarms
 from broker.node.children import Child
 from broker.node.data_directory import DataDirectory
+from broker.node.mode import Mode
 from broker.node.persistent_store import open_persistent_store
 from broker.node.processes import Launcher
+from broker.node.single_node import SingleNode
 from broker.node.tls_watch import TlsWatch
 from broker.process.errors import StartError
 from broker.process.loads import create_load_table
-from broker.scheduling import Future, all_done, slices
+from broker.scheduling import Future
 
 if TYPE_CHECKING:
     from broker.cluster.membership.local_member import LocalMember
@@ -52,15 +51,6 @@ def child_count(settings: Settings) -> int:
     workers = machine.worker_count(settings)
     management = bool(settings.management.listeners or settings.prometheus.listeners)
     return workers + rings.STORES + min(settings.num_acceptors, workers) + management
-
-
-async def gather(answers: Iterable[Future[R]]) -> list[R]:
-    """Leaves out those of processes that died meanwhile."""
-    results = []
-    for answer in list(answers):
-        with contextlib.suppress(PeerGone):
-            results.append(await wait_for(answer))
-    return results
 
 
 class Application:
@@ -94,12 +84,9 @@ class Application:
             lambda excess: self.tell(self.workers, protocol.PageOut(excess)),
             lambda size: self.tell(self.workers, protocol.SetMemoryLimit(size)),
         )
-        self.member: ClusterService | None = None
-        if local:
-            from broker.node import cluster_service  # A single node has no use for all that this imports.
-
-            self.member = cluster_service.ClusterService(self, local)
-        self.registry: BaseRegistry
+        self.mode: Mode
+        self.member: ClusterService | None = None  # The same, for operations that only a cluster has.
+        self._local = local
         self.suspensions: set[str] = set()  # The reasons why clients are kept out.
         self._suspending = trio.Lock()
         self._alarms_told: tuple[str, ...] = ()
@@ -112,6 +99,10 @@ class Application:
         self._load_table = -1
         # Sockets wait in a worker's inbox, also while it is being restarted.
         self._inboxes: list[tuple[socket.socket, socket.socket]] = []
+
+    @property
+    def registry(self) -> BaseRegistry:
+        return self.mode.registry
 
     def pids(self) -> list[int]:
         return [os.getpid(), *(child.process.pid for child in self.children if child.process)]
@@ -131,7 +122,7 @@ class Application:
     @property
     def alarms_in_force(self) -> tuple[str, ...]:
         """An alarm on any node blocks publishers on all."""
-        others = self.member.others_alarms().values() if self.member else ()
+        others = self.mode.others_alarms().values()
         return tuple(sorted({*self.alarms.active, *(name for names in others for name in names)}))
 
     def spread_alarms(self) -> None:
@@ -140,8 +131,7 @@ class Application:
             self.tell(self.workers, protocol.SetAlarms(alarms))
 
     def _on_own_alarms(self, alarms: tuple[str, ...]) -> None:
-        if self.member:
-            self.member.liveness.amend(alarms=alarms)
+        self.mode.note_alarms(alarms)
         self.spread_alarms()
 
     # Starting and stopping
@@ -163,13 +153,14 @@ class Application:
     def _acquire(self, resources: contextlib.ExitStack) -> None:
         resources.callback(self._close_amqp_ports)
         self._bind_amqp_ports()
-        if self.member:
-            self.registry = self.member.registry
+        if self._local:
+            from broker.node import cluster_service  # A single node has no use for all that this imports.
+
+            self.mode = self.member = cluster_service.ClusterService(self, self._local)
         else:
             storage = SqliteStorage(self.directory.definitions)
             resources.callback(storage.close)
-            self.registry = Registry(storage, len(self.workers))
-        self.registry.watchers.append(self._spread)
+            self.mode = SingleNode(self, storage)
         self._load_table = create_load_table(len(self.workers))
         resources.callback(os.close, self._load_table)
         for _ in self.workers:
@@ -177,15 +168,7 @@ class Application:
             self._inboxes.append((resources.enter_context(ends[0]), resources.enter_context(ends[1])))
 
     async def _start(self) -> None:
-        self.nursery.start_soon(self.registry.run)
-        if self.member:
-            await self.member.prepare()
-            await first_definitions.establish(
-                self.registry, self.settings, self.member.change_persistently, is_first=self.member.is_alone
-            )
-            await self.member.change_persistently(self.member.delete_leftovers)
-        else:
-            await first_definitions.establish(self.registry, self.settings)
+        await self.mode.prepare()
         self.directory.empty_transient_store()
         self._delivered_marks = self.directory.read_delivered_marks()
         self.alarms.check()
@@ -194,16 +177,22 @@ class Application:
         for child in (*self.stores, *self.workers):
             await child.ready.wait()
         self.directory.forget_delivered_marks()
-        if self.member:
-            await self.member.go_live()
+        await self.mode.go_live()
         self._listen()
         self._listening.set()
         for child in self.children:
             await child.ready.wait()
         self.nursery.start_soon(self.alarms.run)
         self.nursery.start_soon(self.tls.run)
-        if self.member:
-            self.nursery.start_soon(self.member.watch_for_partitions)
+        self.nursery.start_soon(self.mode.run)
+
+    def add_child(self, child: Child) -> None:
+        self.children.append(child)
+        self.start_child(child)
+
+    def remove_child(self, child: Child) -> None:
+        self.stop_child(child)
+        self.children.remove(child)
 
     def start_child(self, child: Child) -> None:
         async def keep_running(scope: trio.CancelScope) -> None:
@@ -220,15 +209,12 @@ class Application:
             child.process.kill()
 
     def _boot(self, child: Child) -> protocol.Boot:
-        serial = child.serial
-        if self.member and child.role == protocol.WORKER:
-            serial = self.member.serial_for(child.number)
         return protocol.Boot(
             self.settings,
             self.environment,
             child.role,
             child.number,
-            serial,
+            self.mode.serial_for(child),
             len(self.workers),
             self.tls.served,
         )
@@ -246,8 +232,7 @@ class Application:
                 protocol.StopServing("broker forced connection closure with reason 'shutdown'")
             )
         await self.drain()
-        if self.member:
-            await self.member.retire()
+        await self.mode.retire()
         with trio.move_on_after(STOP_STEP_S):
             for of_worker in await self.ask_workers(protocol.Finish()):
                 marks.update(of_worker)
@@ -259,8 +244,7 @@ class Application:
             self.directory.save_delivered_marks(marks)
         except OSError as error:
             log.warning("every stored message will come back flagged redelivered: %s", error)
-        if self.member:
-            await self.member.leave_in_sync_sets()
+        await self.mode.finish()
 
     async def drain(self) -> None:
         """Sees dead letters and delayed messages into their queues, or the next start would repeat them.
@@ -284,6 +268,17 @@ class Application:
 
     # Letting clients in, and keeping them out
 
+    def bind(self, protocol_name: str, host: str, port: int, options: TcpOptions) -> listeners.Listening:
+        """Raises StartError."""
+        self.listeners.append(listeners.bind(protocol_name, host, port, options))
+        return self.listeners[-1]
+
+    def unbind(self, listener: listeners.Listening) -> None:
+        self.listeners.remove(listener)
+        with contextlib.suppress(OSError):  # This stops it in a child too, which may not be dead yet.
+            listener.socket.shutdown(socket.SHUT_RDWR)
+        listener.socket.close()
+
     def _amqp_listeners(self) -> list[listeners.Listening]:
         return [one for one in self.listeners if one.protocol.startswith("amqp")]
 
@@ -291,7 +286,7 @@ class Application:
         settings = self.settings
         for name, configured in (("amqp", settings.tcp_listeners), ("amqp/ssl", settings.ssl_listeners)):
             for one in configured:
-                self.listeners.append(listeners.bind(name, one.host, one.port, settings.tcp_listen_options))
+                self.bind(name, one.host, one.port, settings.tcp_listen_options)
 
     def _listen(self) -> None:
         for listener in self._amqp_listeners():
@@ -299,10 +294,7 @@ class Application:
 
     def _close_amqp_ports(self) -> None:
         for listener in self._amqp_listeners():
-            self.listeners.remove(listener)
-            with contextlib.suppress(OSError):  # This stops it in an acceptor too, which may not be dead yet.
-                listener.socket.shutdown(socket.SHUT_RDWR)
-            listener.socket.close()
+            self.unbind(listener)
 
     async def suspend(self, reason: str, *, close_connections: bool = True) -> None:
         """Closes the AMQP ports, until each reason has been given to `resume`."""
@@ -342,31 +334,28 @@ class Application:
         sockets = [sending for sending, _ in self._inboxes] + [one.socket for one in amqp]
         call = protocol.Accept([one.protocol == "amqp/ssl" for one in amqp])
         await child.starting_control.ask(call, [self._load_table, *(one.fileno() for one in sockets)])
-        child.control = child.starting_control
+        child.open_to_calls()
 
     async def _set_up_store(self, child: Child) -> None:
         if child.role == protocol.PERSISTENT_STORE:
-            await open_persistent_store(self, child.starting_control)
+            await open_persistent_store(self.mode, self.directory, child.starting_control)
         else:
             await child.starting_control.ask(protocol.OpenStore(str(self.directory.transient_store)))
-        child.control = child.starting_control
+        child.open_to_calls()
         for worker in self.workers:
             self._link(child, worker)
 
     async def _set_up_worker(self, child: Child) -> None:
         control = child.starting_control
-        amend = self.member.amend if self.member else self.registry.propose
         control.channel.serve(
             protocol.Amend,
-            lambda call: in_steps(self.registry, call.amendment, lambda: amend(call.amendment)),
+            lambda call: in_steps(self.registry, call.amendment, lambda: self.mode.amend(call.amendment)),
         )
         control.serve(protocol.CountUsage, self._count_usage)
         control.serve(protocol.CountOpen, self._count_open)
-        if self.member:
-            await self.stores[0].ready.wait()  # It may have found damage, which the worker must know first.
+        await self.mode.before_loading()
         async with self.registry.settled:
-            if self.member:
-                self.member.introduce(child)
+            self.mode.introduce(child)
             marks = {} if child.restarts else self._delivered_marks
             call = protocol.Load(
                 list(self.registry.catalog.records()),
@@ -377,7 +366,7 @@ class Application:
             )
             inboxes = [self._inboxes[child.number][1], *(sending for sending, _ in self._inboxes)]
             loaded = control.channel.call(call, [self._load_table, *(one.fileno() for one in inboxes)])
-            child.control = control
+            child.open_to_calls()
         for other in (*self.stores, *self.workers):
             if other is not child:
                 self._link(child, other)
@@ -403,41 +392,15 @@ class Application:
             nonlocal orphans
             if orphans is None:  # When it is run again, the new worker may have queues of its own.
                 exclusive = [queue for queues in edit.catalog.exclusive_queues.values() for queue in queues]
-                orphans = [queue.id for queue in exclusive if queue.owner == worker and self.leads(queue)]
+                orphans = [
+                    queue.id for queue in exclusive if queue.owner == worker and self.mode.leads(queue)
+                ]
             for queue_id in orphans:
                 topology.delete_queue(edit, queue_id)
 
-        (self.member.change_in_the_end if self.member else self.registry.propose)(rule)
-
-    def leads(self, queue: Queue) -> bool:
-        state = self.member and self.member.registry.state_of(queue.id)
-        return not state or not self.member or state.leader == self.member.node_id
+        self.mode.change_in_the_end(rule)
 
     # Serving workers
-
-    async def _spread(self, changes: list[Change]) -> None:
-        """In slices, between which the workers serve their clients."""
-        pieces = list(slices(changes, BOUNDS.slice_count))
-        # A member's workers host a queue by its state, which has gone ahead.
-        for piece in () if self.member else pieces:
-            await self._host_new_queues(piece)
-        for piece in pieces:
-            await self.ask_workers(protocol.Apply(piece))
-        if any(isinstance(change.record, Policy) for change in changes):
-            self.registry.policies_in_force = all_done(self.tell(self.workers, protocol.ApplyPolicies()))
-            if self.member:  # Other nodes take this node's word that a revision is in force.
-                await wait_for(self.registry.policies_in_force)
-
-    async def _host_new_queues(self, changes: list[Change]) -> None:
-        new_queues: defaultdict[int | None, list[Queue]] = defaultdict(list)
-        for change in changes:
-            if isinstance(change.record, Queue) and not change.removed:
-                new_queues[change.record.owner].append(change.record)
-        hosting = [
-            self.tell([self.workers[owner or 0]], protocol.Host(queues))
-            for owner, queues in new_queues.items()
-        ]
-        await gather(answer for answers in hosting for answer in answers)
 
     async def count_own_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
         return _sums(await self.ask_workers(call))
@@ -446,7 +409,7 @@ class Application:
         return tuple(map(sum, zip((0, 0), *await self.ask_workers(call), strict=True)))
 
     async def _count_usage(self, call: protocol.CountUsage) -> tuple[int, ...]:
-        others = await self.member.links.ask_others(call, OTHERS_USAGE_S) if self.member else {}
+        others = await self.mode.ask_others(call, OTHERS_USAGE_S)
         return _sums([await self.count_own_usage(call), *others.values()])
 
 

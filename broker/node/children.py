@@ -37,6 +37,10 @@ class Child:
         self._set_up = set_up
         self._failed_starts = 0
 
+    def open_to_calls(self) -> None:
+        """Until now only its set-up has called it."""
+        self.control = self.starting_control
+
     async def keep_running(self, launcher: Launcher, boot: Callable[["Child"], protocol.Boot]) -> None:
         crashes: list[float] = []
         while True:

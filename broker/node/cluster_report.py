@@ -13,8 +13,6 @@ from broker.cluster.health import Health, read_health
 from broker.cluster.keys import NodeRecord
 from broker.cluster.membership.local_member import LocalMember
 from broker.ipc.control import PeerGone
-from broker.operations import table
-from broker.operations.table import Row
 
 if TYPE_CHECKING:
     from broker.node.supervisor import Supervisor
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
 ANSWER_S: Final = 3.0
 
 
-async def report(supervisor: "Supervisor", local: LocalMember) -> Row:
+async def report(supervisor: "Supervisor", local: LocalMember) -> dict[str, Any]:
     health: Health | None = None
     context = (await local.proven()).client_context
     with contextlib.suppress(EtcdError):
@@ -42,7 +40,7 @@ async def report(supervisor: "Supervisor", local: LocalMember) -> Row:
     async with trio.open_nursery() as nursery:
         for node in local.membership.others:
             nursery.start_soon(ask, node)
-        answers[local.node.name] = await table.perform(supervisor, "describe_node", {})
+        answers[local.node.name] = await supervisor.perform("describe_node", {})
         answering = await local.answering(voters) if health else {}
     running = {name: answers[name] for name in sorted(answers) if answers[name]["is_running"]}
     live = {node.name: health.live[node.node_id] for node in nodes if health and node.node_id in health.live}

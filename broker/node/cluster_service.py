@@ -1,10 +1,11 @@
-"""What the application does besides, when its node is a member of a cluster."""
+"""The mode of a cluster's member: what its application does that a single node's does not."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import trio
 
@@ -16,22 +17,22 @@ from broker.cluster.controller import Controller, dies_with_its_nodes, holders
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.layout import Live
 from broker.cluster.liveness import BOOT_BITS, Liveness, Probe, claim_boot
+from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.registry import ClusterRegistry
 from broker.cluster.state_writer import StateWriter
 from broker.cluster.supervisor_links import UNREACHABLE_S, SupervisorLinks
 from broker.cluster.view import PROBE_TIMEOUT_S, Update, View
 from broker.definitions import requests, topology
 from broker.definitions.edit import Edit
+from broker.definitions.records import Queue
 from broker.front.context import LOCAL_ID_BITS
 from broker.ipc.control import Request
 from broker.ipc.trio_control import TrioControl
+from broker.node import first_definitions, spreading
 from broker.node.children import Child
+from broker.node.mode import RunningNode
 from broker.process.errors import StartError
 from broker.scheduling import Future
-
-if TYPE_CHECKING:
-    from broker.cluster.membership.local_member import LocalMember
-    from broker.node.application import Application
 
 log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
@@ -45,7 +46,9 @@ PAUSED: Final = "the node is paused, since it reaches no majority of its cluster
 
 
 class ClusterService:
-    def __init__(self, app: "Application", local: "LocalMember") -> None:
+    """A `Mode`, which says what those of its methods are for."""
+
+    def __init__(self, app: RunningNode, local: LocalMember) -> None:
         self._app, self.local = app, local
         self.node_id = local.identity.node_id
         self.view = View(local.etcd, app.settings.quorum_cluster_size)
@@ -60,6 +63,7 @@ class ClusterService:
         self.registry.on_states = lambda states: app.tell(app.workers, cluster_protocol.SetStates(states))
         self.registry.on_own_changes = self.links.post
         self.registry.await_peers = self.links.await_peers
+        self.registry.watchers.append(functools.partial(spreading.on_member, app, self.registry))
         self._peers: list[Peer] = []
         self._serials: dict[int, int] = {}  # By worker.
         self._serial_counter = itertools.count()
@@ -71,8 +75,17 @@ class ClusterService:
     # Starting
 
     async def prepare(self) -> None:
-        """Before any child starts. It waits for a majority."""
+        """It waits for a majority."""
+        await self._follow_cluster()
+        is_first = self.view.live.keys() <= {self.node_id}
+        await first_definitions.establish(
+            self.registry, self._app.settings, self.change_persistently, is_first=is_first
+        )
+        await self.change_persistently(self._delete_leftovers)
+
+    async def _follow_cluster(self) -> None:
         app = self._app
+        app.nursery.start_soon(self.registry.run)
         app.nursery.start_soon(self.view.run, self.registry.settled, self._on_update)
         await self.view.changed.until(lambda: self.view.revision)
         self.links.boot = await self._persistently(lambda: claim_boot(self.view, self.node_id))
@@ -82,10 +95,6 @@ class ClusterService:
         )
         await app.nursery.start(self.links.run)
         app.nursery.start_soon(self.writer.run)
-
-    @property
-    def is_alone(self) -> bool:
-        return self.view.live.keys() <= {self.node_id}
 
     async def change_persistently(self, rule: Callable[[Edit], object]) -> None:
         await self._persistently(lambda: self.registry.change(rule))
@@ -100,7 +109,7 @@ class ClusterService:
                     log.warning("Waiting for etcd: %s", last_cause := cause)
                 await trio.sleep(RETRY_S)
 
-    def delete_leftovers(self, edit: Edit) -> None:
+    def _delete_leftovers(self, edit: Edit) -> None:
         """The queues that did not outlive this node's last run."""
         for queue_id, state in self.view.states.items():
             queue = edit.catalog.queues_by_id.get(queue_id)
@@ -108,7 +117,7 @@ class ClusterService:
                 topology.delete_queue(edit, queue_id)
 
     async def go_live(self) -> None:
-        """Once the workers are ready. Afterwards no change is answered anywhere without this node."""
+        """Afterwards no change is answered anywhere without this node."""
         app = self._app
         await app.nursery.start(self._serve_other_nodes)
         await app.nursery.start(self.liveness.run)
@@ -120,20 +129,35 @@ class ClusterService:
 
     # Children
 
-    def serial_for(self, worker: int) -> int:
+    def serial_for(self, child: Child) -> int:
         """One comes round again only after hundreds of restarts, when nothing names its last holder."""
+        if child.role != protocol.WORKER:
+            return child.serial
         serials = (
             self.links.boot << SERIAL_BITS | number % 2**SERIAL_BITS for number in self._serial_counter
         )
-        self._serials[worker] = next(one for one in serials if one not in self._serials.values())
-        return self._serials[worker]
+        self._serials[child.number] = next(one for one in serials if one not in self._serials.values())
+        return self._serials[child.number]
 
-    def stored_ids(self) -> set[int]:
+    async def before_loading(self) -> None:
+        await self._app.stores[0].ready.wait()  # It may have found damage, which the worker must know first.
+
+    def stored_ids(self) -> tuple[set[int], set[int]]:
+        queues = self.registry.catalog.queues_by_id
         held = [state.queue_id for state in self.registry.states() if state.is_held_by(self.node_id)]
-        return {*held, *(queue_id | IDENTITY_BIT for queue_id in held)}
+        durable = (one for one in held if one in queues and queues[one].stored)
+        sole = {one for one in durable if not self.has_other_replica(one)}
+        return {*held, *(queue_id | IDENTITY_BIT for queue_id in held)}, sole
+
+    def has_other_replica(self, queue_id: int) -> bool:
+        state = self.registry.state_of(queue_id)
+        return bool(state and state.in_sync.keys() - {self.node_id})
+
+    def leads(self, queue: Queue) -> bool:
+        state = self.registry.state_of(queue.id)
+        return not state or state.leader == self.node_id
 
     async def check_store(self, control: TrioControl) -> None:
-        """The persistent store has just opened, and no worker is linked to it yet."""
         if damaged := (await control.ask(protocol.ReportStore())).damaged:
             log.warning(
                 "The store is damaged or torn in %d places, so its replicas are checked against the others",
@@ -158,7 +182,6 @@ class ClusterService:
         answer.then(on_answer)
 
     def introduce(self, worker: Child) -> None:
-        """With the registry settled, just ahead of Load."""
         channel = worker.starting_control.channel
         channel.serve(cluster_protocol.ProposeStates, lambda call: self.writer.propose(call.states))
         channel.call(cluster_protocol.EnterCluster(self.local.identity, self._peers, self.registry.states()))
@@ -171,8 +194,6 @@ class ClusterService:
         return self.registry.propose(amendment)
 
     def change_in_the_end(self, rule: Callable[[Edit], None]) -> Future[None]:
-        """For clean-up that nobody would ask for again. The result is that of the first attempt."""
-
         async def repeat() -> None:
             await self.view.changed.until(lambda: self.view.has_majority)
             await self.change_persistently(rule)
@@ -198,13 +219,13 @@ class ClusterService:
 
     async def _serve_other_nodes(self, task_status: trio.TaskStatus[None]) -> None:
         port = self.local.link_port
-        port.pass_to_worker = self._pass_link
+        port.pass_links_to(self._pass_link)
         port.serve(protocol.CountUsage, self._app.count_own_usage)
         try:
             task_status.started()
             await trio.sleep_forever()
         finally:
-            port.pass_to_worker = None
+            port.pass_links_to(None)
             port.stop_serving(protocol.CountUsage)
 
     def _pass_link(self, number: int, fd: int) -> None:
@@ -254,8 +275,29 @@ class ClusterService:
             app.tell(app.workers, cluster_protocol.SetPeers(peers))
         app.spread_alarms()
 
+    def node_names(self) -> dict[str, str]:
+        return self.view.nodes().names
+
+    def ram_nodes(self) -> list[str]:
+        return [one.name for one in self.view.members.values() if one.type == "ram"]
+
+    def others_running(self) -> dict[str, bool]:
+        others = (one for one in self.view.members.values() if one.node_id != self.node_id)
+        return {one.name: one.node_id in self.view.live for one in others if not one.witness}
+
+    async def ask_others(
+        self, request: Request[R], timeout_s: float, refusals: dict[str, AmqpError] | None = None
+    ) -> dict[str, R]:
+        refused: dict[str, AmqpError] = {}
+        answers = await self.links.ask_others(request, timeout_s, refused)
+        if refusals is not None:
+            refusals.update((self.view.name_of(node), error) for node, error in refused.items())
+        return {self.view.name_of(node): answer for node, answer in answers.items()}
+
+    def note_alarms(self, alarms: tuple[str, ...]) -> None:
+        self.liveness.amend(alarms=alarms)
+
     async def publish_liveness(self) -> None:
-        """Returns once the other nodes know of this one's alarms and maintenance, or cannot be told."""
         with trio.move_on_after(UNREACHABLE_S):
             if await self.liveness.published():
                 await self.links.await_peers(self.view.live_revision)
@@ -264,12 +306,13 @@ class ClusterService:
         """Without a majority nobody's lease can run out, so only nodes that still answer count."""
         view, linked = self.view, self.links.callers()
         return {
-            node: live.alarms
+            view.name_of(node): live.alarms
             for node, live in view.live.items()
             if node != self.node_id and (view.has_majority or node in linked)
         }
 
-    async def watch_for_partitions(self) -> None:
+    async def run(self) -> None:
+        """Watches for partitions."""
         app, view = self._app, self.view
         while True:
             with trio.move_on_after(RETRY_S):
@@ -328,7 +371,6 @@ class ClusterService:
         return moved
 
     async def retire(self) -> None:
-        """For a clean stop, once the clients have gone."""
         with trio.move_on_after(PROBE_TIMEOUT_S), contextlib.suppress(EtcdError):
             await self.view.etcd.get(keys.CLUSTER)
             self._has_majority_to_leave = True
@@ -341,8 +383,8 @@ class ClusterService:
         with trio.move_on_after(LEAVING_STEP_S):
             await self._app.ask_workers(cluster_protocol.HangUp())
 
-    async def leave_in_sync_sets(self) -> None:
-        """Once the workers have gone. The leaders might have no majority left to do it with."""
+    async def finish(self) -> None:
+        """Leaves the in-sync sets. The leaders might have no majority left to do it with."""
 
         def rule() -> list[QueueState]:
             own = (state for state in self.view.states.values() if self.node_id in state.in_sync)

@@ -1,18 +1,16 @@
 """Runs the management process for as long as a plugin wants HTTP served."""
 
-import contextlib
 import logging
-import socket
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import trio
 
 from broker.calls import protocol
+from broker.calls.operations import Perform, Performer
 from broker.config.settings import HttpListener, Management, Prometheus, Settings, TcpOptions
 from broker.definitions.records import DELAY, Change, Queue
 from broker.ipc.control import Request
-from broker.ipc.trio_control import TrioControl
 from broker.node import listeners
 from broker.node.application import Application
 from broker.node.children import Child
@@ -54,8 +52,8 @@ class _ManagementChild(Child):
 
 
 class ManagementHost:
-    def __init__(self, app: Application, serve_operations: Callable[[TrioControl], None]) -> None:
-        self._app, self._serve_operations = app, serve_operations
+    def __init__(self, app: Application, perform: Performer) -> None:
+        self._app, self._perform = app, perform
         self.child: Child | None = None
         self.queues_created = self.queues_deleted = 0
         self._call = ServeHttp(Management(listeners=()), Prometheus())
@@ -94,14 +92,12 @@ class ManagementHost:
 
     def _stop_child(self) -> None:
         if self.child:
-            self._app.stop_child(self.child)
-            self._app.children.remove(self.child)
+            self._app.remove_child(self.child)
 
     def _start_child(self) -> None:
         self.child = _ManagementChild(protocol.MANAGEMENT, 0, self._set_up) if _wanted(self._call) else None
         if self.child:
-            self._app.children.append(self.child)
-            self._app.start_child(self.child)
+            self._app.add_child(self.child)
 
     def _open(self, new: list[_Wanted]) -> None:
         """All or none. A listener that only moves to another address first lets go of its port."""
@@ -112,9 +108,8 @@ class ManagementHost:
         )
         try:
             for one in new:
-                bound = listeners.bind(one.protocol, one.listener.host, one.listener.port, TcpOptions())
+                bound = self._app.bind(one.protocol, one.listener.host, one.listener.port, TcpOptions())
                 self._sockets[one] = bound
-                self._app.listeners.append(bound)
                 bound.listen(BACKLOG)
         except StartError:
             self._close([one for one in new if one in self._sockets])
@@ -122,18 +117,15 @@ class ManagementHost:
 
     def _close(self, unwanted: list[_Wanted]) -> None:
         for listening in map(self._sockets.pop, unwanted):
-            self._app.listeners.remove(listening)
-            with contextlib.suppress(OSError):  # This stops it in the child too, which is not dead yet.
-                listening.socket.shutdown(socket.SHUT_RDWR)
-            listening.socket.close()
+            self._app.unbind(listening)
 
     async def _set_up(self, child: Child) -> None:
-        self._serve_operations(child.starting_control)
+        child.starting_control.serve(Perform, lambda call: self._perform(call.operation, call.arguments))
         if not all(one in self._sockets for one in _wanted(self._call)):
             raise OSError("it has lost its port")
         fds = [self._sockets[one].socket.fileno() for one in _wanted(self._call)]
         await child.starting_control.ask(self._call, fds)
-        child.control = child.starting_control
+        child.open_to_calls()
 
 
 def _wanted(call: ServeHttp) -> list[_Wanted]:

@@ -1,15 +1,12 @@
 """What runs beside the application and follows its plugins, such as the management process."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from broker.calls.operations import Performer
 from broker.config.settings import Settings
 from broker.node.application import Application
 from broker.node.management_host import ManagementHost
-from broker.operations import table
-
-if TYPE_CHECKING:
-    from broker.node.supervisor import Supervisor
 
 
 class Service(Protocol):
@@ -21,6 +18,4 @@ class Service(Protocol):
 
 
 # Each is made anew for every application.
-SERVICES: list[Callable[["Supervisor", Application], Service]] = [
-    lambda node, app: ManagementHost(app, lambda control: table.serve(control, node))
-]
+SERVICES: list[Callable[[Application, Performer], Service]] = [ManagementHost]

@@ -2,37 +2,31 @@
 
 import contextlib
 import errno
-import functools
 import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 import trio
-from setproctitle import setproctitle
 
-import broker.node.acceptor
-import broker.node.store_process
-import broker.worker.process  # noqa: F401  # Imported before the fork, so that children share the memory.
 from broker import PRODUCT, VERSION, logs
-from broker.calls.operations import Failed, WrongState
+from broker.calls.operations import Failed, Performer, WrongState
 from broker.config.environment import Environment
 from broker.config.errors import ConfigError
 from broker.config.files import read_text
 from broker.config.load import Loaded, load_settings
 from broker.config.settings import Settings
 from broker.definitions.storage import StorageError
-from broker.node import first_definitions, machine
-from broker.node.application import Application, child_count
-from broker.node.control_socket import ControlSocket
+from broker.ipc.faults import first_leaf
+from broker.node import first_definitions
+from broker.node.application import Application
 from broker.node.data_directory import DataDirectory
 from broker.node.processes import Launcher
 from broker.node.services import SERVICES, Service
-from broker.operations import table
 from broker.process.errors import CrashLoop, StartError
 from broker.process.startup import SUPERVISOR_SIGNALS
 
@@ -47,32 +41,6 @@ LAST_ANSWER_S: Final = 0.05
 START_GRACE_S: Final = 20.0
 
 
-def run_node(environment: Environment, loaded: Loaded, announce: Callable[[str], None]) -> None:
-    """Returns after a clean stop. Raises ConfigError, StartError or CrashLoop."""
-    # They stay pending until trio can take them, and a child ignores them before it unblocks them.
-    signal.pthread_sigmask(signal.SIG_BLOCK, SUPERVISOR_SIGNALS)
-    os.umask(0o077)
-    machine.raise_open_files_limit()
-    directory = DataDirectory(environment.data_dir)
-    with contextlib.closing(ControlSocket(environment.node_name)) as commands:
-        logs.configure(loaded.settings, environment)
-        launcher = Launcher(directory.lock_fd)
-        launcher.fork_ahead(child_count(loaded.settings))
-        setproctitle(f"leveret: supervisor ({environment.node_name})")
-        try:
-            trio.run(Supervisor(environment, loaded, directory, launcher, announce).run, commands)
-        except* (StartError, CrashLoop, StorageError) as failures:
-            failure = first_leaf(failures)
-            log.critical("%s", failure)
-            raise (failure if isinstance(failure, CrashLoop) else StartError(str(failure))) from None
-
-
-def first_leaf(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
-
-
 class Supervisor:
     def __init__(
         self,
@@ -81,9 +49,10 @@ class Supervisor:
         directory: DataDirectory,
         launcher: Launcher,
         announce: Callable[[str], None],
+        perform: Callable[["Supervisor", str, dict[str, Any]], Awaitable[Any]],
     ) -> None:
         self.environment, self.loaded, self.directory = environment, loaded, directory
-        self._launcher, self._announce = launcher, announce
+        self._launcher, self._announce, self._perform = launcher, announce, perform
         self.application: Application | None = None  # While it is running.
         self.services: list[Service] = []
         self.is_starting = True
@@ -97,7 +66,7 @@ class Supervisor:
         self._waiting: trio.CancelScope | None = None  # Of a start that waits for its cluster.
         self._starting = trio.CancelScope()
 
-    async def run(self, commands: ControlSocket) -> None:
+    async def run(self, serve_commands: Callable[[Performer], Awaitable[None]]) -> None:
         self.started_at_s = trio.current_time()
         log.info("Starting %s %s as %s", PRODUCT, VERSION, self.environment.node_name)
         pid_file = Path(self.environment.pid_file)
@@ -105,7 +74,7 @@ class Supervisor:
             async with trio.open_nursery() as self._nursery:
                 await self._nursery.start(self._watch_signals)
                 _write_pid_file(pid_file)
-                self._nursery.start_soon(commands.serve, functools.partial(table.perform, self))
+                self._nursery.start_soon(serve_commands, self.perform)
                 await self.start_application()
                 _notify_systemd(b"READY=1")
                 await self._exit_asked.wait()
@@ -119,11 +88,15 @@ class Supervisor:
                 pid_file.unlink()
         log.info("%s has stopped", PRODUCT)
 
+    async def perform(self, operation: str, arguments: dict[str, Any]) -> Any:
+        """Raises only AmqpErrors."""
+        return await self._perform(self, operation, arguments)
+
     async def perform_alone(self, operation: str, arguments: dict[str, Any]) -> Any:
         """In place of `run`."""
         self.is_starting = False
         async with trio.open_nursery() as self._nursery:
-            result = await table.perform(self, operation, arguments)
+            result = await self.perform(operation, arguments)
             self._nursery.cancel_scope.cancel()
         return result
 
@@ -264,7 +237,7 @@ class Supervisor:
             if self._starting.cancelled_caught:
                 return
             self.application = application
-            self.services = [make(self, application) for make in SERVICES]
+            self.services = [make(application, self.perform) for make in SERVICES]
             for service in self.services:
                 await service.follow(self.loaded.settings)
         except Exception:

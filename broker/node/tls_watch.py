@@ -10,12 +10,13 @@ from typing import Final
 import msgspec
 import trio
 
+from broker.calls.protocol import Served, UseTls
 from broker.calls.samples import TlsStatus
 from broker.config import certificates, tls
 from broker.config.settings import Settings, SslOptions
 from broker.config.tls_files import OptionError, TlsFiles, read_files
 from broker.process.errors import StartError
-from broker.process.served_tls import AMQP, HTTP, Served, UseTls
+from broker.process.served_tls import AMQP, HTTP
 
 log = logging.getLogger("leveret.node")
 

@@ -4,9 +4,7 @@ To call one by name:
 
     operation_client.perform(path, "list_queues", {"vhost": "/"})           # from a command
     await control.ask(operations.Perform("list_queues", {"vhost": "/"}))    # from a child process
-    await table.perform(node, "list_queues", {"vhost": "/"})                # in the supervisor
-
-For the second, the supervisor calls `table.serve(child.starting_control, node)` as it sets the child up.
+    await node.perform("list_queues", {"vhost": "/"})                       # in the supervisor
 
 To add one, put an `@operation` function in any module of this package; all are imported at start.
 Its keyword parameters are its arguments, checked against their annotations.

@@ -8,9 +8,9 @@ import msgspec
 from broker.amqp.errors import AmqpError, NotFound, PreconditionFailed, Unimplemented
 from broker.calls import cluster_protocol, message_calls, protocol
 from broker.calls.operations import Failed, Perform
-from broker.cluster.calls import answer_type
 from broker.definitions.records import Queue
 from broker.ipc.control import PeerGone, Request
+from broker.ipc.framing import answer_type
 from broker.node.application import Application
 from broker.operations.table import operation
 
@@ -42,13 +42,11 @@ async def from_others(app: Application, name: str, /, **arguments: Any) -> dict[
     """What an operation gives on each other node that answers, by the node's name.
 
     Raises Failed if one is too old for it, since the result would pass for a whole one."""
-    if not (member := app.member):
-        return {}
     refusals: dict[str, AmqpError] = {}
-    answers = await member.links.ask_others(Perform(name, arguments), OTHERS_TIMEOUT_S, refusals)
+    answers = await app.mode.ask_others(Perform(name, arguments), OTHERS_TIMEOUT_S, refusals)
     for node, refusal in refusals.items():
-        _require_understood(member.view.name_of(node), refusal)
-    return {member.view.name_of(node): answer for node, answer in answers.items()}
+        _require_understood(node, refusal)
+    return answers
 
 
 async def ask_all_workers(app: Application, call: Request[R]) -> list[tuple[str, R]]:
@@ -104,6 +102,6 @@ async def relay_to_workers(app: Application, *, name: str, call: Any) -> list[An
 async def relay_to_owner(app: Application, *, queue_id: int, name: str, call: Any) -> Any:
     if not (queue := app.registry.catalog.queues_by_id.get(queue_id)):
         raise NotFound("the queue has just been deleted")
-    if not app.leads(queue):
+    if not app.mode.leads(queue):
         raise Failed(f"{queue} has just moved to another node; try again")
     return await _ask_own_worker(app, queue, _as_call(app, name, call))

@@ -2,11 +2,6 @@
 
 import functools
 import logging
-import time
-from collections.abc import Callable, Iterable
-from typing import Final, TypeVar
-
-import trio
 
 from broker.amqp.errors import AmqpError
 from broker.calls.operations import Unparsable
@@ -18,21 +13,10 @@ from broker.definitions.import_plan import WHOLE_ENTRIES_MAX, Plan
 from broker.definitions.records import Change, GlobalParameter
 from broker.node.application import Application
 from broker.operations.policies import get_cluster_name
+from broker.operations.slicing import map_in_slices
 from broker.operations.table import Row, operation
 
 log = logging.getLogger("leveret.node")
-T = TypeVar("T")
-
-SLICE_S: Final = 0.002
-
-
-async def _in_slices(items: Iterable[T], act: Callable[[T], object] = lambda item: None) -> None:
-    until_s = time.monotonic() + SLICE_S
-    for item in items:
-        act(item)
-        if time.monotonic() > until_s:
-            await trio.lowlevel.checkpoint()
-            until_s = time.monotonic() + SLICE_S
 
 
 @operation
@@ -44,7 +28,7 @@ async def export_definitions(app: Application, *, vhost: str | None = None) -> R
         else:
             head, sections = exporting.export_vhost(catalog.vhost(vhost))
     for name, rows in sections.items():
-        await _in_slices(rows, head.setdefault(name, []).append)
+        await map_in_slices(head.setdefault(name, []).append, rows)
     return head
 
 
@@ -65,7 +49,7 @@ async def import_definitions(
     mark = GlobalParameter(DIGEST_PARAMETER, digest(plan.documents, algorithm)) if skip_if_unchanged else None
     if mark and app.registry.catalog.global_parameters.get(mark.name) == mark:
         return ["the definitions are skipped, since they are those of the last import"]
-    await _in_slices(plan.read())
+    await map_in_slices(lambda _: None, plan.read())
     if plan.weight <= WHOLE_ENTRIES_MAX:
         warnings = await app.registry.change(functools.partial(_import_whole, app, plan, dry_run))
     else:
@@ -105,9 +89,9 @@ async def _try_on_a_copy(app: Application, plan: Plan) -> list[str]:
     async with app.registry.settled:
         records = list(app.registry.catalog.records())
     copy = Catalog()
-    await _in_slices(map(Change, records), copy.apply)
+    await map_in_slices(lambda record: copy.apply(Change(record)), records)
     importer = importing.Importer(Edit(copy, Placement(1), app.settings), app.settings, plan)
-    await _in_slices(plan.items, importer.take)
+    await map_in_slices(importer.take, plan.items)
     return importer.finish()
 
 

@@ -8,7 +8,8 @@ from broker.calls import protocol
 from broker.cluster.placement import why_stalled
 from broker.definitions import patterns
 from broker.definitions.records import QUORUM
-from broker.node.application import Application, gather
+from broker.ipc.trio_control import gather
+from broker.node.application import Application
 from broker.operations.cluster.maintenance import count_online_nodes
 from broker.operations.cluster.replication import queues_and_states
 from broker.operations.scope import vhosts_named

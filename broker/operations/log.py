@@ -13,7 +13,8 @@ from broker import logs
 from broker.amqp.errors import PreconditionFailed
 from broker.calls import protocol
 from broker.calls.operations import Failed
-from broker.node.application import Application, gather
+from broker.ipc.trio_control import gather
+from broker.node.application import Application
 from broker.operations.table import node_operation, operation
 
 if TYPE_CHECKING:

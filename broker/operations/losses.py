@@ -37,7 +37,7 @@ async def _accept_while_running(node: "Supervisor") -> LossReport:
     with node.while_running() as app:
         if not (control := app.stores[0].control):
             raise Failed(f"{app.stores[0].name} is being restarted; try again")
-        return report_of(app, await control.ask(store_calls.AcceptLosses()))
+        return report_of(app.mode, await control.ask(store_calls.AcceptLosses()))
 
 
 async def _accept_while_stopped(node: "Supervisor") -> LossReport | None:

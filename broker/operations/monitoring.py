@@ -15,7 +15,8 @@ from broker.calls.operations import Perform
 from broker.calls.samples import NodeSample, ProcessSample, SampleUsage, SampleWorker
 from broker.cluster.placement import why_stalled
 from broker.ipc.control import Request
-from broker.node.application import Application, gather
+from broker.ipc.trio_control import gather
+from broker.node.application import Application
 from broker.node.children import Child
 from broker.node.management_host import ManagementHost, ReportFindings
 from broker.node.persistent_store import sample_losses
@@ -59,10 +60,6 @@ def _sample_processes(app: Application) -> Iterator[ProcessSample]:
             )
 
 
-def _members(app: Application) -> list[str]:
-    return list(app.member.view.nodes().names.values()) if app.member else [app.environment.node_name]
-
-
 def _stalled_queues(app: Application) -> list[tuple[str, str, str]]:
     if not (member := app.member):
         return []
@@ -100,21 +97,22 @@ async def sample(
             vhosts=list(app.registry.catalog.vhosts),
             queue_count=sum(len(vhost.queues) for vhost in app.registry.catalog.vhosts.values()),
             suspensions=sorted(app.suspensions),
-            members=_members(app),
+            members=list(app.mode.node_names().values()),
             stalled=_stalled_queues(app) if with_processes else [],
             silent=[one.name for one in (*asked, *app.workers) if one.name not in {*stores, *workers}],
             stores=stores,
             workers=list(workers.values()),
             tls=app.tls.statuses,
-            lost=await sample_losses(app, stores),
+            lost=await sample_losses(app, app.mode, stores),
         )
-        if own_only or not app.member:
+        if own_only:
             return [own]
-        own.ram_nodes = [one.name for one in app.member.view.members.values() if one.type == "ram"]
-        with trio.move_on_after(WORKER_PATIENCE_S):
-            own.redundancy = await sample_redundancy(app, app.member) if with_processes else None
+        own.ram_nodes = app.mode.ram_nodes()
+        if with_processes and app.member:
+            with trio.move_on_after(WORKER_PATIENCE_S):
+                own.redundancy = await sample_redundancy(app, app.member)
         call = Perform("sample", {"marks": marks, "with_processes": with_processes, "own_only": True})
-        others = await app.member.links.ask_others(call, NODE_PATIENCE_S)
+        others = await app.mode.ask_others(call, NODE_PATIENCE_S)
         return [own, *(msgspec.convert(answer[0], NodeSample) for answer in others.values())]
 
 

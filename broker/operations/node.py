@@ -16,7 +16,8 @@ from broker.amqp.errors import PreconditionFailed
 from broker.calls import protocol
 from broker.config import render
 from broker.config.limits import parse_disk_free_limit, parse_memory_watermark
-from broker.node.application import DRAINED, Application, gather
+from broker.ipc.trio_control import gather
+from broker.node.application import DRAINED, Application
 from broker.operations.log import list_log_files
 from broker.operations.plugins import list_feature_flags
 from broker.operations.policies import get_cluster_name
@@ -78,9 +79,7 @@ async def list_listeners(app: Application) -> list[Row]:
 
 @operation
 async def list_alarms(app: Application) -> list[Row]:
-    by_node = {app.environment.node_name: app.alarms.active}
-    if member := app.member:
-        by_node |= {member.view.name_of(node): names for node, names in member.others_alarms().items()}
+    by_node = {app.environment.node_name: app.alarms.active} | app.mode.others_alarms()
     return [
         {"type": "resource_limit", "resource": name, "node": node}
         for node, names in by_node.items()
@@ -210,16 +209,14 @@ async def set_disk_free_limit(app: Application, *, value: str, relative: bool = 
 
 @operation
 async def watch_disk_space(app: Application, *, watch: bool) -> None:
-    app.alarms.watches_disk = watch
     log.warning("Free disk space is %s", "watched again" if watch else "not watched, until the next start")
-    app.alarms.check()
+    app.alarms.watch_disk(watch)
     await _in_force(app)
 
 
 async def _in_force(app: Application) -> None:
     await app.ask_workers(protocol.SetAlarms(app.alarms_in_force))
-    if app.member:
-        await app.member.publish_liveness()
+    await app.mode.publish_liveness()
 
 
 @node_operation

@@ -44,8 +44,8 @@ async def list_node_facts(node: "Supervisor", *, own_only: bool = False) -> dict
                 ],
             }
         }
-        if app.member and not own_only:
+        if not own_only:
             call = Perform("list_node_facts", {"own_only": True})
-            for theirs in (await app.member.links.ask_others(call, NODE_PATIENCE_S)).values():
+            for theirs in (await app.mode.ask_others(call, NODE_PATIENCE_S)).values():
                 facts |= theirs
         return facts

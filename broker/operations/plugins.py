@@ -71,7 +71,7 @@ async def _deprecated_features_in_use(app: Application) -> set[str]:
         "global_qos": any(channel.global_prefetch for channel in channels),
         "queue_master_locator": any("queue-master-locator" in policy.definition for policy in policies)
         or any(b"x-queue-master-locator" in queue.arguments for queue in queues),
-        "ram_node_type": app.member and any(one.type == "ram" for one in app.member.view.members.values()),
+        "ram_node_type": bool(app.mode.ram_nodes()),
         "transient_nonexcl_queues": any(
             not (queue.durable or queue.exclusive_to or queue.type == DELAY) for queue in queues
         ),

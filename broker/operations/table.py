@@ -3,23 +3,18 @@
 import functools
 import importlib
 import inspect
-import logging
 import pkgutil
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 
 import broker.operations
-from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed, Unimplemented
-from broker.calls.operations import Failed, Perform
+from broker.amqp.errors import PreconditionFailed, Unimplemented
+from broker.calls.operations import Failed
 from broker.ipc.control import PeerGone
-from broker.ipc.trio_control import TrioControl
-
-if TYPE_CHECKING:
-    from broker.node.supervisor import Supervisor
-
-log = logging.getLogger("leveret.node")
+from broker.ipc.faults import as_refusal
+from broker.node.supervisor import Supervisor
 
 Row = dict[str, Any]
 Function = Callable[..., Awaitable[Any]]
@@ -47,11 +42,7 @@ def load() -> None:
         importlib.import_module(module.name)
 
 
-def serve(control: TrioControl, node: "Supervisor") -> None:
-    control.serve(Perform, lambda call: perform(node, call.operation, call.arguments))
-
-
-async def perform(node: "Supervisor", name: str, arguments: dict[str, Any]) -> Any:
+async def perform(node: Supervisor, name: str, arguments: dict[str, Any]) -> Any:
     """Raises only AmqpErrors: a fault in an operation must not end the node."""
     load()
     try:
@@ -61,13 +52,10 @@ async def perform(node: "Supervisor", name: str, arguments: dict[str, Any]) -> A
             with node.while_running() as application:
                 return await function(application, **_checked(function, arguments))
         raise Unimplemented(f"this node has no operation '{name}'")
-    except AmqpError:
-        raise
     except PeerGone:
         raise Failed("a process of the node ended meanwhile; try again") from None
     except Exception as error:
-        log.exception("the operation %s failed", name)
-        raise InternalError(f"{name} failed with {type(error).__name__}; the node's log has more") from error
+        raise as_refusal(error, name) from None
 
 
 def _checked(function: Function, arguments: dict[str, Any]) -> dict[str, Any]:

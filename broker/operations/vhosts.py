@@ -17,11 +17,7 @@ log = logging.getLogger("leveret.node")
 
 def _cluster_state(app: Application) -> dict[str, str]:
     """A vhost runs wherever the application does."""
-    states = {}
-    if app.member:
-        view = app.member.view
-        members = (one for one in view.members.values() if not one.witness)
-        states = {one.name: "running" if one.node_id in view.live else "nodedown" for one in members}
+    states = {name: "running" if runs else "nodedown" for name, runs in app.mode.others_running().items()}
     return states | {app.environment.node_name: "running"}
 
 

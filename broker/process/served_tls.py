@@ -8,26 +8,13 @@ import ssl
 from collections.abc import Iterable
 from typing import Final
 
-import msgspec
-
+from broker.calls.protocol import Served
 from broker.config.settings import SslOptions
 from broker.config.tls import server_context
 from broker.config.tls_files import TlsFiles
-from broker.ipc.control import Request
 
 AMQP: Final = "amqp"
 HTTP: Final = "http"
-
-
-class Served(msgspec.Struct, frozen=True):
-    protocol: str
-    files: TlsFiles
-
-
-class UseTls(Request[None], frozen=True):
-    """For connections to come. Those that are open keep what they have."""
-
-    served: list[Served]
 
 
 _files: dict[tuple[str, SslOptions], TlsFiles] = {}

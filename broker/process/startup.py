@@ -49,7 +49,7 @@ def blocking_channel(connected: socket.socket) -> ControlChannel:
 
 def serve_common_calls(channel: ControlChannel) -> None:
     channel.serve(protocol.SetLogLevel, lambda call: logs.set_level(call.level))
-    channel.serve(served_tls.UseTls, lambda call: served_tls.use(call.served))
+    channel.serve(protocol.UseTls, lambda call: served_tls.use(call.served))
 
 
 def main(control_fd: int, supervisor_pid: int) -> NoReturn:

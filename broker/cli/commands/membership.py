@@ -19,7 +19,7 @@ def change_node(session: Session, operation: str, *, also_when_down: bool = True
     except NodeDown as down:
         if not (also_when_down and down.is_absent):
             raise
-        from broker.node import offline
+        from broker.cli import offline
 
         if (outcome := offline.perform(session.node, operation, arguments)) is None:
             raise

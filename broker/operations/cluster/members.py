@@ -13,7 +13,7 @@ def node_id(app: Application, name: str) -> str:
     """Of a node that can hold queues. The host may be left out if it is this node's. "" on a single node."""
     own = app.environment.node_name
     wanted = name if "@" in name else f"{name}@{own.partition('@')[2]}"
-    for node, known in (app.member.view.nodes().names if app.member else {"": own}).items():
+    for node, known in app.mode.node_names().items():
         if known == wanted:
             return node
     raise PreconditionFailed(f"{wanted} is not a member of the cluster that can hold queues")

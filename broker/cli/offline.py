@@ -11,9 +11,11 @@ from broker.amqp.errors import AmqpError
 from broker.calls.operations import Failed
 from broker.config.environment import PREFIX, read_environment
 from broker.config.load import load_settings
+from broker.ipc.faults import first_leaf
 from broker.node.data_directory import DataDirectory
 from broker.node.processes import Launcher
-from broker.node.supervisor import MEMBERSHIP_FILE, Supervisor, first_leaf
+from broker.node.supervisor import MEMBERSHIP_FILE, Supervisor
+from broker.operations import table
 from broker.process.errors import StartError
 
 # Any other would act on a single node that someone merely forgot to start.
@@ -36,7 +38,9 @@ def perform(node_name: str, operation: str, arguments: dict[str, Any]) -> Any:
     try:
         directory = DataDirectory(environment.data_dir)
         logs.configure(loaded.settings, environment)
-        supervisor = Supervisor(environment, loaded, directory, Launcher(directory.lock_fd), lambda _: None)
+        supervisor = Supervisor(
+            environment, loaded, directory, Launcher(directory.lock_fd), lambda _: None, table.perform
+        )
         return trio.run(supervisor.perform_alone, operation, arguments)
     except* (AmqpError, StartError) as failures:
         failure = first_leaf(failures)

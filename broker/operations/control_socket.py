@@ -3,27 +3,24 @@
 import contextlib
 import fcntl
 import functools
-import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 import msgspec
 import trio
 
-from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
+from broker.amqp.errors import AmqpError, PreconditionFailed
 from broker.bounds import BOUNDS
-from broker.calls.operations import LENGTH, REQUEST_SIZE_MAX, Answer, Perform, framed
+from broker.calls.operations import REQUEST_SIZE_MAX, Answer, Perform, Performer
 from broker.config.environment import control_socket_path, log_socket_path
+from broker.ipc.faults import as_refusal
+from broker.ipc.framing import ON_HOST, FrameTooLarge
 from broker.operations.slicing import map_in_slices
 from broker.process.errors import StartError
 from broker.scheduling import slices
 
-log = logging.getLogger("leveret.node")
-
 TRANSFER_TIMEOUT_S: Final = 60.0
-Performer = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 
 class ControlSocket:
@@ -78,7 +75,7 @@ async def _answer(stream: trio.SocketStream, *, perform: Performer) -> None:
                 request = await _receive(stream)
             reply = await _encoded(await perform(request.operation, request.arguments))
         except AmqpError as error:
-            reply = [framed(Answer(reply_code=error.reply_code, reason=error.reason))]
+            reply = [ON_HOST.pack(Answer(reply_code=error.reply_code, reason=error.reason))]
         with trio.fail_after(TRANSFER_TIMEOUT_S):
             for piece in reply:
                 await stream.send_all(piece)
@@ -88,10 +85,9 @@ async def _encoded(result: Any) -> list[bytes]:
     try:
         if type(result) is list and len(result) > BOUNDS.slice_count:
             return await _encoded_rows(result)
-        return [framed(Answer(result))]
-    except (TypeError, ValueError, OverflowError) as error:
-        log.exception("an operation's result cannot be sent")
-        raise InternalError(f"the result cannot be sent: {error}") from error
+        return [ON_HOST.pack(Answer(result))]
+    except Exception as error:
+        raise as_refusal(error, "sending an operation's result") from None
 
 
 async def _encoded_rows(rows: list[Any]) -> list[bytes]:
@@ -106,24 +102,19 @@ async def _encoded_rows(rows: list[Any]) -> list[bytes]:
         part.clear()
         return encoded
 
-    pieces = [before + array_head, *await map_in_slices(encode, parts, count=1), after]
-    return [LENGTH.pack(sum(map(len, pieces))), *pieces]
+    pieces = [before + array_head, *await map_in_slices(encode, parts), after]
+    return [ON_HOST.head(sum(map(len, pieces))), *pieces]
 
 
 async def _receive(stream: trio.SocketStream) -> Perform:
-    (size,) = LENGTH.unpack(await _receive_exactly(stream, LENGTH.size))
-    if size > REQUEST_SIZE_MAX:
-        raise PreconditionFailed(f"the request is larger than {REQUEST_SIZE_MAX} bytes")
+    incoming = bytearray()
     try:
-        return msgspec.msgpack.decode(await _receive_exactly(stream, size), type=Perform)
+        while piece := await stream.receive_some(2**20):
+            incoming += piece
+            for frame in ON_HOST.take(incoming, REQUEST_SIZE_MAX):
+                return msgspec.msgpack.decode(frame, type=Perform)
+    except FrameTooLarge:
+        raise PreconditionFailed(f"the request is larger than {REQUEST_SIZE_MAX} bytes") from None
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise PreconditionFailed(f"the request is malformed: {error}") from None
-
-
-async def _receive_exactly(stream: trio.SocketStream, size: int) -> bytearray:
-    data = bytearray()
-    while len(data) < size:
-        if not (piece := await stream.receive_some(min(size - len(data), 2**20))):
-            raise EOFError
-        data += piece
-    return data
+    raise EOFError
