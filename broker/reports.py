@@ -3,6 +3,7 @@
 import msgspec
 
 from broker.queues.counters import QueueCounters
+from broker.queues.report import QueueReport as QueueReport
 
 
 class _Report(msgspec.Struct, array_like=True, gc=False):
@@ -51,48 +52,6 @@ class DeliveryCounters(_Report):
     acknowledged: int = 0
     redelivered: int = 0  # These two are counted only for each of a channel's queues.
     got_nothing: int = 0
-
-
-class QueueReport(_Report):
-    id: int
-    ready: int
-    unacknowledged: int
-    ready_body_size: int
-    unacknowledged_body_size: int
-    ready_in_memory: int
-    memory: int
-    consumers: int
-    consumers_with_room: int
-    active_consumer: int | None  # With a single active consumer.
-    oldest_enqueued_ms: int | None  # Of the ready messages. None if there are none, or it is not known.
-    counters: QueueCounters
-    persistent: int = 0  # Ready or not, as are the next two.
-    persistent_body_size: int = 0
-    body_size_in_memory: int = 0
-    head_timestamp: int | None = None  # Of the first message, ready or not, if that is in memory.
-    disk_reads: int = 0  # Messages, as are the writes.
-    disk_writes: int = 0
-    utilisation: float | None = None  # An older node gives none.
-    unacknowledged_on_disk: int = 0
-    is_head_on_disk: bool = False
-    dead_letters: int = 0  # That their targets have yet to take.
-    obstacle: str | None = None  # What they wait for.
-    ready_high: int = 0  # Of a priority above the lowest.
-    ready_returned: int = 0
-    dead_letters_body_size: int = 0  # Of those that have met an obstacle.
-
-    @property
-    def consumer_utilisation(self) -> float:
-        """The share of recent time in which no message had to wait for a consumer with room."""
-        return (
-            self.consumers_with_room / max(1, self.consumers)
-            if self.utilisation is None
-            else self.utilisation
-        )
-
-    @property
-    def unacknowledged_in_memory(self) -> int:
-        return self.unacknowledged - self.unacknowledged_on_disk
 
 
 class ConsumerReport(_Report):

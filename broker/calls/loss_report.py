@@ -7,7 +7,7 @@ import msgspec
 
 from broker.amqp.errors import resource
 from broker.calls.queue_states import IDENTITY_BIT
-from broker.definitions.records import DELAY, Queue
+from broker.definitions.records import Queue
 from broker.store.losses import Losses
 
 ACCEPT_COMMAND: Final = "leveretctl accept_message_loss"
@@ -64,7 +64,7 @@ def name_losses(
     counts = {queue_id: count for queue_id, count in losses.queues.items() if not queue_id & IDENTITY_BIT}
     named = [
         QueueLoss(
-            "exchange" if queues[queue_id].type == DELAY else "queue",
+            queues[queue_id].kind.owner or "queue",
             queues[queue_id].vhost,
             queues[queue_id].name,
             counts[queue_id],

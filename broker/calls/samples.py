@@ -4,17 +4,9 @@ import msgspec
 
 from broker.calls.loss_report import LossReport
 from broker.ipc.control import Request
-from broker.reports import ConnectionReport, DroppedReport, QueueReport, UsageReport, WorkerReport
+from broker.queues.report import QueueSample as QueueSample
+from broker.reports import ConnectionReport, DroppedReport, UsageReport, WorkerReport
 from broker.store.service import StoreStatistics
-
-
-class QueueSample(msgspec.Struct, array_like=True, gc=False):
-    vhost: str
-    name: str
-    type: str
-    report: QueueReport
-    limited: bool  # In length or size.
-    waiting_room: bool  # Its messages expire into another queue, so it needs no consumer.
 
 
 class WorkerSample(msgspec.Struct):

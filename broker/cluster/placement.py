@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from broker.amqp import tables
 from broker.calls.queue_states import LOST, QueueState
+from broker.capabilities import Capability
 from broker.definitions.catalog import VhostCatalog
-from broker.definitions.records import DELAY, QUORUM, Queue
+from broker.definitions.queue_settings import policy_definition
+from broker.definitions.records import Queue
 
 QUORUM_GROUP_SIZE: Final = 3
 _LOCATOR_KEYS: Final = ("queue-leader-locator", "queue-master-locator")
@@ -26,6 +28,7 @@ class Nodes:
     leading: Counter[str] = field(default_factory=Counter)
     holding: Counter[str] = field(default_factory=Counter)
     quorum_size: int = QUORUM_GROUP_SIZE  # For a quorum queue that asks for none.
+    capabilities: frozenset[Capability] = frozenset()  # Those that every member has.
 
     def count(self, state: QueueState, change: int) -> None:
         self.leading[state.leader] += change
@@ -35,19 +38,20 @@ class Nodes:
 
 def policy_of(vhost: VhostCatalog, queue: Queue) -> dict[str, Any]:
     """An operator policy that sets `ha-mode` overrules the policy's mode and its parameters."""
-    policy, operator = (vhost.policy_for(queue, operator=operator) for operator in (False, True))
-    return (policy.definition if policy else {}) | (operator.definition if operator else {})
+    return policy_definition(vhost, queue)
 
 
 def _wanted(queue: Queue, policy: dict[str, Any], nodes: Nodes, held: int = 0) -> tuple[list[str], int]:
     """Which nodes may hold it, and how many of them should. `held` is how many do."""
     allowed, mode, parameters = list(nodes.names), policy.get("ha-mode"), policy.get("ha-params")
-    if queue.type == QUORUM:
+    if (needed := queue.kind.replicas_need) and needed not in nodes.capabilities:
+        return allowed, max(held, 1)
+    if queue.kind.has_majority:
         asked = tables.decode(queue.arguments).get("x-quorum-initial-group-size")
         # A small setting is for new queues, and takes no safety from those that are there.
         default = max(nodes.quorum_size, min(held, QUORUM_GROUP_SIZE))
         return allowed, max(asked.value if asked else default, policy.get("target-group-size", 0))
-    if queue.exclusive_to or queue.type == DELAY or not mode:
+    if queue.exclusive_to or queue.kind.is_hidden or not mode:
         return allowed, 1
     if mode == "exactly" and isinstance(parameters, int):
         return allowed, max(parameters, 1)
@@ -58,7 +62,7 @@ def _wanted(queue: Queue, policy: dict[str, Any], nodes: Nodes, held: int = 0) -
 
 
 def _minimum(queue: Queue, policy: dict[str, Any], replicas: int) -> int:
-    if queue.type == QUORUM:
+    if queue.kind.has_majority:
         return replicas // 2 + 1
     return max(1, min(replicas, int(policy.get("ha-min-in-sync", 2 if replicas >= 3 else 1))))
 

@@ -327,5 +327,10 @@ class Settings(_Section, frozen=True):
     management: Management = Management()
     prometheus: Prometheus = Prometheus()
 
+    @property
+    def disabled_queue_types(self) -> list[str]:
+        enabled = {"classic": self.classic_queues_enabled, "quorum": self.quorum_queues_enabled}
+        return [name for name, is_enabled in enabled.items() if not is_enabled]
+
     def permits(self, deprecated_feature: str) -> bool:
         return self.permit_deprecated_features.get(deprecated_feature, True)

@@ -12,7 +12,7 @@ from broker.config.settings import Permissions, Settings
 from broker.definitions import node_rules, passwords, patterns
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.edit import Edit
-from broker.definitions.queue_settings import QUEUE_TYPES
+from broker.definitions.kinds import QUEUE_TYPES
 from broker.definitions.records import Exchange, Permission, TopicPermission, User, Vhost
 
 TRACE_EXCHANGE: Final = "amq.rabbitmq.trace"

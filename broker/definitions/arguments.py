@@ -5,7 +5,8 @@ from typing import Any, Final
 
 from broker.amqp import tables
 from broker.amqp.errors import PreconditionFailed
-from broker.definitions.queue_settings import OPTIONS, QUEUE_TYPES, STREAM_ARGUMENTS, Option
+from broker.definitions.kinds import QUEUE_TYPES
+from broker.definitions.queue_settings import OPTIONS, STREAM_ARGUMENTS, Option
 from broker.definitions.records import Exchange, Queue
 
 # By queue type, those that must be the same when a queue is declared again.
@@ -60,7 +61,7 @@ def invalid_exchange_name(subject: Queue | Exchange, name: str, field: tables.Fi
 
 def invalid_queue_type(queue: Queue, field: tables.Field) -> str:
     cause = f"\"unsupported queue type '{field.value}'\"" if field.type == "S" else _unacceptable(field)
-    return f"invalid arg 'x-queue-type' for {queue}: {cause} (Leveret has classic and quorum queues)"
+    return f"invalid arg 'x-queue-type' for {queue}: {cause} (Leveret has {' and '.join(QUEUE_TYPES)} queues)"
 
 
 def problems(queue: Queue) -> Iterator[tuple[str, bool]]:

@@ -7,9 +7,9 @@ import msgspec
 
 from broker.amqp.errors import NotFound, missing
 from broker.definitions import groups
+from broker.definitions.kinds import DELAY, KINDS, QueueKind
 from broker.definitions.policy_choice import PolicyChoice, kind_of
 from broker.definitions.records import (
-    DELAY,
     Binding,
     Change,
     Exchange,
@@ -53,7 +53,8 @@ class VhostCatalog:
         self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
-        self.delays: dict[str, Queue] = {}
+        self._hidden = {kind.name: dict[str, Queue]() for kind in KINDS.values() if kind.is_hidden}
+        self.delays = self._hidden[DELAY]
         self.bindings_from: groups.Groups[str, Binding] = {}
         self.bindings_to: groups.Groups[tuple[str, str], Binding] = {}  # By type and name.
         self.policies: dict[tuple[str, bool], Policy] = {}  # By name, and whether it is an operator's.
@@ -69,6 +70,15 @@ class VhostCatalog:
         if found := self.queues.get(name):
             return found
         raise missing("queue", name, self.name)
+
+    def namespace(self, kind: QueueKind) -> dict[str, Queue]:
+        """The queues among which one of that kind has its name."""
+        return self._hidden.get(kind.name, self.queues)
+
+    def hidden_queues(self, owner: str, name: str) -> list[Queue]:
+        """Those that the broker keeps for that exchange, say."""
+        owned = (queues for kind, queues in self._hidden.items() if KINDS[kind].owner == owner)
+        return [queues[name] for queues in owned if name in queues]
 
     def bindings(self) -> Iterator[Binding]:
         """Not the default exchange's, which are implied."""
@@ -98,8 +108,8 @@ class VhostCatalog:
         yield from self.policies.values()
         yield from self.parameters.values()
         yield from self.exchanges.values()
-        yield from self.delays.values()
-        yield from self.queues.values()
+        for queues in (*self._hidden.values(), self.queues):
+            yield from queues.values()
         yield from self.bindings()
 
     def _share_names(self, binding: Binding) -> None:
@@ -122,9 +132,7 @@ class VhostCatalog:
             self._update_choices(record, removed)
         match record:
             case Queue():
-                return _set(
-                    self.delays if record.type == DELAY else self.queues, record.name, record, removed
-                )
+                return _set(self.namespace(record.kind), record.name, record, removed)
             case Binding():
                 self._share_names(record)
                 _set_member(self.bindings_to, (record.destination_type, record.destination), record, removed)

@@ -10,7 +10,7 @@ from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
 from broker.config.settings import MIN_PASSWORD_LENGTH, PASSWORD_REGEXP, Settings
 from broker.definitions import patterns
 from broker.definitions.catalog import Catalog
-from broker.definitions.records import QUORUM, Exchange, Policy, Queue
+from broker.definitions.records import Exchange, Policy, Queue
 
 
 def check_password(settings: Settings, password: str) -> None:
@@ -29,7 +29,7 @@ def admit_vhost(settings: Settings, catalog: Catalog, name: str) -> None:
 
 def admit_queue(settings: Settings, catalog: Catalog, queue: Queue) -> None:
     """RabbitMQ closes the connection for a kind of queue that is turned off."""
-    if not (settings.quorum_queues_enabled if queue.type == QUORUM else settings.classic_queues_enabled):
+    if queue.type in settings.disabled_queue_types:
         raise InternalError(f"Cannot declare {queue}: queue_types.{queue.type}.enabled is false")
     if not (queue.durable or queue.exclusive_to):
         require_permitted(settings, "transient_nonexcl_queues", InternalError)

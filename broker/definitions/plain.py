@@ -7,10 +7,8 @@ from typing import Any, Final
 
 from broker.amqp import tables
 from broker.amqp.errors import PreconditionFailed
+from broker.definitions.kinds import KINDS
 from broker.definitions.records import (
-    CLASSIC,
-    DELAY,
-    QUORUM,
     Binding,
     Exchange,
     GlobalParameter,
@@ -25,9 +23,7 @@ from broker.definitions.records import (
 
 Row = dict[str, Any]
 ARGUMENTS_SIZE_MAX: Final = 131_072
-_TYPE_FIELDS: Final = {
-    kind: tables.decode(tables.encode({"x-queue-type": kind})) for kind in (CLASSIC, QUORUM, DELAY)
-}
+_TYPE_FIELDS: Final = {kind: tables.decode(tables.encode({"x-queue-type": kind})) for kind in KINDS}
 
 
 def text(value: bytes | str) -> str:

@@ -7,26 +7,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from broker import pcre
-from broker.definitions.records import CLASSIC, QUORUM, Exchange, Policy, Queue
+from broker.definitions.kinds import KINDS, QUEUE_TYPES
+from broker.definitions.records import Exchange, Policy, Queue
 
 EXCHANGE: Final = "exchange"
 STREAM: Final = "stream"
-_TO_QUEUES: Final = ("all", "queues")
-_APPLY_TO: Final = {
-    EXCHANGE: ("all", "exchanges"),
-    CLASSIC: (*_TO_QUEUES, "classic_queues"),
-    QUORUM: (*_TO_QUEUES, "quorum_queues"),
-}
 # The keys that only one type of queue has. Any other suits all, as RabbitMQ's stream-filter-size-bytes does.
 _ONLY_FOR: Final = {
-    **dict.fromkeys(
-        ("queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-min-in-sync"), CLASSIC
-    ),
-    **dict.fromkeys(("ha-sync-mode", "ha-sync-batch-size"), CLASSIC),
-    **dict.fromkeys(("ha-promote-on-shutdown", "ha-promote-on-failure"), CLASSIC),
-    **dict.fromkeys(("delivery-limit", "dead-letter-strategy", "target-group-size"), QUORUM),
-    **dict.fromkeys(("max-in-memory-length", "max-in-memory-bytes"), QUORUM),
     **dict.fromkeys(("max-age", "stream-max-segment-size-bytes", "initial-cluster-size"), STREAM),
+    **{key: kind.name for kind in KINDS.values() for key in kind.own_policy_keys},
 }
 
 
@@ -35,7 +24,9 @@ def kind_of(subject: Queue | Exchange) -> str:
 
 
 def is_meant_for(apply_to: str, kind: str) -> bool:
-    return apply_to in _APPLY_TO.get(kind, _TO_QUEUES)
+    if kind == EXCHANGE:
+        return apply_to in ("all", "exchanges")
+    return kind in QUEUE_TYPES and apply_to in ("all", "queues", KINDS[kind].apply_to)
 
 
 def lacking_keys(definition: Mapping[str, Any], kind: str) -> list[str]:
@@ -51,9 +42,7 @@ def suits(policy: Policy, kind: str) -> bool:
 
 def unsuited_warning(name: str, apply_to: str, definition: Mapping[str, Any]) -> str | None:
     """For a policy that is meant for queues, and that every type of queue passes over."""
-    lacking = {
-        kind: lacking_keys(definition, kind) for kind in (CLASSIC, QUORUM) if is_meant_for(apply_to, kind)
-    }
+    lacking = {kind: lacking_keys(definition, kind) for kind in QUEUE_TYPES if is_meant_for(apply_to, kind)}
     if not lacking or not all(lacking.values()):
         return None
     causes = " and ".join(f"{kind} queues have no '{keys[0]}'" for kind, keys in lacking.items())

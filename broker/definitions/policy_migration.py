@@ -19,8 +19,9 @@ from broker.definitions import patterns
 from broker.definitions.accounts import NAME_SIZE_MAX
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
+from broker.definitions.kinds import CLASSIC, QUORUM
 from broker.definitions.policy_choice import EXCHANGE, is_meant_for, kind_of, lacking_keys, rank, suits
-from broker.definitions.records import CLASSIC, QUORUM, Exchange, Policy, Queue
+from broker.definitions.records import Exchange, Policy, Queue
 
 _NO_EFFECT: Final = {"queue-version": 2}  # A definition may not be empty.
 _APPLY_TO: Final = {CLASSIC: "classic_queues", QUORUM: "quorum_queues", EXCHANGE: "exchanges"}

@@ -8,11 +8,10 @@ import msgspec
 
 from broker.amqp import tables
 from broker.definitions.catalog import VhostCatalog
-from broker.definitions.records import CLASSIC, DELAY, QUORUM, Policy, Queue
+from broker.definitions.kinds import CLASSIC, KINDS, QUEUE_TYPES, QUORUM
+from broker.definitions.records import Policy, Queue
 
 TTL_MS_MAX: Final = 315_360_000_000  # Ten years, as in RabbitMQ.
-QUORUM_DELIVERY_LIMIT: Final = 20
-QUEUE_TYPES: Final = (CLASSIC, QUORUM)
 _REMEMBERED_SIZE_MAX: Final = 1024  # Of arguments.
 
 # Says what is wrong with a value, if anything is.
@@ -132,6 +131,22 @@ def _policies(vhost: VhostCatalog, queue: Queue) -> tuple[Policy | None, Policy 
     return vhost.policy_for(queue), vhost.policy_for(queue, operator=True)
 
 
+def _overrules(key: str, later: Any, earlier: Any) -> bool:
+    """The lowest limit wins, and a negative one is none. Of any other setting, the later source's does."""
+    option = OPTIONS.get(key)
+    return not (option and option.lowest_wins) or bool(later % 2**64 <= earlier % 2**64)
+
+
+def policy_definition(vhost: VhostCatalog, queue: Queue) -> dict[str, Any]:
+    """Its policy and its operator policy as one."""
+    merged: dict[str, Any] = {}
+    for policy in filter(None, _policies(vhost, queue)):
+        for key, value in policy.definition.items():
+            if key not in merged or _overrules(key, value, merged[key]):
+                merged[key] = value
+    return merged
+
+
 def explain(vhost: VhostCatalog, queue: Queue) -> dict[str, Effective]:
     """Each setting that is in force, by policy key, with where it comes from."""
     return _explain(queue.type, queue.arguments, *_policies(vhost, queue))
@@ -142,11 +157,9 @@ def _explain(
 ) -> dict[str, Effective]:
     found: dict[str, Effective] = {}
     given = {name[2:]: field.value for name, field in tables.decode(arguments).items() if name[:2] == "x-"}
-    # On a quorum queue, and for this key alone, RabbitMQ lets a policy beat the argument.
-    if kind == QUORUM and any(
-        one and one.typed and "overflow" in one.definition for one in (policy, operator_policy)
-    ):
-        given.pop("overflow", None)
+    for key in KINDS[kind].policy_beats_argument:
+        if any(one and one.typed and key in one.definition for one in (policy, operator_policy)):
+            given.pop(key, None)
     for source, values in (
         ("policy", policy.definition if policy else {}),
         ("operator policy", operator_policy.definition if operator_policy else {}),
@@ -158,17 +171,14 @@ def _explain(
                 continue
             if source != "argument" and not option.by_policy:
                 continue
-            # A negative delivery limit means none, so it is the highest.
-            if key not in found or not option.lowest_wins or value % 2**64 <= found[key].value % 2**64:
+            if key not in found or _overrules(key, value, found[key].value):
                 found[key] = Effective(value, source)
-    if kind == QUORUM:
-        found.setdefault("delivery-limit", Effective(QUORUM_DELIVERY_LIMIT, "default"))
+    for key, value in KINDS[kind].defaults:
+        found.setdefault(key, Effective(value, "default"))
     return found
 
 
 def effective_settings(vhost: VhostCatalog, queue: Queue) -> QueueSettings:
-    if queue.type == DELAY:
-        return _shared_settings(())
     work_out = _remembered_settings if len(queue.arguments) <= _REMEMBERED_SIZE_MAX else _settings
     return work_out(queue.type, queue.arguments, *_policies(vhost, queue))
 

@@ -5,18 +5,20 @@ a new field needs a default.
 """
 
 import secrets
-from typing import Any, Final, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 
 from broker.amqp.errors import resource
+from broker.definitions.kinds import CLASSIC as CLASSIC
+from broker.definitions.kinds import DELAY as DELAY
+from broker.definitions.kinds import KINDS, QueueKind
+from broker.definitions.kinds import QUORUM as QUORUM
 from broker.ipc.store_protocol import QUEUE_ID_BITS
 
 Key = tuple[str | bytes | bool, ...]
+_KindName = Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(KINDS)})$")]
 
-CLASSIC: Final = "classic"
-QUORUM: Final = "quorum"
-DELAY: Final = "delay"  # Where a delayed exchange keeps its messages. It has the exchange's name.
 DELAYED_EXCHANGE: Final = "x-delayed-message"
 
 
@@ -109,7 +111,7 @@ class Queue(_Record, frozen=True):
     vhost: str
     name: str
     id: int = msgspec.field(default_factory=new_id)  # Permanent. A redeclared queue is a new queue.
-    type: Literal["classic", "quorum", "delay"] = CLASSIC
+    type: _KindName = CLASSIC
     durable: bool = True
     auto_delete: bool = False
     exclusive_to: int = 0  # A connection's id.
@@ -117,15 +119,19 @@ class Queue(_Record, frozen=True):
     owner: int | None = None  # A worker's number. The registry picks one, and never stores it.
 
     @property
+    def kind(self) -> QueueKind:
+        return KINDS[self.type]
+
+    @property
     def key(self) -> Key:
-        return ("delay" if self.type == DELAY else "queue", self.vhost, self.name)
+        return (self.type if self.kind.is_hidden else "queue", self.vhost, self.name)
 
     @property
     def stored(self) -> bool:
         return self.durable and not self.exclusive_to
 
     def __str__(self) -> str:
-        return resource("queue", self.name, self.vhost)
+        return resource(self.kind.noun, self.name, self.vhost)
 
 
 class Binding(_Record, frozen=True):

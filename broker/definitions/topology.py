@@ -11,10 +11,11 @@ import msgspec
 
 from broker.amqp import tables
 from broker.amqp.errors import AccessRefused, PreconditionFailed, ResourceLocked
-from broker.definitions import arguments, node_rules, queue_settings
+from broker.definitions import arguments, node_rules
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
-from broker.definitions.records import CLASSIC, DELAY, DELAYED_EXCHANGE, QUORUM, Binding, Exchange, Queue
+from broker.definitions.kinds import CLASSIC, DELAY, KINDS, QUEUE_TYPES
+from broker.definitions.records import DELAYED_EXCHANGE, Binding, Exchange, Queue
 
 EXCHANGE_TYPES: Final = ("direct", "fanout", "topic", "headers", "x-local-random")
 MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
@@ -70,7 +71,10 @@ def _require_same(existing: Queue | Exchange, wanted: Queue | Exchange, *fields:
             )
 
 
-def _obstacles_to_quorum(queue: Queue) -> list[str]:
+def _obstacles(queue: Queue, kind: str) -> list[str]:
+    """To its being of that kind."""
+    if not KINDS[kind].must_be_lasting:
+        return []
     obstacles = {
         "auto-delete": queue.auto_delete,
         "exclusive-owner": bool(queue.exclusive_to),
@@ -78,7 +82,7 @@ def _obstacles_to_quorum(queue: Queue) -> list[str]:
     }
     found = [f"invalid property '{name}' for {queue}" for name, present in obstacles.items() if present]
     if queue.name.startswith(GENERATED_PREFIX):
-        return ["Cannot declare a server-named queue for type rabbit_quorum_queue", *found]
+        return [f"Cannot declare a server-named queue for type rabbit_{kind}_queue", *found]
     return found
 
 
@@ -87,8 +91,8 @@ def typed_queue(vhost: VhostCatalog, queue: Queue, node_default: str) -> Queue:
     asked = tables.decode(queue.arguments).get("x-queue-type")
     if not asked or asked.value in (None, "undefined"):
         kind = vhost.record.default_queue_type or node_default
-        kind = CLASSIC if kind == QUORUM and _obstacles_to_quorum(queue) else kind
-    elif (kind := asked.plain) not in queue_settings.QUEUE_TYPES:
+        kind = CLASSIC if _obstacles(queue, kind) else kind
+    elif (kind := asked.plain) not in QUEUE_TYPES:
         if existing := vhost.queues.get(queue.name):
             texts = f"'{arguments.shown(kind)}'", f"'{existing.type}'"
             raise arguments.inequivalent(existing, "x-queue-type", *texts)
@@ -101,8 +105,7 @@ def queue_problems(queue: Queue) -> Iterator[tuple[str, bool]]:
     if problem := _size_problem("queue name", queue.name.encode()):
         yield problem, True
     yield from arguments.problems(queue)
-    if queue.type == QUORUM:
-        yield from ((obstacle, True) for obstacle in _obstacles_to_quorum(queue))
+    yield from ((obstacle, True) for obstacle in _obstacles(queue, queue.type))
 
 
 def _check_queue(queue: Queue) -> None:
@@ -120,7 +123,7 @@ def with_queue_type(vhost: VhostCatalog, queue: Queue, node_default: str) -> Que
 
 def require_equivalent_queue(existing: Queue, wanted: Queue, *, relaxed: bool = False) -> None:
     """`relaxed` lets an application go on declaring as classic a queue that has become a quorum queue."""
-    if relaxed and (existing.type, wanted.type) == (QUORUM, CLASSIC):
+    if relaxed and wanted.type == existing.kind.relaxed_from:
         return arguments.require_same(existing, wanted, arguments.MUST_MATCH_IF_RELAXED)
     if existing.exclusive_to != wanted.exclusive_to:
         raise _locked(existing)
@@ -248,10 +251,10 @@ def _remove_bindings(edit: Edit, bindings: list[Binding], exchanges: Iterable[Ex
             doomed[source] = None
             bindings += _bindings_of(vhost, source.name)
     for exchange in doomed:
-        delay = edit.catalog.vhost(exchange.vhost).delays.get(exchange.name)
+        hidden = edit.catalog.vhost(exchange.vhost).hidden_queues("exchange", exchange.name)
         edit.remove(exchange)
-        if delay:
-            edit.remove(delay)
+        for queue in hidden:
+            edit.remove(queue)
 
 
 def canonical_arguments(table: bytes) -> bytes:

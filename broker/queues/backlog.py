@@ -5,7 +5,7 @@ from typing import Final
 
 from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
-from broker.definitions.records import QUORUM, Queue
+from broker.definitions.records import Queue
 from broker.ipc.store_protocol import LANE_BITS, log_id
 from broker.native.batch import ALL, EXPIRES, HAS_PRIORITY, NEVER, PERSISTENT, REDELIVERED, Batch
 from broker.queues.context import QueueContext
@@ -44,7 +44,7 @@ class Backlog:
         self._context = context
         self._record = record
         self._on_loaded = on_loaded
-        self._top_lane = 1 if record.type == QUORUM else max_priority
+        self._top_lane = 1 if record.kind.has_two_priorities else max_priority
         self._lazy = False
         self._high_streak = 0
         self.storage = storage
@@ -95,12 +95,12 @@ class Backlog:
                 await finding
 
     async def _find_keys(self, keys: Deduplication, logs: list[LogSummary], finding: Future[None]) -> None:
-        self._context.jobs.begun += 1  # Publishes wait for it.
+        self._context.jobs.begin()  # Publishes wait for it.
         for summary in logs:
             await self.storage.scan(summary, keys.remember)
         self.finding_keys = None
         finding.resolve(None)
-        self._context.jobs.done += 1
+        self._context.jobs.finish()
         self._on_loaded()
 
     def open_parking(self) -> Parking:
@@ -151,7 +151,7 @@ class Backlog:
     def _next_lane(self) -> tuple[Lane | None, int]:
         """The lane whose turn it is, and how many it may give."""
         lanes = [lane for lane in self.lanes if lane.fresh or lane.returned or lane.spills]
-        if len(lanes) < 2 or self._record.type != QUORUM:
+        if len(lanes) < 2 or not self._record.kind.has_two_priorities:
             return (lanes[0] if lanes else None), ALL
         left = QUORUM_HIGH_SHARE - self._high_streak
         return (lanes[0], left) if left > 0 else (lanes[1], 1)
@@ -196,7 +196,7 @@ class Backlog:
 
     def _lane_of(self, priority: int) -> tuple[int, int]:
         """Its lane, and the lowest priority in that lane."""
-        if self._record.type == QUORUM:
+        if self._record.kind.has_two_priorities:
             return (1, QUORUM_HIGH_PRIORITY) if priority >= QUORUM_HIGH_PRIORITY else (0, 0)
         return min(priority, self._top_lane), min(priority, self._top_lane)
 

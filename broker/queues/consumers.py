@@ -2,14 +2,33 @@
 
 import bisect
 from collections import OrderedDict, deque
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from broker.bounds import BOUNDS
+from broker.definitions.records import Queue
 from broker.native.batch import ALL, Batch
-from broker.queues.links import ConsumerSink, Subscribe
+from broker.queues.links import ConsumerSink, Notice, Subscribe
 
-if TYPE_CHECKING:
-    from broker.queues.queue import MessageQueue
+
+class ConsumedQueue(Protocol):
+    """What a consumer needs of its queue, whatever the kind."""
+
+    record: Queue
+
+    def settle(self, consumer: "Consumer", first: int, end: int, outcome: int) -> None: ...
+
+    def offer_turn(self, consumer: "Consumer") -> None:
+        """It may have room again."""
+
+    def review_room(self, consumer: "Consumer") -> None:
+        """It may have more room, or less."""
+
+    def serve_now(self, consumer: "Consumer") -> None: ...
+
+    def unsubscribe(self, consumer: "Consumer") -> bool:
+        """Returns whether it was subscribed. It keeps what it holds."""
+
+    def forget(self, consumer: "Consumer") -> None: ...
 
 
 class Consumer:
@@ -19,7 +38,7 @@ class Consumer:
     )
 
     def __init__(
-        self, queue: "MessageQueue", request: Subscribe, sink: ConsumerSink, held_max: int = ALL
+        self, queue: ConsumedQueue, request: Subscribe, sink: ConsumerSink, held_max: int = ALL
     ) -> None:
         self.id = request.consumer_id
         self.queue = queue
@@ -40,6 +59,30 @@ class Consumer:
 
     def has_room(self) -> bool:
         return self.held_count < self.prefetch and self.window > 0
+
+    def credit(self, size: int) -> None:
+        self.window += size
+        self.queue.offer_turn(self)
+
+    def grant(self, count: int) -> None:
+        """What it cannot use at once goes back to its channel."""
+        self.granted, self.awaits_grant = count, False
+        self.queue.serve_now(self)
+        self.granted = 0
+        self.sink.notify(Notice.GRANT_SPENT)
+
+    def set_prefetch(self, count: int) -> None:
+        self.prefetch = count
+        self.queue.review_room(self)
+
+    def share_prefetch(self, shared: bool) -> None:
+        self.shared, self.awaits_grant = shared, False
+        self.queue.review_room(self)
+
+    def cancel(self) -> bool:
+        """Returns whether it was subscribed."""
+        self.cancelled = True
+        return self.queue.unsubscribe(self)
 
 
 class _Rank:

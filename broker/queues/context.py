@@ -32,6 +32,12 @@ class Jobs:
     begun: int = 0
     done: int = 0
 
+    def begin(self, count: int = 1) -> None:
+        self.begun += count
+
+    def finish(self, count: int = 1) -> None:
+        self.done += count
+
 
 @dataclass
 class QueueContext:
@@ -50,6 +56,9 @@ class QueueContext:
     pageable: PageableMemory = field(default_factory=PageableMemory)
     # By reason, queue type and strategy. The reason "confirmed" is for letters that their targets have.
     dead_lettered: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+
+    def start(self) -> None:
+        self.started = True
 
     @property
     def held_max(self) -> int:

@@ -81,7 +81,7 @@ class DeadLetters:
 
     def pause(self) -> None:
         """Until `stop`, which leaves the rest to the queue's next leader."""
-        self._forwarder.is_paused = True
+        self._forwarder.pause()
 
     def batches(self) -> list[Batch]:
         return [entries for _, entries in self._due]
@@ -95,7 +95,7 @@ class DeadLetters:
         if deduplication := self._backlog.deduplication:
             deduplication.forget(entries)  # A letter may be back before it is retired.
         self.added += len(entries)
-        self._context.jobs.begun += len(entries)
+        self._context.jobs.begin(len(entries))
         self._due_size += entries.size
         # The first batch may be waiting for its bodies.
         reason_before, before = self._due[-1] if len(self._due) > 1 else ("", entries)
@@ -107,20 +107,20 @@ class DeadLetters:
 
     def stop(self, *, is_deleted: bool) -> Batch:
         """What no successor would find in the log still goes out, if it is in memory. Returns the rest."""
-        self._forwarder.is_stopped, kept = True, Batch()
+        self._forwarder.stop()
+        kept = Batch()
         for entries in () if is_deleted else self.batches():
             if _is_logged(entries):
                 self._finish(len(entries))
                 self._due_size -= entries.move_to(kept)
         if is_deleted and self._parking.count:
             log.warning("%s is deleted with %d waiting dead letters", self._record, self._parking.count)
-        self._forwarder.is_paused = False
         self._start()
         return kept
 
     def _finish(self, count: int) -> None:
         self.finished += count
-        self._context.jobs.done += count
+        self._context.jobs.finish(count)
         self._on_progress()
 
     def _start(self) -> None:

@@ -3,25 +3,31 @@
 Messages go straight to a store. Pageable memory holds 16 bytes for each, and there is one timer.
 """
 
+import copy
 from collections import deque
+from collections.abc import Mapping
 from typing import Final
 
 from broker.amqp.properties import Properties, without_headers
 from broker.bounds import BOUNDS
 from broker.capabilities import Capability
+from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.ipc.store_protocol import LANE_BITS
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
+from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
+from broker.queues.counters import QueueCounters
 from broker.queues.forwarding import Forwarder
-from broker.queues.links import Receipt
+from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueRequest, Receipt
 from broker.queues.parking import Note, Parking
+from broker.queues.report import QueueReport, QueueSample
 from broker.queues.shipment import Routing
-from broker.queues.storage import QueueStorage
+from broker.queues.storage import QueueStorage, Replication
 from broker.queues.store_client import LogSummary
 from broker.queues.timetable import Timetable
 from broker.routing.delay import DELAY_HEADER, delay_ms
-from broker.scheduling import Timer, spawn
+from broker.scheduling import Timer, resolved, spawn
 
 NOTED_IN_A_TURN: Final = 2048
 GAP_SIZE_MAX: Final = 64 << 10  # Reading this much in vain costs less than asking twice.
@@ -32,56 +38,63 @@ _STORES: Final = IN_PERSISTENT | IN_TRANSIENT
 
 
 class DelayQueue:
-    def __init__(self, context: QueueContext, record: Queue) -> None:
+    """A `HostedQueue`. Its messages are in lane 0, and the lanes above are for parking."""
+
+    def __init__(
+        self,
+        context: QueueContext,
+        record: Queue,
+        settings: QueueSettings,
+        replication: Replication | None,
+        consumers: dict[int, Consumer],
+    ) -> None:
         self._context = context
         self.record = record
-        self.storage = QueueStorage(context, record)
+        self.storage = QueueStorage(context, record, replication)
+        self.counters = QueueCounters()
         self._parking = Parking(self.storage, lowest_lane=1)
         routing = Routing(self._address, record.name)
         self._forwarder = Forwarder(context, record, self.storage, self._parking, lambda: routing)
         self._pending = Timetable(context.pageable)
         self._unseen = 0  # Recovered, and not in the timetable yet.
-        self._next_index = 0
+        self._taken = 0  # Out of the timetable, and not settled yet.
+        self._next_index = self.storage.first_index(0)
         self._timer: Timer | None = None
-        self._busy = False  # Recovering or releasing.
-        self._removed = False
+        self._is_started = self._is_shipping = False
 
-    @property
-    def count(self) -> int:
-        return len(self._pending) + self._unseen + self._parking.count
-
-    async def recover(self) -> None:
+    async def recover(self, delivered_marks: Mapping[int, int]) -> None:
         for summary in await self.storage.open():
             if summary.log % (1 << LANE_BITS):
                 self._parking.recover(summary)
                 continue
-            self._next_index, self._unseen = summary.end_index, summary.messages
-            self._busy = True
+            self._next_index, self._unseen = max(self._next_index, summary.end_index), summary.messages
             spawn(self._rebuild(summary))  # The node need not wait for this.
 
     async def _rebuild(self, summary: LogSummary) -> None:
         def visit(entries: Batch) -> None:
-            self._unseen -= len(entries)
-            self._note(entries)
+            if not self._forwarder.is_stopped:
+                self._unseen -= len(entries)
+                self._note(entries)
 
         await self.storage.scan(summary, visit, NOTED_IN_A_TURN)
-        self._busy, self._unseen = False, 0
-        self.schedule()
+        self._unseen = 0
+        self._schedule()
 
-    def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
+    def enqueue(self, messages: Batch, receipt: Receipt | None, repeated: bool = False) -> None:
         if receipt and (self._context.persistent.failing or self._context.transient.failing):
             if not self.storage.withholds_credit(messages, receipt):
                 messages.drop()
                 receipt.part_done(False)
             return None
-        flags = messages.stamp(self._next_index, 0, self._context.scheduler.unix_ms)
+        flags = messages.stamp(self._next_index, self.storage.epoch, self._context.scheduler.unix_ms)
         self._next_index += len(messages)
+        self.counters.published += len(messages)
         if self.storage.keeps_any(flags):
             self.storage.keep(0, messages)
         self.storage.spill(messages)
         self._note(messages)
         messages.drop()
-        self.schedule()
+        self._schedule()
         return self.storage.confirm(receipt) if receipt else None
 
     def _note(self, entries: Batch) -> None:
@@ -91,25 +104,42 @@ class DelayQueue:
             place = entry.log_index << _INDEX_SHIFT | entry.size.bit_length() << _SIZE_SHIFT
             self._pending.add(due_ms, place | entry.flags & _STORES)
 
-    def start(self) -> None:
-        self._forwarder.resume()
-        self.schedule()
+    # Releasing
 
-    def schedule(self) -> None:
+    def start(self) -> None:
+        self._is_started = True
+        self._forwarder.resume()
+        self._schedule()
+
+    def _schedule(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._pending and self._context.started and not self._busy and not self._removed:
+        if self._pending and self._is_started and not (self._unseen or self._taken):
             scheduler = self._context.scheduler
             wait_ms = max(0, self._pending.first_due_ms + 1 - scheduler.unix_ms)
             self._timer = scheduler.later(wait_ms / 1000, lambda: spawn(self._release()))
 
     async def _release(self) -> None:
-        if self._context.stopping:
-            return
-        self._busy = True
-        self._context.jobs.begun += 1
-        places = self._take_due()
+        """Once it is paused or stopped, what it has taken stays in the log for its successor."""
+        if not self._forwarder.is_active:
+            return None
+        if not (places := self._take_due()):
+            return self._schedule()  # The clock was put back.
+        self._taken = len(places)
+        # A leader that commits is still the leader, so no other releases these too. It also commits the
+        # messages themselves, which their publisher would otherwise send again, and the last round's settles.
+        replication = self.storage.replication
+        is_leader = replication.sync() if replication else resolved(True)
         loaded = await self._load(places)
+        if await is_leader and self._forwarder.is_active:
+            self.storage.report_lost(len(places) - len(loaded))
+            await self._ship(places, loaded)
+            self._taken = 0
+            self._schedule()
+
+    async def _ship(self, places: list[int], loaded: Batch) -> None:
+        self._is_shipping = True
+        self._context.jobs.begin()
         shipments = []
         for start in range(0, len(places), BOUNDS.shipment_count):
             entries = Batch()
@@ -121,12 +151,10 @@ class DelayQueue:
         gone = Batch()
         for shipped in shipments:
             (await shipped).merge_later_into(gone)
-        if not self._removed:
-            self.storage.report_lost(len(places) - len(loaded))
+        if not self._forwarder.is_stopped:
             self.storage.settle(gone)
-        self._context.jobs.done += 1
-        self._busy = False
-        self.schedule()
+        self._context.jobs.finish()
+        self._is_shipping = False
 
     def _take_due(self) -> list[int]:
         pending, now_ms = self._pending, self._context.scheduler.unix_ms
@@ -146,7 +174,7 @@ class DelayQueue:
         async def read() -> None:
             for flag, indexes in unread:
                 store = self.storage.store_with(flag)
-                while indexes and not self._removed:
+                while indexes and not self._forwarder.is_stopped:
                     entries, end = await self.storage.read(store, indexes[0], indexes[-1] + 1)
                     while indexes and indexes[0] < end:
                         entries.take_indexes(found, index := indexes.popleft(), index + 1)
@@ -169,13 +197,71 @@ class DelayQueue:
         if "BCC" in headers and not self._context.capabilities.all_have(Capability.BLIND_KEYS):
             envelope = envelope._replace(properties=without_headers(envelope.properties, ["BCC"]))
         messages.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
-        return targets if targets and not self._removed else []
+        return targets if targets and not self._forwarder.is_stopped else []
+
+    # It has no settings or consumers, and holds no message in memory for long.
+
+    def configure(self, settings: QueueSettings) -> None:
+        pass
+
+    async def answer(self, request: QueueRequest, sink: ConsumerSink | None) -> Counts:
+        raise QueueGone  # No client can name it.
+
+    def note_consumer_gone(self) -> None:
+        pass
+
+    def wake(self) -> None:
+        pass
+
+    def memory(self) -> int:
+        return 0
+
+    def page_out(self) -> None:
+        pass
+
+    def delivered_marks(self) -> Mapping[int, int]:
+        return {}
+
+    # Reports
+
+    def report(self) -> QueueReport:
+        """Those that are not due yet count as ready, and the parked as dead letters."""
+        return QueueReport(
+            self.record.id,
+            ready=len(self._pending) + self._unseen + self._taken,
+            counters=copy.copy(self.counters),
+            disk_writes=self.storage.written_count,
+            dead_letters=self._parking.count,
+            obstacle=self._forwarder.obstacle,
+        )
+
+    def sample(self, last: QueueSample | None) -> None:
+        """Monitors list no hidden queues."""
+
+    # The end
+
+    def pause_forwarding(self) -> None:
+        self._forwarder.pause()
+
+    @property
+    def is_forwarding(self) -> bool:
+        return (self._is_shipping or self._forwarder.under_way > 0) and not self._forwarder.is_stopped
+
+    async def withdraw(self, *, keep_all: bool) -> None:
+        self._stop()
+        if keep_all:
+            parked = {lane.number: lane.next_index for lane in self._parking.lanes.values()}
+            await self.storage.keep_all(Batch(), {0: self._next_index, **parked})
+        self.storage.close(delete=False)
 
     def remove(self) -> None:
-        self._removed = self._forwarder.is_stopped = True
-        self._pending.clear()
-        self.schedule()
+        self._stop()
         self.storage.close(delete=True)
+
+    def _stop(self) -> None:
+        self._forwarder.stop()
+        self._pending.clear()
+        self._schedule()
 
 
 def _size_bound(place: int) -> int:

@@ -36,7 +36,7 @@ class Forwarder:
         self._context, self._record, self._storage, self._parking = context, record, storage, parking
         self._routing, self._on_stuck = routing, on_stuck
         self.under_way = 0  # Calls of `forward`.
-        self.is_paused = self.is_stopped = False
+        self.is_paused = self.is_stopped = False  # Set by `pause` and `stop` alone.
         self._unparked: dict[Batch, str] = {}  # Blocked, and kept in memory. With the obstacle.
         self._placed = resolved(None)  # Once all that was forwarded so far is taken, parked or stuck.
         self._changes = 0
@@ -55,8 +55,16 @@ class Forwarder:
         return bool(self._unparked)
 
     @property
-    def _is_active(self) -> bool:
+    def is_active(self) -> bool:
         return not (self.is_stopped or self.is_paused or self._context.stopping)
+
+    def pause(self) -> None:
+        """What is parked stays so, and what is under way is tried no further."""
+        self.is_paused = True
+
+    def stop(self) -> None:
+        """Its queue's storage is closed. `forward` still makes one attempt."""
+        self.is_paused, self.is_stopped = False, True
 
     def note_change(self) -> None:
         """What had no route may have one now."""
@@ -99,7 +107,7 @@ class Forwarder:
                 await self._written()
             positions = [position for one in unparked for position in one.positions]
             origins = [origins[position] for position in positions]
-            if not unparked or not self._is_active:
+            if not unparked or not self.is_active:
                 return staying.union(origins)
             entries, notes = entries.copy_of(positions), [note for one in unparked for note in one.notes]
             self._unparked[entries], source = unparked[0].obstacle, None
@@ -159,7 +167,7 @@ class Forwarder:
         scheduler = self._context.scheduler
         while lane.count:
             await self._sleep(share)
-            if not self._is_active:
+            if not self.is_active:
                 return
             share = 1.0
             if lane.target != NO_ROUTE:
@@ -170,7 +178,7 @@ class Forwarder:
             elif self._version() != swept_under:
                 swept_under, began_s = self._version(), scheduler.elapsed_s
                 at, end = lane.first_index, lane.next_index
-                while at < end and self._is_active:
+                while at < end and self.is_active:
                     at, _, _ = await self._offer(lane, at, BOUNDS.shipment_count)
                 if lane.count:
                     await scheduler.sleep((scheduler.elapsed_s - began_s) / SWEEP_TIME_SHARE)
@@ -181,7 +189,7 @@ class Forwarder:
         end, entries, at = lane.next_index, Batch(), first
         while not entries and at < end:
             entries, at = await self._parking.read(at, end, count)
-        if not self._is_active:
+        if not self.is_active:
             return at, 0, 0
         if not entries:
             if first == lane.first_index and end == lane.next_index:
@@ -189,10 +197,10 @@ class Forwarder:
             return at, 0, 0
         notes = [Note.of(entries, position) for position in range(len(entries))]
         lane.target = notes[0].target
-        self._context.jobs.begun += 1
+        self._context.jobs.begin()
         gone = await self.forward(entries, notes, lane)
         count = len(gone)
         if not self.is_stopped:
             self._parking.remove(lane, gone)
-        self._context.jobs.done += 1
+        self._context.jobs.finish()
         return at, count, len(notes) - count

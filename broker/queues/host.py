@@ -1,12 +1,13 @@
 """All the queues that one worker owns. It is also the link to them for that worker's own channels."""
 
-import logging
 from collections.abc import Iterable, Mapping
+from typing import Final
 
-from broker.amqp.errors import AmqpError, PreconditionFailed, ResourceError
+from broker.amqp.errors import AmqpError, PreconditionFailed
 from broker.bounds import BOUNDS
+from broker.definitions.kinds import CLASSIC, DELAY, QUORUM
 from broker.definitions.queue_settings import QueueSettings
-from broker.definitions.records import DELAY, Queue
+from broker.definitions.records import Queue
 from broker.native.batch import ALL, Batch
 from broker.native.client import REQUEUE
 from broker.queues import links
@@ -14,92 +15,85 @@ from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
 from broker.queues.counters import QueueCounters
 from broker.queues.delay import DelayQueue
-from broker.queues.links import ConsumerSink, Counts, Notice, QueueGone, QueueRequest, Receipt
+from broker.queues.hosted import HostedQueue, QueueClass
+from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueRequest, Receipt
 from broker.queues.queue import MessageQueue
 from broker.queues.senders import SenderSession
-from broker.scheduling import Future, Timer, spawn
+from broker.queues.served import ServedQueue, forget_consumer
+from broker.queues.storage import Replication
+from broker.scheduling import Future, spawn
 
-log = logging.getLogger("leveret.queue")
+_CLASSES: Final[dict[str, QueueClass]] = {CLASSIC: ServedQueue, QUORUM: ServedQueue, DELAY: DelayQueue}
 
 
 class QueueHost:
     def __init__(self, context: QueueContext) -> None:
         self.context = context
-        self.queues: dict[int, MessageQueue] = {}
-        self.delays: dict[int, DelayQueue] = {}
+        self.hosted: dict[int, HostedQueue] = {}
+        self.queues: dict[int, MessageQueue] = {}  # The classic and quorum queues among them.
         self.consumers: dict[int, Consumer] = {}
         self.past_counters: dict[str, QueueCounters] = {}  # Of deleted queues, by type.
         self._sessions: dict[int, SenderSession] = {}
         self._sessions_by_sender: dict[int, dict[int, int]] = {}  # By queue id.
         self._leaving: set[int] = set()  # Queues on which no commit may begin, since they are to move.
-        self._deleting: dict[int, Future[None]] = {}
-        self._idle_timers: dict[int, Timer] = {}
 
     # What the definitions say
 
+    def make(
+        self, record: Queue, settings: QueueSettings, replication: Replication | None = None
+    ) -> HostedQueue:
+        """It serves nothing until it is installed."""
+        return _CLASSES[record.type](self.context, record, settings, replication, self.consumers)
+
     def add(self, record: Queue, settings: QueueSettings) -> None:
         """A queue that has nothing on disk, or one that `recover` will fill."""
-        if record.type == DELAY:
-            self.delays[record.id] = DelayQueue(self.context, record)
-        else:
-            self.install(MessageQueue(self.context, record, settings))
+        self.install(self.make(record, settings))
 
-    def install(self, queue: MessageQueue) -> None:
-        self.queues[queue.record.id] = queue
-        self._note_use(queue)
+    def install(self, queue: HostedQueue) -> None:
+        self.hosted[queue.record.id] = queue
+        if isinstance(queue, ServedQueue):
+            self.queues[queue.record.id] = queue.messages
         if self.context.started:
             queue.start()
 
     def configure(self, queue: MessageQueue, settings: QueueSettings) -> None:
-        if settings != queue.settings:
-            queue.configure(settings)
-            self._note_use(queue)
+        self.hosted[queue.record.id].configure(settings)
 
     async def recover(self, delivered_marks: Mapping[int, int]) -> None:
-        opening = [spawn(delay.recover()) for delay in self.delays.values() if delay.record.stored]
-        opening += [
-            spawn(q.backlog.recover(delivered_marks)) for q in self.queues.values() if q.record.stored
-        ]
-        for opened in opening:
+        stored = (queue for queue in self.hosted.values() if queue.record.stored)
+        for opened in [spawn(queue.recover(delivered_marks)) for queue in stored]:
             await opened
 
     def start(self) -> None:
         """Expiry and delays may begin now, since every other queue can be reached."""
-        self.context.started = True
-        for queue in self.queues.values():
+        self.context.start()
+        for queue in self.hosted.values():
             queue.start()
-        for delay in self.delays.values():
-            delay.start()
 
     def remove(self, queue_id: int) -> None:
-        if delay := self.delays.pop(queue_id, None):
-            delay.remove()
-        elif queue := self.queues.get(queue_id):
-            self._stop(queue, Notice.CANCELLED)
-            queue.close(delete=True)
-        self._end_sessions(queue_id)
+        if queue := self._take_out(queue_id):
+            queue.remove()
 
     async def withdraw(self, queue_id: int, *, keep_all: bool = False) -> None:
         """Another leader or another epoch will serve it from the persistent store."""
-        if queue := self.queues.get(queue_id):
-            self._end_sessions(queue_id)
-            in_memory = self._stop(queue, Notice.MOVED)
-            if keep_all:
-                await queue.storage.keep_all(in_memory, queue.backlog.lane_ends())
-                if queue.backlog.deduplication:
-                    queue.backlog.deduplication.forget_all()  # The originals need no backup now.
-            queue.close(delete=False)
+        if queue := self._take_out(queue_id):
+            await queue.withdraw(keep_all=keep_all)
 
-    def _stop(self, queue: MessageQueue, notice: Notice) -> Batch:
-        del self.queues[queue.record.id]
-        if timer := self._idle_timers.pop(queue.record.id, None):
-            timer.cancel()
-        self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
-        return queue.stop(self._forget, notice)
+    def _take_out(self, queue_id: int) -> HostedQueue | None:
+        self._end_sessions(queue_id)
+        self.queues.pop(queue_id, None)
+        if (queue := self.hosted.pop(queue_id, None)) and not queue.record.kind.is_hidden:
+            self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
+        return queue
+
+    def delivered_marks(self) -> dict[int, int]:
+        """For `recover` after a clean stop."""
+        stored = (queue for queue in self.hosted.values() if queue.record.stored)
+        return {log: mark for queue in stored for log, mark in queue.delivered_marks().items()}
 
     def refuse_commits(self, queue_id: int) -> None:
         """Until it is withdrawn."""
-        if queue_id in self.queues:
+        if queue_id in self.hosted:
             self._leaving.add(queue_id)
 
     def has_commits(self, queue_id: int) -> bool:
@@ -114,7 +108,7 @@ class QueueHost:
     # The link
 
     def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
-        queue = self.queues.get(queue_id) or self._sessions.get(queue_id) or self.delays.get(queue_id)
+        queue = self.hosted.get(queue_id) or self._sessions.get(queue_id)
         if queue:
             queue.enqueue(messages, receipt)
             return
@@ -128,20 +122,15 @@ class QueueHost:
         if consumer := self.consumers.get(consumer_id):
             consumer.queue.settle(consumer, first, end, outcome)
             if consumer.cancelled and not consumer.held_count:
-                self._forget(consumer)
+                forget_consumer(self.consumers, consumer)
 
     def credit(self, consumer_id: int, size: int) -> None:
         if consumer := self.consumers.get(consumer_id):
-            consumer.window += size
-            consumer.queue.offer_turn(consumer)
+            consumer.credit(size)
 
     def grant(self, consumer_id: int, count: int) -> None:
         if (consumer := self.consumers.get(consumer_id)) and not consumer.cancelled:
-            consumer.granted, consumer.awaits_grant = count, False
-            consumer.queue.consumers.offer(consumer)
-            consumer.queue.serve()
-            consumer.granted = 0
-            consumer.sink.notify(Notice.GRANT_SPENT)
+            consumer.grant(count)
 
     def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
         return spawn(self._answer(request, sink), (AmqpError, QueueGone))
@@ -162,25 +151,16 @@ class QueueHost:
                     raise PreconditionFailed("the queue is changing its leader")
                 session.note_commit(request.begins)
             case _:
-                if deleting := self._deleting.get(request.queue_id):
-                    await deleting
-                if not (queue := self.queues.get(request.queue_id)):
-                    raise QueueGone
-                if queue.backlog.finding_keys:
-                    await queue.backlog.finding_keys
-                if queue.backlog.uncommitted and not isinstance(request, links.Count | links.Subscribe):
-                    await queue.backlog.committed()
-                if isinstance(request, links.Purge | links.Delete) and not queue.removed:
-                    queue.serve()
-                    await queue.dropping.caught_up()
-                if queue.removed:
-                    raise QueueGone
-                return await self._answer_for(queue, request, sink)
+                return await self._find(request.queue_id).answer(request, sink)
         return Counts()
 
-    def _attach(self, request: links.Attach) -> Counts:
-        if not (queue := self.queues.get(request.queue_id) or self.delays.get(request.queue_id)):
+    def _find(self, queue_id: int) -> HostedQueue:
+        if not (queue := self.hosted.get(queue_id)):
             raise QueueGone
+        return queue
+
+    def _attach(self, request: links.Attach) -> Counts:
+        queue = self._find(request.queue_id)
         by_sender = self._sessions_by_sender.setdefault(request.queue_id, {})
         self._sessions.pop(by_sender.get(request.sender, 0), None)
         by_sender[request.sender] = request.session
@@ -192,119 +172,32 @@ class QueueHost:
         sessions = self._sessions_by_sender.get(queue_id, {})
         return {sender: self._sessions[session].count for sender, session in sessions.items()}
 
-    async def _answer_for(
-        self, queue: MessageQueue, request: QueueRequest, sink: ConsumerSink | None
-    ) -> Counts:
-        if isinstance(request, links.Subscribe):
-            assert sink
-            consumer = Consumer(queue, request, sink, self.context.held_max)
-            queue.subscribe(consumer)
-            self.consumers[consumer.id] = consumer
-            self._note_use(queue)
-            return Counts()
-        if isinstance(request, links.Get):
-            assert sink
-            getter = Consumer(
-                queue, links.Subscribe(request.queue_id, request.consumer_id, request.no_ack), sink
-            )
-            self.consumers[getter.id] = getter
-            self._note_use(queue)
-            counts = await queue.get(getter)
-            if not getter.held_count:
-                self._forget(getter)
-            return counts
-        counts = queue.counts()
-        if isinstance(request, links.Count):
-            self._note_use(queue)
-        elif isinstance(request, links.Delete):
-            if request.if_unused and counts.consumers:
-                raise PreconditionFailed(f"{queue.record} in use")
-            if request.if_empty and (
-                counts.messages or (queue.backlog.parking and queue.backlog.parking.count)
-            ):
-                raise PreconditionFailed(f"{queue.record} not empty")
-            await self._delete(queue)
-        elif isinstance(request, links.Purge):
-            queue.backlog.purge()
-            # A purge is how room is made on a full disk, so it does not fail with the sync.
-            if not await queue.storage.sync() and queue.removed:
-                raise QueueGone
-        elif not await queue.storage.sync():
-            raise ResourceError(f"{queue.record} cannot write to disk")
-        return counts
-
     def _set_prefetch(self, request: links.SharePrefetch | links.SetPrefetch) -> None:
         if not (consumer := self.consumers.get(request.consumer_id)) or consumer.no_ack:
             return
         if isinstance(request, links.SetPrefetch):
-            consumer.prefetch = request.prefetch or self.context.held_max
+            consumer.set_prefetch(request.prefetch or self.context.held_max)
         else:
-            consumer.shared, consumer.awaits_grant = request.shared, False
-        consumer.queue.consumers.rest(consumer)
-        consumer.queue.offer_turn(consumer)
+            consumer.share_prefetch(request.shared)
 
     async def _cancel(self, consumer_ids: Iterable[int], *, requeue: bool) -> None:
-        left: dict[MessageQueue, None] = {}
+        left: dict[int, None] = {}  # Queue ids.
         for consumer in filter(None, map(self.consumers.get, consumer_ids)):
-            if consumer in consumer.queue.consumers.members:
-                consumer.queue.unsubscribe(consumer)
-                left[consumer.queue] = None
-            consumer.cancelled = True
+            if consumer.cancel():
+                left[consumer.queue.record.id] = None
             self.settle(consumer.id, 0, ALL if requeue else 0, REQUEUE)
-        deleting = []
-        for queue in left:
-            self._note_use(queue)
-            if queue.record.auto_delete and not queue.consumers.members:
-                deleting.append(self._delete(queue))
-        for deleted in deleting:
+        deleting = [queue.note_consumer_gone() for queue in map(self.hosted.get, left) if queue]
+        for deleted in filter(None, deleting):
             await deleted
-
-    def _forget(self, consumer: Consumer) -> None:
-        self.consumers.pop(consumer.id, None)
-        consumer.queue.holders.pop(consumer.id, None)
-
-    def _delete(self, queue: MessageQueue) -> Future[None]:
-        """Requests wait meanwhile, and then find the queue gone."""
-        queue_id = queue.record.id
-        if not (deleting := self._deleting.get(queue_id)):
-            deleting = self._deleting[queue_id] = spawn(self._undeclare(queue), AmqpError)
-            deleting.then(lambda: self._deleting.pop(queue_id, None))
-        return deleting
-
-    async def _undeclare(self, queue: MessageQueue) -> None:
-        """What has died, or should have, goes out first."""
-        queue.serve()
-        for wait in (queue.dropping.caught_up, queue.dropping.flushed):
-            if not queue.removed:
-                await wait()
-        await self.context.undeclare(queue.record)
-
-    def _note_use(self, queue: MessageQueue) -> None:
-        if timer := self._idle_timers.pop(queue.record.id, None):
-            timer.cancel()
-        if queue.settings.expires and not queue.consumers.members:
-            timer = self.context.scheduler.later(queue.settings.expires / 1000, lambda: self._expire(queue))
-            self._idle_timers[queue.record.id] = timer
-
-    def _expire(self, queue: MessageQueue) -> None:
-        queue.serve()
-        letters = queue.dead_letters
-        if queue.backlog.finding_keys or queue.dropping.has_letters_to_come or (letters and letters.count):
-            retry = self.context.scheduler.later(BOUNDS.retry_ms / 1000, lambda: self._expire(queue))
-            self._idle_timers[queue.record.id] = retry
-            return
-        log.debug("%s was not used for %d ms, and is deleted", queue.record, queue.settings.expires)
-        self._note_use(queue)  # To try again, should the delete fail.
-        self._delete(queue)
 
     # Memory
 
     async def page_out(self, size: int) -> None:
         """Moves about `size` bytes of messages to disk, from the largest queues."""
-        sizes: dict[MessageQueue, int] = {}
+        sizes: dict[HostedQueue, int] = {}
         in_turns, count = self.context.scheduler.in_turns, BOUNDS.slice_count
         await in_turns(
-            list(self.queues.values()), count, lambda queue: sizes.setdefault(queue, queue.memory())
+            list(self.hosted.values()), count, lambda queue: sizes.setdefault(queue, queue.memory())
         )
         scheduler, transient = self.context.scheduler, self.context.transient
         in_this_turn = 0

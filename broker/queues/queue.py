@@ -5,7 +5,7 @@ from typing import Final
 
 from broker.amqp.errors import AccessRefused
 from broker.definitions.queue_settings import QueueSettings
-from broker.definitions.records import QUORUM, Queue
+from broker.definitions.records import Queue
 from broker.native.batch import ALL, DEAD_LETTER, NEVER, REDELIVERED, Batch
 from broker.native.client import ACK, REQUEUE
 from broker.queues.backlog import Backlog
@@ -50,7 +50,7 @@ class MessageQueue:
     __slots__ = (
         *("record", "settings", "backlog", "storage", "consumers", "holders", "counters", "removed"),
         *("dropping", "_context", "_getters", "_awake", "_refuses", "_is_guarded", "_waker"),
-        *("_counts_returns", "_passed_in_turn", "_utilisation"),
+        *("_counts_returns", "_passed_in_turn", "_utilisation", "_is_serving"),
     )
 
     def __init__(
@@ -65,16 +65,17 @@ class MessageQueue:
         wake = self._waker = _Waker(self)
         self.storage = QueueStorage(context, record, replication)
         self.backlog = Backlog(context, record, self.storage, settings.max_priority, wake)
-        self.consumers = Consumers(settings.single_active_consumer, record.type == QUORUM)
+        self.consumers = Consumers(settings.single_active_consumer, record.kind.active_consumer_yields)
         self.holders: dict[int, Consumer] = {}  # Consumers, also cancelled ones that still hold messages.
         self.counters = QueueCounters()
         self.dropping = Dropping(context, record, self.backlog, self.counters, wake)
         self.removed = False
+        self._is_serving = False  # From `start` until `stop`.
         self._utilisation: Utilisation | None = None  # Until its consumers are first all busy.
         self._getters: list[tuple[Consumer, Future[Counts]]] = []
         self._awake = False
         self._passed_in_turn = -1
-        self._counts_returns = record.type == QUORUM
+        self._counts_returns = record.kind.counts_returns
         self.configure(settings)
 
     def configure(self, settings: QueueSettings) -> None:
@@ -88,6 +89,7 @@ class MessageQueue:
         self.wake()
 
     def start(self) -> None:
+        self._is_serving = True
         self.dropping.start()
         self.wake()
 
@@ -218,7 +220,7 @@ class MessageQueue:
     def serve(self) -> None:
         self._awake = False
         backlog, dropping = self.backlog, self.dropping
-        if self.removed or not self._context.started or backlog.finding_keys:
+        if not self._is_serving or backlog.finding_keys:
             return
         if (replication := self.storage.replication) and replication.stalled:
             return  # Another leader may be delivering the same messages.
@@ -365,10 +367,23 @@ class MessageQueue:
         self.backlog.consumed = True
         self.wake()
 
-    def unsubscribe(self, consumer: Consumer) -> None:
-        self.consumers.remove(consumer)
-        self.backlog.consumed = bool(self.consumers.members)
-        self.wake()
+    def unsubscribe(self, consumer: Consumer) -> bool:
+        if is_member := consumer in self.consumers.members:
+            self.consumers.remove(consumer)
+            self.backlog.consumed = bool(self.consumers.members)
+            self.wake()
+        return is_member
+
+    def forget(self, consumer: Consumer) -> None:
+        self.holders.pop(consumer.id, None)
+
+    def serve_now(self, consumer: Consumer) -> None:
+        self.consumers.offer(consumer)
+        self.serve()
+
+    def review_room(self, consumer: Consumer) -> None:
+        self.consumers.rest(consumer)
+        self.offer_turn(consumer)
 
     def offer_turn(self, consumer: Consumer) -> None:
         self.consumers.offer(consumer)
@@ -428,7 +443,7 @@ class MessageQueue:
 
     def stop(self, on_consumer_gone: Callable[[Consumer], None], notice: Notice) -> Batch:
         """Serves no more. Returns what it had in memory."""
-        self.removed = True
+        self.removed, self._is_serving = True, False
         in_memory = self.dropping.stop(is_deleted=notice == Notice.CANCELLED)
         for batch in self.batches():
             batch.move_to(in_memory)

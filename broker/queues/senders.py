@@ -4,9 +4,8 @@ from typing import Final
 
 from broker.native.batch import Batch
 from broker.queues.context import QueueContext
-from broker.queues.delay import DelayQueue
+from broker.queues.hosted import HostedQueue
 from broker.queues.links import NOT_HERE, Attach, Counts, Receipt
-from broker.queues.queue import MessageQueue
 
 UNKNOWN: Final = 0  # As the count of a sender's batches.
 COMMIT_MAX_S: Final = 60.0  # After this, a sender that has not ended its commits is taken to be dead.
@@ -18,7 +17,7 @@ class SenderSession:
         *("_commits", "_commit_at_s"),
     )
 
-    def __init__(self, context: QueueContext, queue: MessageQueue | DelayQueue, request: Attach) -> None:
+    def __init__(self, context: QueueContext, queue: HostedQueue, request: Attach) -> None:
         self._context, self._queue, self._request = context, queue, request
         self._next_number = request.first_number
         self._is_whole = True  # The log has every message so far.
@@ -50,8 +49,6 @@ class SenderSession:
     def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
         queue, number = self._queue, self._next_number
         self._next_number += 1
-        if isinstance(queue, DelayQueue):
-            return queue.enqueue(messages, receipt)
         if replication := queue.storage.replication:
             # The sender will try this batch again, so none that follows it may get in first.
             self._is_broken |= self._context.persistent.failing or self._context.transient.failing

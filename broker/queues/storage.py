@@ -13,7 +13,7 @@ from typing import Final, Protocol
 
 from broker.bounds import BOUNDS
 from broker.capabilities import Capability
-from broker.definitions.records import QUORUM, Queue
+from broker.definitions.records import Queue
 from broker.ipc.store_protocol import INDEX_RANGE, ToStore, log_id
 from broker.native.batch import ALL, IN_PERSISTENT, IN_TRANSIENT, PERSISTENT, Batch
 from broker.queues.context import QueueContext
@@ -73,7 +73,7 @@ class QueueStorage:
         self._durable: Writer = replication or context.persistent
         self.epoch = replication.epoch if replication else 0
         # It keeps every message, and delivers none before it is safe.
-        self.commits_first = queue.type == QUORUM or replication is not None
+        self.commits_first = queue.kind.commits_first or replication is not None
         # A message must have these to outlive a restart. None: nothing does.
         self._kept_flags = 0 if self.commits_first else PERSISTENT if queue.stored else None
         self._last_appends: dict[Writer, int] = {}  # Sequence numbers.
@@ -245,12 +245,12 @@ class QueueStorage:
         self._durable.change(ToStore.RETURNS, log_id(self._queue.id, lane), counts)
 
     async def _keep_writing_returns(self) -> None:
-        self._context.jobs.begun += 1
+        self._context.jobs.begin()
         while self._returns and not self.is_closed:
             self._write_returns(*self._returns.popleft())
             await self._context.scheduler.sleep(RETURNS_PAUSE_S)
         self._returns = None
-        self._context.jobs.done += 1
+        self._context.jobs.finish()
 
     def read(self, store: StoreClient, first: int, end: int, count_max: int = ALL) -> Future[Loaded]:
         lane_log = log_id(self._queue.id, first >> LANE_SHIFT)

@@ -15,7 +15,6 @@ from broker.front.context import FrontContext
 from broker.ipc.control import ControlChannel
 from broker.ipc.store_protocol import RecordSink
 from broker.native.poller import Poller
-from broker.queues.queue import MessageQueue
 from broker.replication import wire
 from broker.replication.directory import ClusterDirectory
 from broker.replication.handover import Handovers, finish_work, within
@@ -108,7 +107,7 @@ class WorkerCluster:
             replica = self._replicas[queue_id] = Replica(self, state)
             if self._is_distrusted:
                 replica.distrust()
-        elif queue_id not in self._host.queues and queue_id not in self._host.delays:
+        elif queue_id not in self._host.hosted:
             self._host.add(queue, self._settings_of(queue))
 
     def forget_copy(self, queue_id: int) -> None:
@@ -249,17 +248,17 @@ class WorkerCluster:
 
     async def _serve(self, leader: Leader) -> None:
         record = self._catalog.queues_by_id[leader.queue_id]
-        queue = MessageQueue(self._host.context, record, self._settings_of(record), leader)
-        queue.removed = True  # Until it is whole.
-        await queue.backlog.recover({})
+        queue = self._host.make(record, self._settings_of(record), leader)
+        await queue.recover({})
         if (replica := self._replicas.get(leader.queue_id)) and replica.leader is leader:
-            queue.removed = False
             self._host.install(queue)
-            self._host.configure(queue, self._settings_of(record))
+            queue.configure(self._settings_of(record))
             self._directory.review(leader.queue_id)
+        else:
+            await queue.withdraw(keep_all=False)
 
     def wake(self, queue_id: int) -> None:
-        if queue := self._host.queues.get(queue_id):
+        if queue := self._host.hosted.get(queue_id):
             queue.wake()
 
     def withdraw(self, queue_id: int) -> None:

@@ -5,7 +5,7 @@ from typing import Final
 
 from broker.calls import protocol
 from broker.calls.samples import NodeSample
-from broker.definitions.records import QUORUM
+from broker.definitions.kinds import KINDS
 from broker.management.api.call import Row
 from broker.management.mirror import Mirror
 
@@ -34,10 +34,8 @@ def _parts(mirror: Mirror, node: NodeSample) -> dict[str, int]:
         parts[_OF_ROLE.get(process.role, _WORKERS)] += process.memory
     for seen in mirror.queues.values():
         if seen.node == node.name:
-            queues["quorum_queue_procs" if seen.sample.type == QUORUM else "queue_procs"] += (
-                seen.sample.report.memory
-            )
-    for heading in ("queue_procs", "quorum_queue_procs"):
+            queues[KINDS[seen.sample.type].memory_heading] += seen.sample.report.memory
+    for heading in dict.fromkeys(kind.memory_heading for kind in KINDS.values()):
         # Processes are measured less often than queues, and a body may be in several.
         parts[heading] = min(queues[heading], parts[_WORKERS])
         parts[_WORKERS] -= parts[heading]

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from starlette.responses import Response
 
-from broker.definitions.records import QUORUM
+from broker.definitions.kinds import KINDS
 from broker.management.answering import Refusal, as_json, not_found
 from broker.management.api.call import ADMINISTRATOR, Call, Row
 from broker.management.api.routes import endpoint
@@ -61,7 +61,7 @@ async def shrink(call: Call, node: str) -> Response:
 @endpoint("GET", "queues/quorum/{vhost}/{name}/status")
 async def get_status(call: Call, vhost: str, name: str) -> list[Row] | Response:
     (queue,) = await call.perform("list_queues", vhost=vhost, name=name)
-    if queue["type"] != QUORUM:
+    if not KINDS[queue["type"]].has_majority:
         return as_json({"status": "failed", "reason": "classic_queue_not_supported"}, 503)
     return [
         {

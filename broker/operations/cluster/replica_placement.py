@@ -15,7 +15,7 @@ from broker.calls.queue_states import QueueState
 from broker.capabilities import Capability
 from broker.cluster import placement
 from broker.definitions import patterns
-from broker.definitions.records import QUORUM, Queue
+from broker.definitions.records import Queue
 from broker.node.application import Application
 from broker.operations.cluster.members import node_id
 from broker.operations.table import Row, operation
@@ -28,7 +28,7 @@ OK = "ok"
 
 def _quorum_queue(app: Application, vhost: str, name: str) -> Queue:
     queue = app.registry.catalog.vhost(vhost).queue(name)
-    if queue.type != QUORUM:
+    if not queue.kind.has_majority:
         raise PreconditionFailed(f"{queue} is not a quorum queue; a policy places its replicas")
     return queue
 
@@ -82,7 +82,7 @@ def _running_node(app: Application, name: str) -> str:
 
 
 def _quorum_queues(app: Application) -> list[Queue]:
-    return [queue for queue in app.registry.catalog.queues_by_id.values() if queue.type == QUORUM]
+    return [queue for queue in app.registry.catalog.queues_by_id.values() if queue.kind.has_majority]
 
 
 @operation

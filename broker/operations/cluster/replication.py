@@ -14,7 +14,7 @@ from broker.calls.queue_states import LOST, QueueState, worker_on_node
 from broker.cluster import placement
 from broker.cluster.placement import why_stalled
 from broker.definitions import patterns
-from broker.definitions.records import DELAY, QUORUM, Queue
+from broker.definitions.records import Queue
 from broker.node.application import Application
 from broker.operations.across import ask_all_workers
 from broker.operations.table import Row, operation
@@ -74,7 +74,7 @@ def placement_row(app: Application, queue: Queue) -> Row:
 
 def queues_and_states(member: "ClusterService") -> Iterator[tuple[Queue, QueueState]]:
     for queue_id, state in member.view.states.items():
-        if (queue := member.registry.catalog.queues_by_id.get(queue_id)) and queue.type != DELAY:
+        if (queue := member.registry.catalog.queues_by_id.get(queue_id)) and not queue.kind.is_hidden:
             yield queue, state
 
 
@@ -203,10 +203,9 @@ async def rebalance(
         )
 
     if not (member := app.member):
-        count = sum(
-            queue.type == QUORUM and is_chosen(queue) for queue in app.registry.catalog.queues_by_id.values()
-        )
-        return [{"node": app.environment.node_name, "leaders": count, "by_type": {QUORUM: count}}]
+        queues = app.registry.catalog.queues_by_id.values()
+        counts = Counter(queue.type for queue in queues if queue.kind.has_majority and is_chosen(queue))
+        return [{"node": app.environment.node_name, "leaders": counts.total(), "by_type": dict(counts)}]
     chosen = {
         queue.id: queue.type
         for queue, state in queues_and_states(member)

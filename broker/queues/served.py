@@ -1,0 +1,219 @@
+"""A classic or quorum queue as its host sees it: the requests that it answers, and when it deletes itself."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+
+from broker.amqp.errors import AmqpError, PreconditionFailed, ResourceError
+from broker.bounds import BOUNDS
+from broker.definitions.queue_settings import QueueSettings
+from broker.definitions.records import Queue
+from broker.native.batch import Batch
+from broker.queues import links, reporting
+from broker.queues.consumers import Consumer
+from broker.queues.context import QueueContext
+from broker.queues.links import ConsumerSink, Counts, Notice, QueueGone, QueueRequest
+from broker.queues.queue import MessageQueue
+from broker.queues.report import QueueReport, QueueSample
+from broker.queues.storage import Replication
+from broker.scheduling import Future, Timer, spawn
+
+log = logging.getLogger("leveret.queue")
+
+
+def forget_consumer(consumers: dict[int, Consumer], consumer: Consumer) -> None:
+    consumers.pop(consumer.id, None)
+    consumer.queue.forget(consumer)
+
+
+class ServedQueue:
+    """A `HostedQueue`."""
+
+    __slots__ = (
+        *("messages", "record", "storage", "counters", "enqueue"),
+        *("_context", "_consumers", "_deleting", "_idle_timer", "_sampled_index"),
+    )
+
+    def __init__(
+        self,
+        context: QueueContext,
+        record: Queue,
+        settings: QueueSettings,
+        replication: Replication | None,
+        consumers: dict[int, Consumer],
+    ) -> None:
+        self._context, self._consumers, self.record = context, consumers, record
+        queue = self.messages = MessageQueue(context, record, settings, replication)
+        self.storage, self.counters = queue.storage, queue.counters
+        self.enqueue = queue.enqueue  # A method here would cost each publish one more call.
+        self._deleting: Future[None] | None = None
+        self._idle_timer: Timer | None = None
+        self._sampled_index = 0
+
+    async def recover(self, delivered_marks: Mapping[int, int]) -> None:
+        await self.messages.backlog.recover(delivered_marks)
+
+    def start(self) -> None:
+        self._note_use()
+        self.messages.start()
+
+    def configure(self, settings: QueueSettings) -> None:
+        if settings != self.messages.settings:
+            self.messages.configure(settings)
+            self._note_use()
+
+    def wake(self) -> None:
+        self.messages.wake()
+
+    # Requests
+
+    async def answer(self, request: QueueRequest, sink: ConsumerSink | None) -> Counts:
+        queue, backlog = self.messages, self.messages.backlog
+        if self._deleting:
+            await self._deleting
+        if backlog.finding_keys and not queue.removed:
+            await backlog.finding_keys
+        if backlog.uncommitted and not isinstance(request, links.Count | links.Subscribe):
+            await backlog.committed()
+        if isinstance(request, links.Purge | links.Delete) and not queue.removed:
+            queue.serve()
+            await queue.dropping.caught_up()
+        if queue.removed:
+            raise QueueGone
+        if isinstance(request, links.Subscribe):
+            assert sink
+            return self._subscribe(request, sink)
+        if isinstance(request, links.Get):
+            assert sink
+            return await self._get(request, sink)
+        return await self._act(request)
+
+    def _subscribe(self, request: links.Subscribe, sink: ConsumerSink) -> Counts:
+        consumer = Consumer(self.messages, request, sink, self._context.held_max)
+        self.messages.subscribe(consumer)
+        self._consumers[consumer.id] = consumer
+        self._note_use()
+        return Counts()
+
+    async def _get(self, request: links.Get, sink: ConsumerSink) -> Counts:
+        subscription = links.Subscribe(request.queue_id, request.consumer_id, request.no_ack)
+        getter = self._consumers[request.consumer_id] = Consumer(self.messages, subscription, sink)
+        self._note_use()
+        counts = await self.messages.get(getter)
+        if not getter.held_count:
+            forget_consumer(self._consumers, getter)
+        return counts
+
+    async def _act(self, request: QueueRequest) -> Counts:
+        """Returns the counts from before."""
+        queue, counts = self.messages, self.messages.counts()
+        if isinstance(request, links.Count):
+            self._note_use()
+        elif isinstance(request, links.Delete):
+            parking = queue.backlog.parking
+            if request.if_unused and counts.consumers:
+                raise PreconditionFailed(f"{self.record} in use")
+            if request.if_empty and (counts.messages or (parking and parking.count)):
+                raise PreconditionFailed(f"{self.record} not empty")
+            await self._delete()
+        elif isinstance(request, links.Purge):
+            queue.backlog.purge()
+            # A purge is how room is made on a full disk, so it does not fail with the sync.
+            if not await self.storage.sync() and queue.removed:
+                raise QueueGone
+        elif not await self.storage.sync():
+            raise ResourceError(f"{self.record} cannot write to disk")
+        return counts
+
+    # Deleting itself
+
+    def note_consumer_gone(self) -> Future[None] | None:
+        self._note_use()
+        return self._delete() if self.record.auto_delete and not self.messages.consumers.members else None
+
+    def _delete(self) -> Future[None]:
+        """Requests wait meanwhile, and then find the queue gone."""
+        if not (deleting := self._deleting):
+            deleting = self._deleting = spawn(self._undeclare(), AmqpError)
+            deleting.then(self._end_deleting)
+        return deleting
+
+    def _end_deleting(self) -> None:
+        self._deleting = None
+
+    async def _undeclare(self) -> None:
+        """What has died, or should have, goes out first."""
+        queue = self.messages
+        queue.serve()
+        for wait in (queue.dropping.caught_up, queue.dropping.flushed):
+            if not queue.removed:
+                await wait()
+        await self._context.undeclare(self.record)
+
+    def _note_use(self) -> None:
+        queue = self.messages
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+        if queue.settings.expires and not (queue.consumers.members or queue.removed):
+            self._idle_timer = self._context.scheduler.later(queue.settings.expires / 1000, self._expire)
+
+    def _expire(self) -> None:
+        queue = self.messages
+        queue.serve()
+        letters = queue.dead_letters
+        if queue.backlog.finding_keys or queue.dropping.has_letters_to_come or (letters and letters.count):
+            self._idle_timer = self._context.scheduler.later(BOUNDS.retry_ms / 1000, self._expire)
+            return
+        log.debug("%s was not used for %d ms, and is deleted", self.record, queue.settings.expires)
+        self._note_use()  # To try again, should the delete fail.
+        self._delete()
+
+    # Reports and memory
+
+    def report(self) -> QueueReport:
+        return reporting.report_queue(self.messages)
+
+    def sample(self, last: QueueSample | None) -> QueueSample | None:
+        queue = self.messages
+        before, self._sampled_index = self._sampled_index, queue.backlog.lanes[0].next_index
+        is_same = last and before == self._sampled_index and not reporting.may_differ(queue, last.report)
+        return None if is_same or queue.removed else reporting.sample_queue(queue)
+
+    def memory(self) -> int:
+        return self.messages.memory()
+
+    def page_out(self) -> None:
+        self.messages.page_out()
+
+    # The end
+
+    def delivered_marks(self) -> Mapping[int, int]:
+        return self.messages.backlog.delivered_marks()
+
+    def pause_forwarding(self) -> None:
+        if not self.messages.removed and (letters := self.messages.dead_letters):
+            letters.pause()
+
+    @property
+    def is_forwarding(self) -> bool:
+        letters = self.messages.dead_letters
+        return bool(letters and letters.has_shipments) and not self.messages.removed
+
+    async def withdraw(self, *, keep_all: bool) -> None:
+        in_memory, backlog = self._stop(Notice.MOVED), self.messages.backlog
+        if keep_all:
+            await self.storage.keep_all(in_memory, backlog.lane_ends())
+            if backlog.deduplication:
+                backlog.deduplication.forget_all()  # The originals need no backup now.
+        self.messages.close(delete=False)
+
+    def remove(self) -> None:
+        self._stop(Notice.CANCELLED)
+        self.messages.close(delete=True)
+
+    def _stop(self, notice: Notice) -> Batch:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+        return self.messages.stop(partial(forget_consumer, self._consumers), notice)
