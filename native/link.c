@@ -45,9 +45,11 @@ static carry choose_carry(record_link *l, const message *m, size_t slot) {
     return CARRY_AND_KEEP;
 }
 
-void link_send(record_link *l, record_head record, const void *payload, batch *entries) {
+bool link_send(record_link *l, record_head record, const void *payload, batch *entries) {
     if (entries) batch_squeeze(entries);
     record.count = entries ? entries->count : 0;
+    for (uint64_t i = 0; i < record.count; i++)
+        if (!batch_slot(entries, i)->message) return false;
     put(l, &record, sizeof record, NULL);
     put(l, payload, record.payload_size, NULL);
     for (uint64_t i = 0; i < record.count; i++) {
@@ -61,6 +63,7 @@ void link_send(record_link *l, record_head record, const void *payload, batch *e
         message_release(m);
     }
     if (entries) batch_forget(entries, record.count);
+    return true;
 }
 
 bool link_flush(record_link *l) {

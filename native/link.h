@@ -58,8 +58,8 @@ typedef struct record_link {
 /* `memory` holds both rings; the two ends pass opposite values of `first`. `l` starts as zeros. */
 bool link_attach(record_link *l, void *memory, size_t size, bool first, uint64_t source, batch *received);
 void link_detach(record_link *l);
-/* Empties `entries`, which may be NULL and must have its bodies. */
-void link_send(record_link *l, record_head record, const void *payload, batch *entries);
+/* Empties `entries`, which may be NULL. False, with nothing sent, if one's body is not in memory. */
+bool link_send(record_link *l, record_head record, const void *payload, batch *entries);
 /* These two return whether the other end must be woken. */
 bool link_flush(record_link *l);
 bool link_receive(record_link *l, events *found);

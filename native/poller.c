@@ -111,8 +111,8 @@ void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t
     link_send(&other->link, (record_head){operation, payload_size, 0, a, b, c, d}, payload, NULL);
 }
 
-void peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries) {
-    link_send(&other->link, (record_head){.operation = operation, .a = a, .b = b}, NULL, entries);
+bool peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries) {
+    return link_send(&other->link, (record_head){.operation = operation, .a = a, .b = b}, NULL, entries);
 }
 
 uint64_t peer_unread(peer *other) {

@@ -37,7 +37,7 @@ void peer_join(peer *other, uint32_t operation); /* See `joinable` in link.h. */
 void peer_close(poller *p, peer *other);
 void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t c, uint64_t d,
                const char *payload, uint32_t payload_size);
-void peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries);
+bool peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries); /* As link_send. */
 uint64_t peer_unread(peer *other); /* Bytes sent that the other end has not taken yet. */
 /* python: end */
 

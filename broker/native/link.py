@@ -10,6 +10,9 @@ from broker.native._c import ffi
 from broker.native.batch import Batch
 from broker.native.poller import Handler, Poller
 
+# What follows a record's operation in its event: four numbers, a count of messages, and the payload.
+Fields = tuple[int, int, int, int, int, bytes]
+
 
 class LinkBroken(Exception):
     """The other end wrote something that is not a record."""
@@ -36,7 +39,8 @@ class _Link:
         lib.peer_send(self._c, operation, a, b, c, d, payload, len(payload))
 
     def send_entries(self, operation: int, a: int, b: int, entries: Batch) -> None:
-        lib.peer_send_entries(self._c, operation, a, b, entries._c)
+        if not lib.peer_send_entries(self._c, operation, a, b, entries._c):
+            raise ValueError("an entry whose body is not in memory cannot be sent")
 
     @property
     def unread(self) -> int:

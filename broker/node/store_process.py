@@ -126,12 +126,14 @@ class _StoreProcess:
         service = self._opened()
         self._disconnect(call.number)
 
-        def on_record(kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
-            if kind == LINK_BROKEN:
+        def on_record(
+            operation: int, number: int, subject: int, first: int, end: int, count: int, payload: bytes
+        ) -> None:
+            if operation == LINK_BROKEN:
                 raise LinkBroken(f"from worker {call.number}")
             if count:
                 link.received.move_to(self._entries, count)
-            service.handle(link, kind, a, b, c, d, payload, self._entries)
+            service.handle(link, operation, number, subject, first, end, payload, self._entries)
             if not self._commit_due:
                 self._commit_due = True
                 self.loop.scheduler.soon(self._commit)

@@ -115,22 +115,25 @@ class StoreClient:
             self._sink.send(*record)
         return answer
 
-    def on_record(self, operation: int, a: int, b: int, payload: bytes, entries: Batch, count: int) -> None:
-        """Takes `count` from the front of `entries`."""
+    def on_record(
+        self, operation: int, number: int, next_index: int, payload: bytes, entries: Batch, count: int
+    ) -> None:
+        """`number` is that of a change, a question or a log. Takes `count` from the front of `entries`."""
         if operation == FromStore.SAFE:
-            self.safe_sequence = a
-            while self._unsafe and self._unsafe[0][0] <= a:
+            self.safe_sequence = number
+            while self._unsafe and self._unsafe[0][0] <= number:
                 self._unsafe.popleft()
-            while self._waiters and self._waiters[0][0] <= a:
+            while self._waiters and self._waiters[0][0] <= number:
                 self._waiters.popleft()[1](True)
         elif operation == FromStore.LOADED:
-            self._questions.pop(a)[1].resolve(Loaded(entries.take(count), b))
+            self._questions.pop(number)[1].resolve(Loaded(entries.take(count), next_index))
         elif operation == FromStore.INVENTORIED:
-            self._questions.pop(a)[1].resolve(payload)
+            self._questions.pop(number)[1].resolve(payload)
         elif operation == FromStore.DAMAGED:
-            self.on_damaged(a >> LANE_BITS)
+            self.on_damaged(number >> LANE_BITS)
         elif operation == FromStore.OPENED:
-            self._questions.pop(a)[1].resolve([LogSummary(*one) for one in LOG_SUMMARY.iter_unpack(payload)])
+            summaries = [LogSummary(*one) for one in LOG_SUMMARY.iter_unpack(payload)]
+            self._questions.pop(number)[1].resolve(summaries)
         else:
             self.failing = operation == FromStore.FAILING
             while self.failing and self._waiters:

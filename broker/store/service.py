@@ -124,9 +124,20 @@ class StoreService:
             self._tally.step(-math.inf)
 
     def handle(
-        self, sink: RecordSink, operation: int, a: int, b: int, c: int, d: int, payload: bytes, entries: Batch
+        self,
+        sink: RecordSink,
+        operation: int,
+        number: int,
+        subject: int,
+        first: int,
+        end: int,
+        payload: bytes,
+        entries: Batch,
     ) -> None:
-        """Raises ValueError, and changes nothing, if the record breaks the protocol."""
+        """`number` is a change's sequence number or a question's own, and `subject` is a log or a queue.
+
+        Raises ValueError, and changes nothing, if the record breaks the protocol.
+        """
         if sink not in self._sinks:
             self._sinks.add(sink)
             if self._failure:
@@ -135,39 +146,39 @@ class StoreService:
                 sink.send(FromStore.DAMAGED, log)
         engine = self._engine
         if operation == ToStore.APPEND:
-            if b in engine.settles or b in engine.returns:
+            if subject in engine.settles or subject in engine.returns:
                 engine.apply_gathered()
             if entries:
-                engine.index.append(b, entries, admit(entries), engine.index.arrived)
+                engine.index.append(subject, entries, admit(entries), engine.index.arrived)
                 self._appending.add(sink)
         elif operation == ToStore.SETTLE:
             ranges = _whole_items(payload, INDEX_RANGE.size)
-            engine.settles[b].append(ranges)
+            engine.settles[subject].append(ranges)
         elif operation == ToStore.READ:
             if len(payload) != READ_LIMITS.size:
                 raise ValueError(f"a READ has {len(payload)} bytes of limits")
             count, size = READ_LIMITS.unpack(payload)
-            wanted = Selection(c, d, min(max(1, count), READ_ENTRIES_MAX), min(max(1, size), READ_SIZE_MAX))
-            self._answer(sink, partial(self._read, sink, a, b, wanted))
+            count, size = min(max(1, count), READ_ENTRIES_MAX), min(max(1, size), READ_SIZE_MAX)
+            self._answer(sink, partial(self._read, sink, number, subject, Selection(first, end, count, size)))
             return
         elif operation == ToStore.OPEN:
-            self._answer(sink, partial(self._open, sink, a, b))
+            self._answer(sink, partial(self._open, sink, number, subject))
             return
         elif operation == ToStore.INVENTORY:
             engine.apply_gathered()
-            held = b"".join(map(engine.index.inventory, engine.index.logs_of(b)))
-            sink.send(FromStore.INVENTORIED, a, payload=held)
+            held = b"".join(map(engine.index.inventory, engine.index.logs_of(subject)))
+            sink.send(FromStore.INVENTORIED, number, payload=held)
             return
         elif operation == ToStore.RETURNS:
             counts = _whole_items(payload, RETURN_COUNT.size)
-            engine.returns[b].append(counts)
+            engine.returns[subject].append(counts)
         elif operation == ToStore.DELETE:
-            engine.delete(b)
+            engine.delete(subject)
         elif operation == ToStore.BARRIER:
             self._has_barrier = True
         else:
             raise ValueError(f"a store has no operation {operation}")
-        self._owed[sink] = a
+        self._owed[sink] = number
         self._upkeep.has_news = True
 
     def forget(self, sink: RecordSink) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from broker.calls import protocol
 from broker.front.routes import Routes
-from broker.native.link import LinkBroken, RingLink
+from broker.native.link import Fields, LinkBroken, RingLink
 from broker.native.poller import LINK_BROKEN, Poller
 from broker.queues.host import QueueHost
 from broker.queues.remote import FIRST_REPLY, JOINABLE, RemoteFront, RemoteLink
@@ -48,20 +48,22 @@ class WorkerLinks:
         context = self._host.context
         store = context.persistent if call.role == protocol.PERSISTENT_STORE else context.transient
 
-        def on_record(kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
-            if kind == LINK_BROKEN:
+        def on_record(
+            operation: int, number: int, next_index: int, _: int, __: int, count: int, payload: bytes
+        ) -> None:
+            if operation == LINK_BROKEN:
                 raise LinkBroken(f"from {call.role}")
-            store.on_record(kind, a, b, payload, ring.received, count)
+            store.on_record(operation, number, next_index, payload, ring.received, count)
 
         ring = RingLink(self._poller, fds, call.first, on_record)
         store.connect(ring)
         return ring
 
     def _connect_worker(self, call: protocol.Connect, fds: Sequence[int]) -> RingLink:
-        def on_record(kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
-            if kind == LINK_BROKEN:
+        def on_record(operation: int, *fields: *Fields) -> None:
+            if operation == LINK_BROKEN:
                 raise LinkBroken(f"from worker {call.number}")
-            (link if kind >= FIRST_REPLY else front).on_record(kind, a, b, c, d, count, payload, received)
+            (link if operation >= FIRST_REPLY else front).on_record(operation, *fields, received)
 
         ring = RingLink(self._poller, fds, call.first, on_record)
         ring.join(JOINABLE)

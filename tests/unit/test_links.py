@@ -5,7 +5,7 @@ import os
 import pytest
 
 from broker.ipc import rings
-from broker.native.batch import Batch
+from broker.native.batch import IN_TRANSIENT, Batch
 from broker.native.link import RingLink
 from broker.native.poller import Poller
 
@@ -52,6 +52,29 @@ def test_a_record_that_is_answered_or_counted_stays_apart(carry, apart):
     records = [(JOINED, 1, 0, b"a"), apart, apart, (JOINED, 1, 0, b"b")]
 
     assert carry(*records) == records
+
+
+def test_a_batch_with_a_body_on_disk_is_refused_whole():
+    poller, fds, arrived = Poller(), rings.create_link(1 << 16), []
+    sender = RingLink(poller, list(map(os.dup, fds)), True, print)
+    receiver = RingLink(poller, fds, False, lambda operation, *_: arrived.append(operation))
+    paged, messages = Batch(), Batch()
+    paged.add(b"", b"", b"\0\0", b"on disk")
+    paged.copy_unstored(Batch(), 0, IN_TRANSIENT)
+    paged.strip()
+    messages.add(b"", b"", b"\0\0", b"in memory")
+    paged.move_to(messages)
+
+    with pytest.raises(ValueError, match="body is not in memory"):
+        sender.send_entries(JOINED, 1, 0, messages)
+    sender.send(OTHER)
+    poller.flush()
+    poller.poll(0)
+    poller.handle_events()
+    sender.close()
+    receiver.close()
+
+    assert (arrived, len(messages)) == ([OTHER], 2)
 
 
 def test_an_event_of_a_closed_source_reaches_no_later_one():
