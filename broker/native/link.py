@@ -64,9 +64,9 @@ class RingLink(_Link):
         super().__init__(poller, mmap.mmap(memory_fd, 0), handler)
         os.close(memory_fd)
         self._bells = bells if first else bells[::-1]
-        size = len(self._mapping)
+        size, (own, other) = len(self._mapping), self._bells
         self._attach(
-            lib.peer_open(poller._c, self._memory, size, first, *self._bells, self._source, self.received._c)
+            lib.peer_open(poller._c, self._memory, size, first, own, other, self._source, self.received._c)
         )
 
     def join(self, operation: int) -> None:
