@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-C_SOURCES := $(wildcard native/*.[ch] native/build.py perf/*.[ch] perf/*/*.[ch])
+C_SOURCES := $(shell find native perf/native -name '*.[ch]' -o -name build.py)
 STRICT_CFLAGS := -std=c11 -O2 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
 # Those that start few nodes, and still reach every kind of process, TLS, HTTP and the commands.
@@ -34,7 +34,7 @@ lint: $(VENV)/lint.stamp build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	for source in native/*.c perf/native/*.c; do $(CC) $(STRICT_CFLAGS) -c $$source -o /dev/null || exit; done
+	for source in $(filter %.c,$(C_SOURCES)); do $(CC) $(STRICT_CFLAGS) -iquote native -c $$source -o /dev/null || exit; done
 
 build: $(VENV)/build.stamp
 
