@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from broker.amqp import tables
 from broker.definitions.catalog import VhostCatalog
+from broker.definitions.exchange_types import EXCHANGE_TYPES
+from broker.definitions.exchange_types.matcher import Reads
 from broker.definitions.records import Binding, Change, Exchange, Policy, Queue
 from broker.definitions.topology import routing_type
 from broker.routing.delay import delay_ms
-from broker.routing.matchers import MATCHERS, HeadersMatcher, Matcher, RandomMatcher
 from broker.routing.replies import find_reply_queue
 
 
@@ -29,7 +30,7 @@ class _Junction:
 
     def __init__(self, vhost: VhostCatalog, exchange: Exchange) -> None:
         self.alternate = alternate_exchange(vhost, exchange)
-        self.matcher: Matcher = MATCHERS[routing_type(exchange)]()
+        self.matcher = EXCHANGE_TYPES[routing_type(exchange)].matcher()
         for binding in vhost.bindings_from.get(exchange.name, ()):
             self.matcher.add(binding)
 
@@ -66,12 +67,12 @@ class Router:
             if not (junction := self._junction(vhost, name)):
                 continue
             fields: tables.Table = {}
-            if name in vhost.delays or isinstance(junction.matcher, HeadersMatcher):
+            if name in vhost.delays or Reads.NAMED_HEADERS in junction.matcher.reads:
                 fields, by_key_alone = headers(), False
                 if name in vhost.delays and delay_ms(fields):
                     found[vhost.delays[name].id] = vhost.delays[name]
                     continue
-            if isinstance(junction.matcher, RandomMatcher):
+            if Reads.CHANCE in junction.matcher.reads:
                 by_key_alone = False
             onward, matched = [], False
             for key in keys:

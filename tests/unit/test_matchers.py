@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.amqp import tables
+from broker.definitions.exchange_types.headers import MATCH_MODES, HeadersMatcher
+from broker.definitions.exchange_types.topic import TopicMatcher
 from broker.definitions.records import Binding
-from broker.definitions.topology import MATCH_MODES
-from broker.routing.matchers import HeadersMatcher, TopicMatcher
 from tests.unit.seeded import seeded
 
 

@@ -2,8 +2,8 @@
 
 from typing import Final
 
+from broker.definitions.exchange_types import EXCHANGE_TYPES
 from broker.definitions.records import DELAYED_EXCHANGE
-from broker.definitions.topology import EXCHANGE_TYPES
 from broker.management.api.call import Row
 
 RATES_MODE: Final = "basic"
