@@ -9,7 +9,7 @@ import trio
 from broker.cluster import keys, layout, placement
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
-from broker.cluster.etcd.history import STAMPS
+from broker.cluster.history import STAMPS
 from broker.cluster.shared_catalog import Made, SharedCatalog
 from broker.cluster.state_writer import swap
 from broker.definitions import topology

@@ -2,26 +2,26 @@
 
 import itertools
 import logging
+import ssl
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import Final, Protocol, TypeVar
 
 import trio
 
 from broker import capabilities
 from broker.amqp.errors import AmqpError
+from broker.calls.queue_states import Identity
+from broker.cluster import downgrades
 from broker.cluster.calls import Caller, dial
 from broker.cluster.errors import ClusterError
 from broker.cluster.keys import NodeRecord
-from broker.cluster.membership import downgrades
+from broker.cluster.link_port import LinkPort
 from broker.cluster.registry import ClusterRegistry
 from broker.cluster.signals import Signal
 from broker.cluster.view import View
 from broker.definitions.records import Change
 from broker.ipc.control import PeerGone, Request
-
-if TYPE_CHECKING:
-    from broker.cluster.membership.local_member import LocalMember
 
 log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
@@ -55,6 +55,16 @@ class CatchUp(Request[bool], frozen=True):
     whole: bool
 
 
+class LocalNode(Protocol):
+    link_port: LinkPort
+
+    @property
+    def identity(self) -> Identity: ...
+
+    @property
+    def client_context(self) -> ssl.SSLContext: ...
+
+
 class _Outgoing:
     def __init__(self, member: NodeRecord) -> None:
         self.member = member
@@ -75,7 +85,7 @@ class _Incoming:
 
 
 class SupervisorLinks:
-    def __init__(self, local: "LocalMember", view: View, registry: ClusterRegistry) -> None:
+    def __init__(self, local: LocalNode, view: View, registry: ClusterRegistry) -> None:
         self._local, self._view, self._registry = local, view, registry
         self._identity = local.identity
         self.boot = 0

@@ -13,6 +13,7 @@ from broker.cluster import keys, layout
 from broker.cluster.etcd.answers import Entry, Event, Snapshot
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import EtcdError
+from broker.cluster.history import History
 from broker.cluster.keys import NodeRecord
 from broker.cluster.layout import Live
 from broker.cluster.placement import QUORUM_GROUP_SIZE, Nodes
@@ -35,8 +36,10 @@ class Update:
 
 
 class View:
-    def __init__(self, etcd: Etcd, quorum_size: int = QUORUM_GROUP_SIZE) -> None:
-        self.etcd, self._quorum_size = etcd, quorum_size
+    def __init__(
+        self, etcd: Etcd, quorum_size: int = QUORUM_GROUP_SIZE, history: History | None = None
+    ) -> None:
+        self.etcd, self._quorum_size, self._history = etcd, quorum_size, history
         self.capabilities = Capabilities()
         self.members: dict[str, NodeRecord] = {}
         self.live: dict[str, Live] = {}
@@ -83,7 +86,7 @@ class View:
                     self._note(event.entry, event.deleted, update)
                 if not in_order:
                     update.changes.sort(key=_safe_order)
-                if history := self.etcd.history:
+                if history := self._history:
                     # A restore must be noticed once a new queue may have confirmed a message.
                     has_changes = bool(update.changes or update.states)
                     is_urgent = any(map(_puts_stored_queue, update.changes))

@@ -51,7 +51,7 @@ class ClusterService:
     def __init__(self, app: RunningNode, local: LocalMember) -> None:
         self._app, self.local = app, local
         self.node_id = local.identity.node_id
-        self.view = View(local.etcd, app.settings.quorum_cluster_size)
+        self.view = View(local.etcd, app.settings.quorum_cluster_size, local.history)
         self.capabilities = self.view.capabilities
         self.registry = ClusterRegistry(
             self.view, self.node_id, len(app.workers), app.settings.queue_master_locator

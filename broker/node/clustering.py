@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from broker import PRODUCT, VERSION, capabilities
 from broker.amqp.errors import AmqpError
 from broker.calls.operations import Perform
-from broker.cluster import cookie, files
+from broker.cluster import cookie, downgrades, files
 from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady
 from broker.cluster.link_port import LinkPort
-from broker.cluster.membership import downgrades, joining, leaving, recovery, voting
+from broker.cluster.membership import joining, leaving, recovery, voting
 from broker.cluster.membership.joining import Describe, Description, Welcome
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.membership.upkeep import Upkeep

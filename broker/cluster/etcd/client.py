@@ -15,10 +15,10 @@ from broker.cluster.etcd import answers, requests
 from broker.cluster.etcd.answers import Answer, Entry, Event, Member, NotTaken, Outcome, Snapshot
 from broker.cluster.etcd.connection import Connection
 from broker.cluster.etcd.errors import Compacted, EtcdError, Foreign, Refused, Superseded, Unavailable
-from broker.cluster.etcd.history import History
 from broker.cluster.etcd.requests import Call, Compare, Operation
 
 T = TypeVar("T")
+Transact = Callable[[Call], Awaitable[Outcome]]
 
 CONNECT_S: Final = 2.0
 ANSWER_S: Final = 5.0
@@ -44,11 +44,11 @@ class Etcd:
         endpoints: Sequence[str],
         tls: ssl.SSLContext | None = None,
         guard: Guard | None = None,
-        history: History | None = None,
+        verify: Callable[[Transact], Awaitable[None]] | None = None,
     ) -> None:
         self._endpoints = list(endpoints)  # The one in use is first.
         self.tls, self._guard = tls, guard
-        self.history = history  # Each new connection is checked against it, after the guard.
+        self._verify = verify  # Given each new connection after the guard. It too may raise Foreign.
         self.renew_tls: Callable[[], None] = lambda: None  # Before each new connection.
         self._idle: list[Connection] = []  # To the one in use.
         self._watches: set[trio.CancelScope] = set()
@@ -254,8 +254,8 @@ class Etcd:
             if self._guard:
                 page = await _ask_first(connection, answers.Page, requests.get(self._guard.key))
                 self._guard.check(page.entries[0].value if page.entries else None)
-            if self.history:
-                await self.history.verify(partial(_ask_first, connection, Outcome))
+            if self._verify:
+                await self._verify(partial(_ask_first, connection, Outcome))
             on_failure.pop_all()
             return connection
         raise NotTaken(f"no answer within {CONNECT_S:g} s")

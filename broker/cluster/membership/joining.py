@@ -14,9 +14,9 @@ from broker.cluster.definitions import import_definitions
 from broker.cluster.errors import ClusterError, NotReady
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
-from broker.cluster.etcd.member import find_binary, listening_address
 from broker.cluster.keys import ClusterRecord, NodeRecord, NodeType
 from broker.cluster.membership import leaving, voting
+from broker.cluster.membership.etcd_member import find_binary, listening_address
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.membership_file import Membership
 from broker.ipc.control import PeerGone, Request

@@ -22,10 +22,10 @@ from broker.cluster.etcd import requests
 from broker.cluster.etcd.answers import Status
 from broker.cluster.etcd.client import CONNECT_S, Etcd, Guard
 from broker.cluster.etcd.errors import EtcdError, Foreign, Refused, Superseded, Unavailable, WentBack
-from broker.cluster.etcd.history import History
-from broker.cluster.etcd.member import EtcdMember
+from broker.cluster.history import History
 from broker.cluster.keys import NodeRecord, NodeType
 from broker.cluster.link_port import LinkPort
+from broker.cluster.membership.etcd_member import EtcdMember
 from broker.cluster.membership_file import Membership, generation_number
 from broker.config.environment import Environment
 from broker.config.settings import LOOPBACK, Cluster
@@ -66,7 +66,7 @@ class LocalMember:
         self.member = EtcdMember(data.path / "etcd", data.lock_fd, nursery)
         self.force_boot_marker = data.path / "force_load"
         self.history = History(data.path, lambda: self.recorded)
-        self.etcd = Etcd([], guard=Guard(keys.CLUSTER, self._check_cluster), history=self.history)
+        self.etcd = Etcd([], guard=Guard(keys.CLUSTER, self._check_cluster), verify=self.history.verify)
         self.etcd.renew_tls = self._renew_outside_tls
         self._outside_file_times: list[int] = []
         self.credentials: Credentials

@@ -7,14 +7,14 @@ from typing import Final, NoReturn
 
 import trio
 
-from broker.cluster import keys
+from broker.cluster import downgrades, keys
 from broker.cluster.errors import ClusterError, Expelled
 from broker.cluster.etcd import answers, requests
 from broker.cluster.etcd.answers import Answer
 from broker.cluster.etcd.client import Etcd
 from broker.cluster.etcd.errors import Compacted, EtcdError
 from broker.cluster.keys import NodeRecord
-from broker.cluster.membership import downgrades, leaving, voting
+from broker.cluster.membership import leaving, voting
 from broker.cluster.membership.local_member import LocalMember
 
 log = logging.getLogger("leveret.cluster")

@@ -14,8 +14,8 @@ from broker.cluster.etcd import answers, requests
 from broker.cluster.etcd.answers import Answer, Member
 from broker.cluster.etcd.client import CONNECT_S, Etcd
 from broker.cluster.etcd.errors import EtcdError, Refused, Unavailable
-from broker.cluster.etcd.member import find_binary
 from broker.cluster.keys import NodeRecord
+from broker.cluster.membership.etcd_member import find_binary
 from broker.cluster.membership.local_member import LocalMember
 
 log = logging.getLogger("leveret.cluster")

@@ -6,7 +6,7 @@ So after each change the node also writes a stamp, a key that nobody else writes
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final, NoReturn
 
@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from broker.cluster import files, keys, layout
 from broker.cluster.errors import ClusterError
 from broker.cluster.etcd import requests
-from broker.cluster.etcd.answers import Outcome
+from broker.cluster.etcd.client import Transact
 from broker.cluster.etcd.errors import EtcdError, WentBack
-from broker.cluster.etcd.requests import Call, Compare
+from broker.cluster.etcd.requests import Compare
 from broker.cluster.membership_file import Membership
 
 log = logging.getLogger("leveret.cluster")
@@ -27,8 +27,6 @@ log = logging.getLogger("leveret.cluster")
 FILE_NAME: Final = "etcd-revision.json"
 STAMPS: Final = keys.ROOT + "stamp/"  # And a node's id. Only its revision matters.
 STAMP_INTERVAL_S: Final = 0.5
-
-Transact = Callable[[Call], Awaitable[Outcome]]
 
 
 class Position(msgspec.Struct, frozen=True):
