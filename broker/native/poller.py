@@ -65,7 +65,7 @@ class Poller:
             if watched:
                 self._unregister(source)
                 lib.poller_unwatch(self._c, watched)
-                watched = None
+                watched = ffi.NULL
 
         return unwatch
 
