@@ -14,6 +14,7 @@ from broker.native.batch import Batch
 from broker.native.client import ClientSocket
 from broker.native.link import LinkBroken, StreamLink
 from broker.native.poller import Poller
+from broker.process.tls_session import TlsSession
 from broker.scheduling import Scheduler
 
 log = logging.getLogger("leveret.cluster")
@@ -72,9 +73,8 @@ class NodeLink:
         self._socket.set_filtered(True)
         self._stream = StreamLink(poller, self._on_stream_record)
         self.received = self._stream.received
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=not preamble)
-        self._is_secured = self._is_pump_due = self._is_hanging_up = self._has_hung_up = False
+        self._tls = TlsSession(context, server=not preamble)
+        self._is_pump_due = self._is_hanging_up = self._has_hung_up = False
         self._silent_pulses = 0
         self._timer = scheduler.later(PULSE_S, self._pulse)
         greeting = _Greeting(identity.cluster_id, identity.generation, identity.node_id, capabilities.OWN)
@@ -109,7 +109,7 @@ class NodeLink:
 
     def _pump(self) -> None:
         self._is_pump_due = False
-        while self._is_secured and not (self.closed or self._has_hung_up):
+        while self._tls.is_secured and not (self.closed or self._has_hung_up):
             if self._socket.backlog > SEND_BACKLOG_MAX:
                 self._is_pump_due = True
                 return self._socket.watch_drain(SEND_BACKLOG_MAX // 2)
@@ -118,8 +118,7 @@ class NodeLink:
                     self._has_hung_up = True
                     self._socket.finish()
                 return None
-            self._tls.write(data)
-            self._socket.write_wire(self._outgoing.read())
+            self._tls.send(self._socket, data)
 
     def _on_socket_event(self, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
         if kind == events.FILTER_IN:
@@ -131,21 +130,14 @@ class NodeLink:
 
     def _receive(self, data: bytes) -> None:
         self._silent_pulses = 0
-        self._incoming.write(data)
+        was_secured = self._tls.is_secured
         try:
-            if not self._is_secured:
-                self._tls.do_handshake()
-                self._is_secured = True
-                self._pump_soon()
-            while piece := self._tls.read(1 << 14):
-                self._stream.give(piece)
-        except ssl.SSLWantReadError:
-            pass
+            self._stream.give(self._tls.receive(self._socket, data))
         except (ssl.SSLError, LinkBroken) as error:
             log.warning("a link with another node is refused: %s", error)
             return self.close(str(error))
-        if self._outgoing.pending:
-            self._socket.write_wire(self._outgoing.read())
+        if self._tls.is_secured and not was_secured:
+            self._pump_soon()
 
     def _on_stream_record(
         self, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes
