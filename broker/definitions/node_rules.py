@@ -10,6 +10,7 @@ from broker.amqp.errors import AmqpError, InternalError, PreconditionFailed
 from broker.config.settings import MIN_PASSWORD_LENGTH, PASSWORD_REGEXP, Settings
 from broker.definitions import patterns
 from broker.definitions.catalog import Catalog
+from broker.definitions.exchange_types import EXCHANGE_TYPES
 from broker.definitions.records import Exchange, Policy, Queue
 
 
@@ -43,8 +44,8 @@ def admit_queue(settings: Settings, catalog: Catalog, queue: Queue) -> None:
 
 
 def admit_exchange(settings: Settings, catalog: Catalog, exchange: Exchange, routing_type: str) -> None:
-    if routing_type == "x-local-random" and not settings.local_random_exchange_enabled:
-        raise PreconditionFailed("x-local-random exchange is disabled by configuration")
+    if not EXCHANGE_TYPES[routing_type].is_enabled(settings):
+        raise PreconditionFailed(f"{routing_type} exchange is disabled by configuration")
     limit = settings.cluster_exchange_limit
     if limit is not None and sum(len(vhost.exchanges) for vhost in catalog.vhosts.values()) >= limit:
         raise PreconditionFailed(f"cannot declare {exchange}: exchange limit of {limit} is reached")

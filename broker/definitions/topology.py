@@ -14,11 +14,10 @@ from broker.amqp.errors import AccessRefused, PreconditionFailed, ResourceLocked
 from broker.definitions import arguments, node_rules
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
+from broker.definitions.exchange_types import EXCHANGE_TYPES
 from broker.definitions.kinds import CLASSIC, DELAY, KINDS, QUEUE_TYPES
 from broker.definitions.records import DELAYED_EXCHANGE, Binding, Exchange, Queue
 
-EXCHANGE_TYPES: Final = ("direct", "fanout", "topic", "headers", "x-local-random")
-MATCH_MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 GENERATED_PREFIX: Final = "amq.gen-"
 NAME_SIZE_MAX: Final = 255
 # RabbitMQ has heard of these even while their plugins are off.
@@ -285,22 +284,11 @@ def is_bound(vhost: VhostCatalog, stored: Binding) -> bool:
     return stored in vhost.bindings_from.get(stored.source, ())
 
 
-def _invalid_match_mode(mode: tables.Field) -> str:
-    value = arguments.shown(mode.plain)
-    if mode.type in "Sx":
-        value = f'<<"{value}">>' if value else "<<>>"
-    if mode.type == "S":
-        return f"Invalid x-match field value {value}; expected all, any, all-with-x, or any-with-x"
-    return f"Invalid x-match field type {tables.TYPE_NAMES[mode.type]} (value {value}); expected longstr"
-
-
 def bind(edit: Edit, binding: Binding, connection: int = 0) -> None:
     vhost = edit.catalog.vhost(binding.vhost)
     binding = as_stored(vhost, binding, connection)
     _check_size("routing key", binding.routing_key)
-    mode = tables.decode(binding.arguments).get("x-match")
-    if mode and mode.value not in MATCH_MODES and routing_type(vhost.exchanges[binding.source]) == "headers":
-        raise PreconditionFailed(_invalid_match_mode(mode))
+    EXCHANGE_TYPES[routing_type(vhost.exchanges[binding.source])].matcher.check(binding)
     if not is_bound(vhost, binding):
         edit.put(binding)
 
