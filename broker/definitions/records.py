@@ -117,6 +117,8 @@ class Queue(_Record, frozen=True):
     exclusive_to: int = 0  # A connection's id.
     arguments: bytes = b""
     owner: int | None = None  # A worker's number. The registry picks one, and never stores it.
+    # Added to the id where that chooses the worker, so that it stayed in its own when a cluster was founded.
+    worker_shift: int = 0
 
     @property
     def kind(self) -> QueueKind:
