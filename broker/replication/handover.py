@@ -19,15 +19,15 @@ CHECK_S: Final = 0.005
 
 
 async def finish_work(host: QueueHost, queue_id: int) -> None:
-    """Commits, and then dead letters. A letter that has arrived and stays in the log would be sent again."""
-    scheduler, queue = host.context.scheduler, host.queues.get(queue_id)
+    """Commits, and then what it forwards. What has arrived and stays in the log would be sent again."""
+    scheduler, queue = host.context.scheduler, host.hosted.get(queue_id)
     until_s = scheduler.elapsed_s + FINISHING_MAX_S
     host.refuse_commits(queue_id)
     while host.has_commits(queue_id) and scheduler.elapsed_s < until_s:
         await scheduler.sleep(CHECK_S)
-    if queue and not queue.removed and (letters := queue.dead_letters):
-        letters.pause()
-        while letters.has_shipments and not queue.removed and scheduler.elapsed_s < until_s:
+    if queue:
+        queue.pause_forwarding()
+        while queue.is_forwarding and scheduler.elapsed_s < until_s:
             await scheduler.sleep(CHECK_S)
 
 

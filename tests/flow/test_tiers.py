@@ -110,7 +110,7 @@ class World:
         self.stores[0].connect(self.context.persistent)
         self.stores[1].connect(self.context.transient)
         self.host.add(QUEUE, self.settings)
-        self.queue = self.host.queues[QUEUE.id]
+        self.queue = self.host.hosted[QUEUE.id].messages
         self.context.transient.change(ToStore.DELETE, QUEUE.id)
         spawn(self.host.recover(delivered_marks)).then(self.host.start)
         self.come_to_rest()
