@@ -40,17 +40,19 @@ class Whereabouts(NamedTuple):
     worth_waiting_for: bool  # It has another replica, or its node has yet to be found dead.
     leader: str = ""
     is_serviceable: Callable[[str], bool] = lambda node: False  # That node is live, and in sync.
+    dies_with_its_node: bool = False
 
 
 class _Publish:
     """One batch, and the receipt for one attempt at sending it."""
 
-    __slots__ = ("attempt", "messages", "number", "owner", "receipt", "since_s")
+    __slots__ = ("attempt", "is_in_doubt", "messages", "number", "owner", "receipt", "since_s")
 
     def __init__(self, owner: "FailoverLink", number: int, messages: Batch, receipt: Receipt | None) -> None:
         self.owner, self.number, self.messages, self.receipt = owner, number, messages, receipt
         self.since_s = owner.scheduler.elapsed_s
         self.attempt = 0  # The session that it was last sent in.
+        self.is_in_doubt = False
 
     def part_done(self, safe: bool, refused_tags: Sequence[int] = ()) -> None:
         self.owner.on_receipt(self, safe, refused_tags)
@@ -309,6 +311,9 @@ class FailoverLink(links.MovingLink):
             # What one unreplicated queue may already have is not sent twice.
             if NOT_HERE in refused_tags or not whereabouts or whereabouts.replicated:
                 return self.disconnect()
+            if whereabouts.dies_with_its_node and not whereabouts.link:
+                publish.is_in_doubt = True  # It needs no nack if the queue turns out to be gone.
+                return self.disconnect()
         del self._pending[key]
         if publish.receipt:
             publish.receipt.part_done(safe, refused_tags)
@@ -390,7 +395,7 @@ class FailoverLink(links.MovingLink):
         if (whereabouts := self._locate(self._queue.id)) and whereabouts.link is link:
             for item in publishes:
                 # Where nobody would hear of the doubt, a repeat is better than a loss.
-                if item.number < answer.messages and item.receipt and item.messages:
+                if item.is_in_doubt or (item.number < answer.messages and item.receipt and item.messages):
                     self._end(-item.number - 1, QueueGone(), safe=False)
             self._link, self._session, self._leader = link, session, whereabouts.leader
             self._resend(link, session, first)

@@ -5,6 +5,7 @@ from collections import deque
 from broker.native.batch import Batch
 from broker.queues.remote import RemoteFront, RemoteLink
 from broker.replication import wire
+from broker.scheduling import resolved
 
 
 class End:
@@ -51,6 +52,16 @@ class Mesh:
     def __init__(self, poller, scheduler, identity, host, listener):
         self.node_id, self.host, self.listener = identity.node_id, host, listener
         self.peers, self.outgoing, self.ends = {}, {}, []
+
+    @property
+    def incoming(self):
+        return {end: end.calls for end in self.ends if isinstance(end.calls, RemoteFront)}
+
+    def reach(self, place):
+        return self.outgoing.get(place)
+
+    def first_attempt(self, place):
+        return resolved(None)
 
     def capabilities_by_name(self):
         return {}
