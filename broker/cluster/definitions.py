@@ -54,6 +54,11 @@ async def import_definitions(etcd: Etcd, sqlite_path: Path, node_id: str) -> Non
     Queues keep their ids, and so their messages. Raises EtcdError, StorageError or PreconditionFailed.
     """
     records = await trio.to_thread.run_sync(_read_sqlite, sqlite_path) if sqlite_path.exists() else []
+    await import_records(etcd, records, node_id)
+
+
+async def import_records(etcd: Etcd, records: Iterable[Record], node_id: str) -> None:
+    """For a cluster that has no definitions yet. It may be repeated."""
     steps = [_step(Change(record), node_id) for record in records]
     while True:
         head = await etcd.get(layout.HEAD)

@@ -12,8 +12,8 @@ from typing import Final
 import trio
 from msgspec.structs import replace
 
-from broker.amqp.errors import AmqpError, ResourceError
-from broker.calls.queue_states import QueueState
+from broker.amqp.errors import ResourceError
+from broker.calls.queue_states import QueueState, worker_on_node
 from broker.cluster import layout, placement
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.errors import Refused, Unavailable
@@ -24,6 +24,7 @@ from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit, Placement
 from broker.definitions.records import Binding, Change, Queue, Record, Vhost
 from broker.definitions.registry import BaseRegistry, Proposal
+from broker.ipc.faults import as_refusal
 
 log = logging.getLogger("leveret.cluster")
 
@@ -39,7 +40,7 @@ class _PlacementById(Placement):
         self._workers = workers
 
     def place(self, queue: Queue) -> Queue:
-        return queue if queue.exclusive_to else replace(queue, owner=queue.id % self._workers)
+        return replace(queue, owner=worker_on_node(queue, self._workers))
 
     def count(self, queue: Queue, change: int) -> None:
         pass
@@ -160,9 +161,9 @@ class ClusterRegistry(BaseRegistry):
             try:
                 stored, unstored = self._divide(edits[-1], transaction)
                 steps = [self._step(change, nodes) for change in stored]
-            except AmqpError as error:
+            except Exception as error:
                 edits[-1].roll_back()
-                proposal.error, unstored, steps = error, [], []
+                proposal.error, unstored, steps = as_refusal(error, "placing a change"), [], []
             if not transaction.try_add(steps):
                 if batch.proposals:
                     break

@@ -25,7 +25,6 @@ from broker.config.errors import ConfigError
 from broker.config.load import load_settings
 from broker.definitions.storage import StorageError
 from broker.node import formation
-from broker.operations import table
 from broker.process.errors import StartError
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class Clustering:
         link_port = LinkPort(self._server_context)
         link_port.serve(Describe, self._describe)
         link_port.serve(Welcome, self._welcome)
-        link_port.serve(Perform, lambda call: table.perform(supervisor, call.operation, call.arguments))
+        link_port.serve(Perform, lambda call: supervisor.perform(call.operation, call.arguments))
         self.local = LocalMember(
             supervisor.environment,
             supervisor.loaded.settings.cluster,
@@ -170,6 +169,9 @@ class Clustering:
                     ) from None
                 raise
         self.keep_up()
+
+    def stop_witnessing(self) -> None:
+        self.is_witnessing = False
 
     def keep_up(self) -> None:
         if not self._has_upkeep:
