@@ -15,7 +15,7 @@ from broker.cluster.state_writer import swap
 from broker.definitions import topology
 from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement
-from broker.definitions.records import DELAY, Change, Queue, Record
+from broker.definitions.records import Change, Queue, Record
 from broker.definitions.storage import SqliteStorage
 
 
@@ -108,12 +108,10 @@ def _catalog(records: Iterable[Record]) -> Catalog:
 def _delete_queues(catalog: Catalog, ids: list[int], heir: str, lost: dict[int, str]) -> list[layout.Step]:
     edit = Edit(catalog, _Unplaced(0))
     for queue in filter(None, map(catalog.queues_by_id.get, ids)):
-        if queue.type == DELAY:
-            lost[queue.id] = (
-                f"the delayed messages of exchange '{queue.name}' in vhost '{queue.vhost}' are gone"
-            )
+        if queue.kind.is_hidden:
+            lost[queue.id] = f"the messages that waited in {queue} are gone"
             if heir:
-                edit.put(Queue(queue.vhost, queue.name, type=DELAY, durable=queue.durable))
+                edit.put(Queue(queue.vhost, queue.name, type=queue.type, durable=queue.durable))
         else:
             if queue.stored:
                 lost[queue.id] = f"{queue} is deleted, with its messages"

@@ -14,13 +14,14 @@ from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.keys import NodeRecord
 from broker.cluster.layout import Live
 from broker.cluster.view import PROBE_TIMEOUT_S
+from broker.definitions.kinds import KINDS
 from broker.definitions.records import Queue
 from broker.scheduling import slices
 
 
 class Health(NamedTuple):
     live: dict[str, Live]  # By node id.
-    stalled: list[dict[str, str]]  # vhost, name, reason
+    stalled: list[dict[str, str]]  # vhost, name, reason; and for a hidden queue, what it is
 
 
 async def read_health(etcd: Etcd) -> Health:
@@ -39,11 +40,13 @@ async def read_health(etcd: Etcd) -> Health:
             if reason := placement.why_stalled(state, live, lambda node: names.get(node, node)):
                 reasons[state.queue_id] = reason
         await trio.lowlevel.checkpoint()
-    entries = (await etcd.range(keys.DEFINITIONS + "queue/")).entries if reasons else []
+    folders = {kind.name if kind.is_hidden else "queue" for kind in KINDS.values()} if reasons else ()
+    entries = [one for name in folders for one in (await etcd.range(f"{keys.DEFINITIONS}{name}/")).entries]
     stalled = []
     for some in slices(entries, BOUNDS.slice_count):
         stalled += [
             {"vhost": queue.vhost, "name": queue.name, "reason": reasons[queue.id]}
+            | ({"what": queue.kind.noun} if queue.kind.is_hidden else {})
             for queue in (layout.decode_record(entry.value) for entry in some)
             if isinstance(queue, Queue) and queue.id in reasons
         ]

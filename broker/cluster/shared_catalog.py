@@ -10,7 +10,6 @@ from broker.calls.queue_states import QueueState
 from broker.cluster.placement import lone_state
 from broker.definitions.catalog import Catalog
 from broker.definitions.records import (
-    DELAY,
     Binding,
     Change,
     Exchange,
@@ -33,7 +32,7 @@ def bound_queue(catalog: Catalog, binding: Binding) -> Queue | None:
 
 
 def bindings_to(catalog: Catalog, queue: Queue) -> list[Binding]:
-    if queue.type == DELAY:
+    if queue.kind.is_hidden:
         return []
     return list(catalog.vhosts[queue.vhost].bindings_to.get(("queue", queue.name), ()))
 
@@ -126,8 +125,7 @@ class SharedCatalog:
     def _namesakes(self, record: Record) -> Iterator[Record]:
         """One that was deleted and declared again while this node was not looking."""
         if isinstance(record, Queue):
-            vhost = self._catalog.vhosts[record.vhost]
-            earlier = (vhost.delays if record.type == DELAY else vhost.queues).get(record.name)
+            earlier = self._catalog.vhosts[record.vhost].namespace(record.kind).get(record.name)
             if earlier and earlier.id != record.id:
                 yield earlier
         elif isinstance(record, Vhost):
