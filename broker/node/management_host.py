@@ -9,7 +9,7 @@ import trio
 from broker.calls import protocol
 from broker.calls.operations import Perform, Performer
 from broker.config.settings import HttpListener, Management, Prometheus, Settings, TcpOptions
-from broker.definitions.records import DELAY, Change, Queue
+from broker.definitions.records import Change, Queue
 from broker.ipc.control import Request
 from broker.node import listeners
 from broker.node.application import Application
@@ -63,7 +63,7 @@ class ManagementHost:
 
     async def _count_queues(self, changes: list[Change]) -> None:
         for change in changes:
-            if isinstance(change.record, Queue) and change.record.type != DELAY:
+            if isinstance(change.record, Queue) and not change.record.kind.is_hidden:
                 self.queues_created += not change.removed
                 self.queues_deleted += change.removed
 

@@ -7,7 +7,6 @@ import trio
 from broker.calls import protocol
 from broker.cluster.placement import why_stalled
 from broker.definitions import patterns
-from broker.definitions.records import QUORUM
 from broker.ipc.trio_control import gather
 from broker.node.application import Application
 from broker.operations.cluster.maintenance import count_online_nodes
@@ -43,7 +42,7 @@ async def check_metadata_store(app: Application, *, with_data: bool = False) -> 
 async def list_leaderless_queues(
     app: Application, *, vhost: str | None = None, pattern: str = ".*"
 ) -> list[Row]:
-    """Quorum queues whose leader is down, or cannot serve."""
+    """Quorum queues and delayed exchanges whose leader is down, or cannot serve."""
     patterns.check(pattern)
     vhosts = {one.name for one in vhosts_named(app, vhost)}
     if not (member := app.member):
@@ -52,7 +51,7 @@ async def list_leaderless_queues(
     return [
         {"readable_name": str(queue), "name": queue.name, "virtual_host": queue.vhost, "type": queue.type}
         for queue, state in queues_and_states(member)
-        if queue.type == QUORUM and queue.vhost in vhosts and patterns.matches(pattern, queue.name)
+        if queue.kind.has_majority and queue.vhost in vhosts and patterns.matches(pattern, queue.name)
         if not view.has_majority or state.leader not in view.live or why_stalled(state, view.live, str)
     ]
 

@@ -66,7 +66,7 @@ def _stalled_queues(app: Application) -> list[tuple[str, str, str]]:
     view = member.view
     live = set(view.live)
     causes = ((queue, why_stalled(state, live, view.name_of)) for queue, state in queues_and_states(member))
-    return [(queue.vhost, queue.name, cause) for queue, cause in causes if cause]
+    return [(queue.vhost, queue.name, cause) for queue, cause in causes if cause and not queue.kind.is_hidden]
 
 
 @node_operation

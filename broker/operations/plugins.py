@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Final
 
 from broker.amqp.errors import PreconditionFailed
-from broker.definitions.records import DELAY
 from broker.node.application import Application
 from broker.operations.clients import connection_reports
 from broker.operations.table import Row, node_operation, operation
@@ -73,7 +72,7 @@ async def _deprecated_features_in_use(app: Application) -> set[str]:
         or any(b"x-queue-master-locator" in queue.arguments for queue in queues),
         "ram_node_type": bool(app.mode.ram_nodes()),
         "transient_nonexcl_queues": any(
-            not (queue.durable or queue.exclusive_to or queue.type == DELAY) for queue in queues
+            not (queue.durable or queue.exclusive_to or queue.kind.is_hidden) for queue in queues
         ),
     }
     return {name for name, is_used in uses.items() if is_used}

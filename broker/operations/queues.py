@@ -8,7 +8,7 @@ from broker.calls.operations import Perform
 from broker.definitions import accounts, plain, queue_settings, topology
 from broker.definitions.catalog import VhostCatalog
 from broker.definitions.edit import Edit
-from broker.definitions.records import QUORUM, Queue
+from broker.definitions.records import Queue
 from broker.node.application import Application
 from broker.operations.across import ask_all_workers, ask_owner
 from broker.operations.clients import process_id
@@ -23,10 +23,7 @@ from broker.reports import QueueReport
 
 log = logging.getLogger("leveret.queue")
 
-_NO_REPORT = QueueReport(
-    **dict.fromkeys(QueueReport.__struct_fields__, 0)
-    | {"counters": QueueCounters(), "oldest_enqueued_ms": None, "head_timestamp": None}  # type: ignore[arg-type]
-)
+_NO_REPORT = QueueReport(0, utilisation=0)
 
 
 def message_stats(counters: QueueCounters) -> Row:
@@ -60,22 +57,15 @@ def queue_row(
     """Without a report, the queue's worker is being restarted, or its node is down."""
     state, report = ("running", report) if report else ("down", _NO_REPORT)
     policy, operator_policy = (vhost.policy_for(queue, operator=operator) for operator in (False, True))
-    effective = (policy.definition if policy else {}) | (
-        operator_policy.definition if operator_policy else {}
-    )
-    if policy and operator_policy:
-        for key in policy.definition.keys() & operator_policy.definition.keys():
-            if (option := queue_settings.OPTIONS.get(key)) and option.lowest_wins:
-                effective[key] = min(effective[key], policy.definition[key], key=lambda n: n % 2**64)
     in_memory = report.ready_in_memory + report.unacknowledged_in_memory
     body_size = report.ready_body_size + report.unacknowledged_body_size
     placement = placement_row(app, queue)
     node = placement["node"]
     if report is not _NO_REPORT and placement["stalled"]:
         state = "minority"
-    if not (app.member or typed or queue.type == QUORUM):
+    if not (app.member or typed or queue.kind.has_majority):
         placement = {"node": node, "pid": placement["pid"]}
-    if queue.type == QUORUM:
+    if queue.kind.has_majority:
         placement |= _quorum_fields(vhost, queue, report)
     return plain.queue(queue, typed=typed) | {
         **placement,
@@ -88,7 +78,7 @@ def queue_row(
         "internal_owner": False,
         "policy": policy and policy.name,
         "operator_policy": operator_policy and operator_policy.name,
-        "effective_policy_definition": effective,
+        "effective_policy_definition": queue_settings.policy_definition(vhost, queue),
         "messages": report.ready + report.unacknowledged,
         "messages_ready": report.ready,
         "messages_unacknowledged": report.unacknowledged,

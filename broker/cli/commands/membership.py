@@ -159,6 +159,7 @@ def consensus_sections(status: dict[str, Any]) -> dict[str, list[str]]:
             f"Voter: {name}{' (witness)' * (name in status['witnesses'])}{', not answering' * is_silent}"
         )
     stalled = [
-        "Queue '{name}' in vhost '{vhost}': {reason}".format_map(one) for one in status["stalled_queues"]
+        one.get("what", "queue").capitalize() + " '{name}' in vhost '{vhost}': {reason}".format_map(one)
+        for one in status["stalled_queues"]
     ]
     return {"etcd": lines, "Stalled Queues": stalled if etcd["has_majority"] else ["(unknown)"]}
