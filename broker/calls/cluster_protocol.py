@@ -1,7 +1,7 @@
 """The calls between a supervisor and its children that only a cluster needs.
 
 In a cluster a worker gets no Host. It hosts a queue once it has both the record and the state. On each
-node a queue belongs to worker `id % workers`, and an exclusive one to the `owner` in its record.
+node a queue belongs to the worker that `worker_on_node` names.
 """
 
 from broker.calls.queue_states import Identity, Peer, QueueState

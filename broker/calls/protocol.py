@@ -42,7 +42,7 @@ class Boot(msgspec.Struct, frozen=True):
     environment: Environment
     role: str
     number: int
-    serial: int  # Differs for every process that the node has started.
+    serial: int  # Of a worker: the high bits of its ids.
     workers: int
     tls: list[Served] = []
 

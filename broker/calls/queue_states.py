@@ -15,6 +15,7 @@ SUPERVISOR: Final = 0xFFFF
 IDENTITY_BIT: Final = 1 << QUEUE_ID_BITS
 # In place of a replica id: the last member of the in-sync set has been wiped.
 LOST: Final = -1
+BOOT_BITS: Final = 15  # Of the number that tells one run of a member from all others. It is never 0.
 
 
 class QueueState(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -48,7 +49,9 @@ class QueueState(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 def worker_on_node(queue: Queue, workers: int) -> int:
-    return queue.owner if queue.exclusive_to and queue.owner is not None else queue.id % workers
+    if queue.exclusive_to and queue.owner is not None:
+        return queue.owner
+    return (queue.id + queue.worker_shift) % workers
 
 
 class Peer(msgspec.Struct, frozen=True):

@@ -1,6 +1,5 @@
 """Keeps one child process running."""
 
-import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Final
@@ -19,7 +18,6 @@ log = logging.getLogger("leveret.node")
 CRASHES_MAX: Final = 5  # Of one child: within the window, or in a row before it has served.
 CRASH_WINDOW_S: Final = 10.0
 LAUNCH_RETRY_S: Final = 1.0
-_serials: Final = itertools.count(1)
 
 
 class Child:
@@ -31,7 +29,6 @@ class Child:
         self.process: Process | None = None
         self.control: TrioControl | None = None  # Set once the process may be called by anyone.
         self.starting_control: TrioControl
-        self.serial = 0
         self.restarts = 0
         self.ready = trio.Event()  # Its first process has been set up.
         self._set_up = set_up
@@ -63,7 +60,6 @@ class Child:
         except OSError as error:
             await trio.sleep(LAUNCH_RETRY_S)
             return f"could not be launched: {error.strerror}"
-        self.serial = next(_serials)
         try:
             await trio.to_thread.run_sync(_send_boot, process, boot(self), abandon_on_cancel=True)
             control = self.starting_control = TrioControl(process.control)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeVar
@@ -16,7 +15,7 @@ from broker.cluster import health, keys, partitions, placement
 from broker.cluster.controller import Controller, dies_with_its_nodes, holders
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.layout import Live
-from broker.cluster.liveness import BOOT_BITS, Liveness, Probe, claim_boot
+from broker.cluster.liveness import Liveness, Probe, claim_boot
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.registry import ClusterRegistry
 from broker.cluster.state_writer import StateWriter
@@ -25,20 +24,18 @@ from broker.cluster.view import PROBE_TIMEOUT_S, Update, View
 from broker.definitions import requests, topology
 from broker.definitions.edit import Edit
 from broker.definitions.records import Queue
-from broker.front.context import LOCAL_ID_BITS
 from broker.ipc.control import Request
 from broker.ipc.trio_control import TrioControl
 from broker.node import first_definitions, spreading
 from broker.node.children import Child
 from broker.node.mode import RunningNode
+from broker.node.serials import Serials
 from broker.process.errors import StartError
 from broker.scheduling import Future
 
 log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
 
-# A worker's serial is the boot number and then these bits, so that ids are unique in the cluster.
-SERIAL_BITS: Final = 63 - LOCAL_ID_BITS - BOOT_BITS
 RETRY_S: Final = 0.5
 LINKS_PASSING_MAX: Final = 1024
 LEAVING_STEP_S: Final = 20.0
@@ -65,8 +62,7 @@ class ClusterService:
         self.registry.await_peers = self.links.await_peers
         self.registry.watchers.append(functools.partial(spreading.on_member, app, self.registry))
         self._peers: list[Peer] = []
-        self._serials: dict[int, int] = {}  # By worker.
-        self._serial_counter = itertools.count()
+        self._serials: Serials
         self._distrusting: set[int] = set()  # The workers that have yet to hear of damage.
         self._damaged_store: TrioControl
         self._links_passing = 0
@@ -89,6 +85,7 @@ class ClusterService:
         app.nursery.start_soon(self.view.run, self.registry.settled, self._on_update)
         await self.view.changed.until(lambda: self.view.revision)
         self.links.boot = await self._persistently(lambda: claim_boot(self.view, self.node_id))
+        self._serials = Serials(self.links.boot)
         live = Live(self.links.boot, len(app.workers))
         self.liveness = Liveness(
             self.view, self.node_id, live, app.directory.path / "probe", self._ask_children
@@ -130,14 +127,7 @@ class ClusterService:
     # Children
 
     def serial_for(self, child: Child) -> int:
-        """One comes round again only after hundreds of restarts, when nothing names its last holder."""
-        if child.role != protocol.WORKER:
-            return child.serial
-        serials = (
-            self.links.boot << SERIAL_BITS | number % 2**SERIAL_BITS for number in self._serial_counter
-        )
-        self._serials[child.number] = next(one for one in serials if one not in self._serials.values())
-        return self._serials[child.number]
+        return self._serials.next_for(child)
 
     async def before_loading(self) -> None:
         await self._app.stores[0].ready.wait()  # It may have found damage, which the worker must know first.

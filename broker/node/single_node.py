@@ -15,6 +15,7 @@ from broker.ipc.trio_control import TrioControl
 from broker.node import first_definitions, spreading
 from broker.node.children import Child
 from broker.node.mode import RunningNode
+from broker.node.serials import SINGLE_NODE_BOOT, Serials
 from broker.scheduling import Future
 
 R = TypeVar("R")
@@ -24,7 +25,7 @@ class SingleNode:
     """A `Mode`."""
 
     def __init__(self, app: RunningNode, storage: SqliteStorage) -> None:
-        self._app = app
+        self._app, self._serials = app, Serials(SINGLE_NODE_BOOT)
         self.registry = Registry(storage, len(app.workers))
         self.registry.watchers.append(functools.partial(spreading.on_single_node, app, self.registry))
 
@@ -33,7 +34,7 @@ class SingleNode:
         await first_definitions.establish(self.registry, self._app.settings)
 
     def serial_for(self, child: Child) -> int:
-        return child.serial
+        return self._serials.next_for(child)
 
     def stored_ids(self) -> tuple[set[int], None]:
         return set(self.registry.catalog.queues_by_id), None
