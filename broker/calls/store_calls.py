@@ -1,4 +1,4 @@
-"""The supervisor's calls to the persistent store about what it has lost."""
+"""The supervisor's calls to the persistent store about what it has lost, and what it holds for no queue."""
 
 import msgspec
 
@@ -9,6 +9,17 @@ from broker.store.losses import Losses
 class Opened(msgspec.Struct, frozen=True):
     losses: Losses
     is_refused: bool = False  # Its journal is gone, so it has changed nothing and stays closed.
+    unknown_queues: dict[int, int] = {}  # Messages, by the id of a queue that is neither live nor deleted.
+
+
+class Deletions(msgspec.Struct, frozen=True):
+    """Which of the stored queues that are not live are known to have been deleted."""
+
+    ids: set[int] = set()
+    is_inverted: bool = False  # All but those.
+
+    def includes(self, queue: int) -> bool:
+        return (queue in self.ids) != self.is_inverted
 
 
 class OpenPersistentStore(Request[Opened], frozen=True):
@@ -17,6 +28,11 @@ class OpenPersistentStore(Request[Opened], frozen=True):
     has_run: bool  # The directory is known to have held messages.
     # On a member of a cluster, the durable queues that no other node could mend.
     sole_copies: set[int] | None
+    deletions: Deletions = msgspec.field(default_factory=lambda: Deletions(is_inverted=True))
+
+
+class DeleteQueues(Request[None], frozen=True):
+    queues: set[int]
 
 
 class ReportLosses(Request[Losses], frozen=True):
