@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 C_SOURCES := $(shell find native perf/native -name '*.[ch]' -o -name build.py)
+STUBS := broker/native/_c.pyi
 STRICT_CFLAGS := -std=c11 -O2 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
 # Those that start few nodes, and still reach every kind of process, TLS, HTTP and the commands.
@@ -36,7 +37,10 @@ lint: $(VENV)/lint.stamp build
 	$(BIN)/lint-imports
 	for source in $(filter %.c,$(C_SOURCES)); do $(CC) $(STRICT_CFLAGS) -iquote native -c $$source -o /dev/null || exit; done
 
-build: $(VENV)/build.stamp
+build: $(VENV)/build.stamp $(STUBS)
+
+$(STUBS): $(VENV)/build.stamp native/stubs.py
+	$(BIN)/python native/stubs.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -51,4 +55,4 @@ $(VENV)/%.stamp: pyproject.toml | $(BIN)/pip
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
-	find broker perf -name '*.so' -delete
+	find broker perf \( -name '*.so' -o -name '*.pyi' \) -delete

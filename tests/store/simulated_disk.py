@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from broker.native._c import ffi
-
 from broker.native.disk import Disk
 
 SECTOR = 512

@@ -2,9 +2,9 @@ import random
 import struct
 
 import pytest
-from broker.native._c import lib
 
 from broker.ipc.store_protocol import log_id
+from broker.native._c import lib
 from broker.native.record_file import FORMAT_VERSION
 from broker.store.errors import StoreRefused
 from tests.store.client import Client, batch_of, body_for
