@@ -17,7 +17,7 @@ from broker.cluster.state_writer import StateWriter
 from broker.cluster.view import Update, View
 from broker.definitions import topology
 from broker.definitions.edit import Edit
-from broker.definitions.records import DELAY, QUORUM, Policy, Queue
+from broker.definitions.records import Policy, Queue
 
 log = logging.getLogger("leveret.cluster")
 
@@ -28,7 +28,7 @@ QUEUES_IN_A_STEP: Final = 500
 
 
 def dies_with_its_nodes(queue: Queue) -> bool:
-    return not queue.stored and queue.type != DELAY
+    return not (queue.stored or queue.kind.is_hidden)
 
 
 def holders(state: QueueState) -> set[str]:
@@ -73,7 +73,7 @@ class Controller:
             self._situation, self._unchecked = None, set()
             return
         nodes = view.nodes()
-        situation = (nodes.names, nodes.available, nodes.quorum_size, down, self._gone)
+        situation = (nodes.names, nodes.available, nodes.quorum_size, nodes.capabilities, down, self._gone)
         unchecked = list(self._unchecked if situation == self._situation else view.states)
         self._situation, self._unchecked = situation, set()
         for start in range(0, len(unchecked), QUEUES_IN_A_STEP):
@@ -120,7 +120,7 @@ class Controller:
         awaited = {state.leader, *state.in_sync}
         if state.is_leader_damaged:
             awaited -= view.live.keys()
-        if queue.type != QUORUM and awaited and self._gone >= awaited:
+        if not queue.kind.has_majority and awaited and self._gone >= awaited:
             occasion = (
                 "shutdown"
                 if (state.leader if state.leader in awaited else min(awaited)) in view.stopped

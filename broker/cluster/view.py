@@ -66,6 +66,7 @@ class View:
             self._loads.leading.copy(),
             self._loads.holding.copy(),
             self._quorum_size if self.capabilities.all_have(Capability.QUORUM_SIZE) else QUORUM_GROUP_SIZE,
+            frozenset(filter(self.capabilities.all_have, Capability)),
         )
 
     def name_of(self, node: str) -> str:

@@ -1,7 +1,7 @@
 """Where each queue of a cluster is, as one worker's channels need to know."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 from broker.bounds import BOUNDS
@@ -41,6 +41,9 @@ class ClusterDirectory:
         self.states: dict[int, QueueState] = {}
         self.reply_owner = _reply_owner(node, worker)
         self._failover_links: dict[int, FailoverLink] = {}
+
+    def note_states(self, states: Iterable[QueueState]) -> None:
+        self.states.update((state.queue_id, state) for state in states)
 
     def link_to(self, queue: Queue) -> QueueLink:
         if queue.id & REPLY_ID_BIT:

@@ -52,8 +52,11 @@ class Mesh:
         self.outgoing: dict[Place, tuple[NodeLink, RemoteLink]] = {}
         self._incoming: dict[NodeLink, RemoteFront] = {}
         self._dialled: set[Place] = set()
-        self.takes_requests = True  # If not, what other nodes ask of its queues has no effect, and no answer.
+        self._takes_requests = True  # If not, what other nodes ask of its queues is ignored.
         self._all_hung_up = Future[None]()
+
+    def refuse_requests(self) -> None:
+        self._takes_requests = False
 
     def set_peers(self, peers: Iterable[Peer]) -> None:
         self.peers = {peer.node_id: peer for peer in peers}
@@ -135,7 +138,7 @@ class Mesh:
     def _on_greeted(self, link: NodeLink) -> None:
         if link.node_id not in self.peers:
             return link.close("the node is not a member")
-        if not self.takes_requests:
+        if not self._takes_requests:
             return link.close("this node is stopping")
         self._incoming[link] = RemoteFront(self._host, link)
 
@@ -144,7 +147,7 @@ class Mesh:
     ) -> None:
         if kind >= wire.HELLO:
             self._listener.on_replication(link, kind, a, b, c, count, payload)
-        elif self.takes_requests:
+        elif self._takes_requests:
             self._incoming[link].on_record(kind, a, b, c, d, count, payload, link.received)
         else:
             link.received.drop(count)

@@ -51,7 +51,7 @@ class WorkerCluster:
         self._directory = front.routes.cluster = ClusterDirectory(
             self.node_id, front.worker, workers, front.routes, self._mesh, self.scheduler, front.ids
         )
-        self._directory.states = {state.queue_id: state for state in call.states}
+        self._directory.note_states(call.states)
         self._replicas: dict[int, Replica] = {}
         self._handovers = Handovers(self._host, lambda queue_id: self._place(queue_id, at_once=True))
         self._proposals: list[QueueState] = []
@@ -125,7 +125,7 @@ class WorkerCluster:
             self._place(state.queue_id)
             self._directory.review(state.queue_id)
 
-        self._directory.states.update((state.queue_id, state) for state in states)
+        self._directory.note_states(states)
         self._unplaced += len(states)
         await self.scheduler.in_turns(states, BOUNDS.slice_count, follow)
 
@@ -135,7 +135,7 @@ class WorkerCluster:
         await self._handovers.await_all()
 
     def _refuse_other_nodes(self) -> None:
-        self._mesh.takes_requests = False
+        self._mesh.refuse_requests()
 
     async def _hang_up(self) -> None:
         await self.store.sync()
