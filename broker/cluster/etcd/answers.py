@@ -22,6 +22,8 @@ class NotTaken(Unavailable):
 class Header(msgspec.Struct, frozen=True, gc=False):
     revision: int = 0
     member_id: int = 0
+    cluster_id: int = 0
+    raft_term: int = 0
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -98,6 +100,8 @@ class Members(Answer, frozen=True):
 class Status(Answer, frozen=True):
     version: str = ""
     leader: int = 0
+    term: int = field(default=0, name="raftTerm")
+    index: int = field(default=0, name="raftIndex")
     size_bytes: int = field(default=0, name="dbSize")
 
 

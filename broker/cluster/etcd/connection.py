@@ -72,19 +72,21 @@ class Connection:
         return await self._read_all()
 
     async def begin(self, call: Call) -> None:
-        body = msgspec.json.encode(call.body)
-        headers = [("Host", self._host), ("Content-Length", str(len(body)))]
-        if call.needs_leader:
-            # Without it, a member that is cut off keeps a request waiting and a watch silent.
-            headers.append(("Grpc-Metadata-hasleader", "true"))
-        request = h11.Request(method="POST", target=f"/v3/{call.path}", headers=headers)
+        # Without it, a member that is cut off keeps a request waiting and a watch silent.
+        headers = [("Grpc-Metadata-hasleader", "true")] if call.needs_leader else []
+        await self.post(f"/v3/{call.path}", headers, msgspec.json.encode(call.body))
+
+    async def post(self, target: str, headers: list[tuple[str, str]], body: bytes) -> None:
+        """Returns once the answer's head has come."""
+        headers = [("Host", self._host), ("Content-Length", str(len(body))), *headers]
+        request = h11.Request(method="POST", target=target, headers=headers)
         with _failures_as(Unavailable):
             parts = (self._http.send(event) for event in (request, h11.Data(body), h11.EndOfMessage()))
             await self._stream.send_all(b"".join(part or b"" for part in parts))
         response = await self._next_event()
         if not isinstance(response, h11.Response):
             raise Unavailable("it closed the connection")
-        if response.status_code != 200:
+        if response.status_code not in (200, 204):
             raise answers.failure(await self._read_all())
 
     async def read_line(self) -> bytes:
