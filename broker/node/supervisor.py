@@ -261,7 +261,7 @@ class Supervisor:
 
     async def _stop(self) -> None:
         if self._clustering:
-            self._clustering.is_witnessing = False
+            self._clustering.stop_witnessing()
         if application := self.application:
             self.application, self.services = None, []
             for scope in self._operations:
