@@ -62,6 +62,7 @@ class Peer(msgspec.Struct, frozen=True):
     live: bool  # It holds a lease.
     name: str
     capabilities: tuple[str, ...]
+    began_alone: bool = False  # It has run since before it founded the cluster.
 
 
 class Identity(msgspec.Struct, frozen=True):
