@@ -39,6 +39,7 @@ class Live(msgspec.Struct, frozen=True):
     workers: int
     alarms: tuple[str, ...] = ()
     draining: bool = False
+    began_alone: bool = False  # This run began on a single node, which then founded the cluster.
 
 
 def decode_live(value: bytes) -> Live:
