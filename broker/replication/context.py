@@ -1,14 +1,11 @@
 """What a replica needs of the worker around it. Replication itself does no I/O and reads no clock."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from broker.calls.queue_states import QueueState
 from broker.ipc.store_protocol import RecordSink
 from broker.queues.store_client import StoreClient
 from broker.scheduling import Future, Scheduler
-
-if TYPE_CHECKING:
-    from broker.replication.leader import Leader
 
 
 class ReplicaContext(Protocol):
@@ -19,7 +16,7 @@ class ReplicaContext(Protocol):
     def is_live(self, node: str) -> bool: ...
 
     def wire_to(self, node: str, queue_id: int) -> RecordSink | None:
-        """The connection to the worker that has this queue on that node, if it is up."""
+        """The connection to the worker that has this queue on that node. If it is not up, it is dialled."""
 
     def propose(self, state: QueueState) -> None:
         """A compare-and-swap that may fail, or apply much later, without a word."""
@@ -30,7 +27,7 @@ class ReplicaContext(Protocol):
         Gives the count of each sender's batches that it had taken.
         """
 
-    def serve(self, leader: "Leader") -> None:
+    def serve(self, queue_id: int) -> None:
         """Every in-sync replica now has what the store has, and the queue can be made from that."""
 
     def wake(self, queue_id: int) -> None: ...

@@ -1,7 +1,7 @@
 """Where each queue of a cluster is, as one worker's channels need to know."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final
 
 from broker.bounds import BOUNDS
@@ -13,7 +13,7 @@ from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueLink, Queu
 from broker.replication.failover import FailoverLink, Whereabouts
 from broker.replication.mesh import Mesh
 from broker.routing.replies import REPLY_ID_BIT
-from broker.scheduling import Future, Scheduler
+from broker.scheduling import Future, Scheduler, resolved
 
 _WORKER_NUMBERS: Final = 100
 _NODE_NUMBERS: Final = 9_999_999
@@ -65,23 +65,39 @@ class ClusterDirectory:
     def link_at(self, node: str, worker: int) -> QueueLink | None:
         if node == self._node:
             return self._routes.links.get(worker)
-        found = self._mesh.outgoing.get((node, worker))
+        found = self._mesh.reach((node, worker))
         return found[1] if found else None
+
+    def first_attempt(self, node: str, worker: int) -> Future[None]:
+        """Until it resolves, `link_at` may give None only because that worker was never dialled."""
+        return resolved(None) if node == self._node else self._mesh.first_attempt((node, worker))
+
+    def _worker_at(self, node: str, queue: Queue) -> int | None:
+        peer = self._mesh.peers.get(node)
+        workers = self._workers if node == self._node else peer.workers if peer else 0
+        return worker_on_node(queue, workers) if workers else None
 
     def _locate(self, queue_id: int) -> Whereabouts | None:
         if not (queue := self._routes.catalog.queues_by_id.get(queue_id)):
             return None
         if not (state := self.states.get(queue_id)):
             return Whereabouts(None, False, True)
-        peer = self._mesh.peers.get(state.leader)
-        workers = self._workers if state.leader == self._node else peer.workers if peer else 0
-        link = self.link_at(state.leader, worker_on_node(queue, workers)) if workers else None
+        link, is_dialling = None, False
+        # Each may lead next. With the link up, a failover waits for no dialling.
+        for node in {state.leader, *state.replicas, *state.in_sync}:
+            if (worker := self._worker_at(node, queue)) is not None:
+                found = self.link_at(node, worker)
+                if node == state.leader:
+                    link, is_dialling = found, not (found or self.first_attempt(node, worker).done)
+        # An exclusive queue is about to be deleted if its node is down, and publishes to it need no nack.
+        is_exclusive = bool(queue.exclusive_to)
         return Whereabouts(
             link,
             state.is_replicated,
-            state.is_replicated or self._is_live(state.leader),
+            state.is_replicated or is_exclusive or is_dialling or self._is_live(state.leader),
             state.leader,
             lambda node: node in state.in_sync and self._is_live(node),
+            is_exclusive,
         )
 
     def _is_live(self, node: str) -> bool:
@@ -113,27 +129,39 @@ class _ReplyLink:
     def __init__(self, directory: ClusterDirectory, node: str, worker: int) -> None:
         self._directory, self._place = directory, (node, worker)
 
+    def _use(
+        self, use: Callable[[QueueLink], object], otherwise: Callable[[], object] = lambda: None
+    ) -> None:
+        """Calls keep their order while the link is first dialled."""
+
+        def call() -> None:
+            link = self._directory.link_at(*self._place)
+            use(link) if link else otherwise()
+
+        self._directory.first_attempt(*self._place).then(call)
+
     def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
-        if link := self._directory.link_at(*self._place):
-            return link.enqueue(queue_id, messages, receipt)
-        messages.drop()
-        return receipt.part_done(False) if receipt else None
+        taken = messages.take()
+        self._use(
+            lambda link: link.enqueue(queue_id, taken, receipt),
+            lambda: receipt.part_done(False) if receipt else None,
+        )
 
     def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
-        if link := self._directory.link_at(*self._place):
-            return link.request(request, sink)
-        unanswered: Future[Counts] = Future()
-        unanswered.fail(QueueGone())
-        return unanswered
+        answer: Future[Counts] = Future()
+
+        def ask(link: QueueLink) -> None:
+            asked = link.request(request, sink)
+            asked.then(lambda: answer.fail(asked.error) if asked.error else answer.resolve(asked.result()))
+
+        self._use(ask, lambda: answer.fail(QueueGone()))
+        return answer
 
     def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
-        if link := self._directory.link_at(*self._place):
-            link.settle(consumer_id, first, end, outcome)
+        self._use(lambda link: link.settle(consumer_id, first, end, outcome))
 
     def credit(self, consumer_id: int, size: int) -> None:
-        if link := self._directory.link_at(*self._place):
-            link.credit(consumer_id, size)
+        self._use(lambda link: link.credit(consumer_id, size))
 
     def grant(self, consumer_id: int, count: int) -> None:
-        if link := self._directory.link_at(*self._place):
-            link.grant(consumer_id, count)
+        self._use(lambda link: link.grant(consumer_id, count))

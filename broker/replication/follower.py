@@ -35,22 +35,28 @@ class Follower:
             self.sink.send_entries(wire.FOUND, self._queue_id, self.session, entries)
             self.sink.send(wire.FOUND_UNTIL, self._queue_id, self.session, next_index)
 
-    def on_record(self, operation: int, b: int, c: int, payload: bytes, entries: Batch | None) -> None:
-        if operation == wire.SENDER:
-            self.senders.note(b, c)
-            self.senders.lacks_a_count = False
-            return
-        store, log = self._context.store, log_id(self._queue_id, b % (1 << LANE_BITS))
-        if operation == wire.FETCH:
-            spawn(self._send_back(log, *INDEX_RANGE.unpack(payload)))
-            return
-        if entries is not None:
-            self.senders.lacks_a_count = True
-            sequence = store.change(ToStore.APPEND, log, entries)
-        elif c in _REPLICATED:
-            sequence = store.change(ToStore(c), log, payload)
-        else:
-            raise ValueError(f"a leader sent the store operation {c}")
+    def on_sender(self, sender: int, count: int) -> None:
+        self.senders.note(sender, count)
+        self.senders.lacks_a_count = False
+
+    def on_fetch(self, lane: int, wanted: bytes) -> None:
+        spawn(self._send_back(self._log(lane), *INDEX_RANGE.unpack(wanted)))
+
+    def on_append(self, lane: int, entries: Batch) -> None:
+        self.senders.lacks_a_count = True
+        self._store(ToStore.APPEND, lane, entries)
+
+    def on_change(self, lane: int, operation: int, payload: bytes) -> None:
+        if operation not in _REPLICATED:
+            raise ValueError(f"a leader sent the store operation {operation}")
+        self._store(ToStore(operation), lane, payload)
+
+    def _log(self, lane: int) -> int:
+        return log_id(self._queue_id, lane % (1 << LANE_BITS))
+
+    def _store(self, operation: ToStore, lane: int, content: Batch | bytes) -> None:
+        store = self._context.store
+        sequence = store.change(operation, self._log(lane), content)
         self._received += 1
         count = self._received
         store.when_safe(sequence, lambda safe: self._on_stored(count) if safe else self.close())

@@ -6,7 +6,7 @@ It stands between the queue and the persistent store, and looks like the store t
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final, Protocol
 
 import msgspec
 
@@ -15,12 +15,10 @@ from broker.ipc.store_protocol import LANE_BITS, RecordSink, ToStore
 from broker.native.batch import Batch
 from broker.queues.storage import EPOCH_SHIFT
 from broker.replication import wire
+from broker.replication.context import ReplicaContext
 from broker.replication.sender_table import SenderTable
 from broker.replication.session import Session
 from broker.scheduling import Future, spawn
-
-if TYPE_CHECKING:
-    from broker.replication.replica import Replica
 
 SILENCE_MAX_S: Final = 5.0
 HELLO_RETRY_S: Final = 0.2
@@ -29,8 +27,27 @@ UNACKNOWLEDGED_SIZE_MAX: Final = 64 << 20
 ENTRIES_IN_AN_EPOCH: Final = 1 << (EPOCH_SHIFT - 1)  # Half of what it has indexes for.
 
 
+class OwnReplica(Protocol):
+    """What a leader needs of its `Replica`."""
+
+    context: ReplicaContext
+    state: QueueState
+    proposal: QueueState | None
+    is_proven: bool
+    is_damaged: bool
+    was_sealed: bool
+
+    def prove(self) -> None: ...
+
+    def doubt(self) -> None: ...
+
+    def propose(self, state: QueueState) -> None: ...
+
+    def review_later(self) -> None: ...
+
+
 class Leader:
-    def __init__(self, replica: "Replica", sender_table: SenderTable) -> None:
+    def __init__(self, replica: OwnReplica, sender_table: SenderTable) -> None:
         self._replica = replica
         self.context = replica.context
         self.queue_id, self.epoch = replica.state.queue_id, replica.state.epoch
@@ -67,7 +84,8 @@ class Leader:
         """At the floor a silent member stays until another has caught up, and none can until we are whole.
 
         So an undamaged leader goes on without it. It waits from the time when enough others have answered,
-        since it gains nothing sooner, and nodes often return together.
+        since it gains nothing sooner, and nodes often return together. A sealed log has
+        lost no end, so its leader waits for no member that is down.
         """
         state, now_s = self._replica.state, self.context.scheduler.elapsed_s
         if not (unheard := set(self._members()) - self._fetched_from):
@@ -77,6 +95,8 @@ class Leader:
         if self._replica.is_damaged or not is_enough or any(self._session_of(*one) for one in unheard):
             self._could_serve_since_s = None
             return False
+        if self._replica.was_sealed and not any(self.context.is_live(node) for node, _ in unheard):
+            return True
         if self._could_serve_since_s is None:
             self._could_serve_since_s = now_s
         return now_s - self._could_serve_since_s > SILENCE_MAX_S
@@ -92,7 +112,7 @@ class Leader:
     def _serve(self) -> None:
         self._replica.prove()
         self.sender_table.knows_uncommitted = True
-        self.context.serve(self)
+        self.context.serve(self.queue_id)
 
     def give_up(self) -> None:
         self._replica.doubt()
@@ -247,7 +267,8 @@ class Leader:
                 self._absent_since_s.setdefault(node, now_s)
             is_another = session and session.replica_id not in (0, members.get(node))
             # Just after a start, links are still being dialled, and members may have what we have lost.
-            is_cut_off = not sink and self._replica.is_proven
+            is_down = self.whole.done and not self.context.is_live(node)
+            is_cut_off = not sink and (self._replica.is_proven or is_down)
             if node in members and (is_cut_off or is_overdue or is_another):
                 failed.add(node)
         return failed

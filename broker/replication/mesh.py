@@ -1,12 +1,11 @@
-"""A worker's connections to the workers of all other nodes.
+"""A worker's connections to the workers of other nodes.
 
-It dials each for its own requests and for the queues that it leads, and is dialled for theirs.
+It dials one when it first needs it, for its own requests or for a queue of which both have a replica,
+and then keeps that link up. The others dial it for theirs.
 """
 
-import random
 import socket
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Final, Protocol
 
 from broker.calls.queue_states import LINK_MAGIC, Identity, Peer
@@ -14,12 +13,11 @@ from broker.native.poller import Poller
 from broker.queues.host import QueueHost
 from broker.queues.remote import RemoteFront, RemoteLink
 from broker.replication import wire
-from broker.replication.node_link import NodeLink, tls_context
+from broker.replication.node_link import Fields, NodeLink, tls_context
 from broker.scheduling import Future, Scheduler, resolved, spawn
 
 REDIAL_MIN_S: Final = 0.05
 REDIAL_MAX_S: Final = 1.0
-LOOK_UP_CHECK_S: Final = 0.005
 
 Place = tuple[str, int]  # A node's id and a worker's number.
 
@@ -30,8 +28,16 @@ class MeshListener(Protocol):
     def on_incoming_closed(self, link: NodeLink) -> None: ...
 
     def on_replication(
-        self, link: NodeLink, operation: int, a: int, b: int, c: int, count: int, payload: bytes
-    ) -> None: ...
+        self,
+        link: NodeLink,
+        operation: int,
+        queue_id: int,
+        subject: int,
+        value: int,
+        count: int,
+        payload: bytes,
+    ) -> None:
+        """See `wire`."""
 
 
 class Mesh:
@@ -47,11 +53,11 @@ class Mesh:
         self._host, self._listener = host, listener
         self._as_client = tls_context(identity, server=False)
         self._as_server = tls_context(identity, server=True)
-        self._name_server = ThreadPoolExecutor(2)  # A look-up may block.
         self.peers: dict[str, Peer] = {}
         self.outgoing: dict[Place, tuple[NodeLink, RemoteLink]] = {}
-        self._incoming: dict[NodeLink, RemoteFront] = {}
-        self._dialled: set[Place] = set()
+        self.incoming: dict[NodeLink, RemoteFront] = {}
+        self._first_attempts: dict[Place, Future[None]] = {}  # Of the places that it keeps dialling.
+        self._pauses: dict[Place, Future[None]] = {}
         self._takes_requests = True  # If not, what other nodes ask of its queues is ignored.
         self._all_hung_up = Future[None]()
 
@@ -60,36 +66,57 @@ class Mesh:
 
     def set_peers(self, peers: Iterable[Peer]) -> None:
         self.peers = {peer.node_id: peer for peer in peers}
-        for link in [*self._incoming, *(link for link, _ in self.outgoing.values())]:
+        for link in [*self.incoming, *(link for link, _ in self.outgoing.values())]:
             if link.node_id not in self.peers:
                 link.close("the node has left the cluster")
-        for peer in self.peers.values():
-            for place in ((peer.node_id, worker) for worker in range(peer.workers)):
-                if place not in self._dialled and peer.node_id != self._identity.node_id:
-                    self._dialled.add(place)
-                    spawn(self._keep_dialling(place))
+        for pause in list(self._pauses.values()):
+            pause.resolve(None)
 
     def capabilities_by_name(self) -> dict[str, tuple[str, ...]]:
         """A node's own word counts before its record, which may not be corrected yet."""
-        greeted = {link.node_id: link.capabilities for link, _ in self.outgoing.values()}
+        links = [*self.incoming, *(link for link, _ in self.outgoing.values())]
+        greeted = {link.node_id: link.capabilities for link in links}
         return {peer.name: greeted.get(node, peer.capabilities) for node, peer in self.peers.items()}
 
-    async def _keep_dialling(self, place: Place) -> None:
-        delay_s = REDIAL_MIN_S
-        while (peer := self.peers.get(place[0])) and place[1] < peer.workers:
-            was_up = await self._dial(peer, place)
-            delay_s = REDIAL_MIN_S if was_up else min(2 * delay_s, REDIAL_MAX_S / (5 if peer.live else 1))
-            await self._scheduler.sleep(delay_s)
-        self._dialled.discard(place)
+    # Dialling
 
-    async def _dial(self, peer: Peer, place: Place) -> bool:
+    def reach(self, place: Place) -> tuple[NodeLink, RemoteLink] | None:
+        """If the link is not up, the listener hears when it is."""
+        if not (found := self.outgoing.get(place)):
+            self.first_attempt(place)
+        return found
+
+    def first_attempt(self, place: Place) -> Future[None]:
+        """Until it resolves, the lack of a link says nothing of that worker."""
+        if not (attempt := self._first_attempts.get(place)):
+            attempt = self._first_attempts[place] = Future()
+            spawn(self._keep_dialling(place, attempt))
+        return attempt
+
+    async def _keep_dialling(self, place: Place, first_attempt: Future[None]) -> None:
+        (node, worker), delay_s = place, REDIAL_MIN_S
+        while (peer := self.peers.get(node)) and worker < peer.workers:
+            was_up = await self._dial(peer, place, first_attempt)
+            first_attempt.resolve(None)
+            delay_s = REDIAL_MIN_S if was_up else min(2 * delay_s, REDIAL_MAX_S / (5 if peer.live else 1))
+            await self._pause(place, delay_s)
+        del self._first_attempts[place]
+        first_attempt.resolve(None)
+
+    async def _pause(self, place: Place, delay_s: float) -> None:
+        """News of any node ends it early."""
+        pause = self._pauses[place] = Future()
+        timer = self._scheduler.later(delay_s, lambda: pause.resolve(None))
+        await pause
+        timer.cancel()
+        del self._pauses[place]
+
+    async def _dial(self, peer: Peer, place: Place, first_attempt: Future[None]) -> bool:
         """Returns when the connection has ended, with whether it was ever up."""
-        found = self._name_server.submit(socket.getaddrinfo, peer.host, peer.port, type=socket.SOCK_STREAM)
-        while not found.done():
-            await self._scheduler.sleep(LOOK_UP_CHECK_S)
+        if not peer.host:
+            return False
         try:
-            # A name may have several addresses, of which only some answer.
-            family, kind, _, _, address = random.choice(found.result())
+            family, kind, _, _, address = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_STREAM)[0]
             with socket.socket(family, kind | socket.SOCK_NONBLOCK) as dialling:
                 dialling.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 dialling.connect_ex(address)
@@ -103,14 +130,13 @@ class Mesh:
                 return link.close("another node answers at that address")
             self.outgoing[place] = (link, requests)
             self._listener.on_links_changed()
+            first_attempt.resolve(None)
 
-        def on_record(
-            link: NodeLink, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes
-        ) -> None:
-            if kind >= wire.HELLO:
-                self._listener.on_replication(link, kind, a, b, c, count, payload)
+        def on_record(link: NodeLink, operation: int, *fields: *Fields) -> None:
+            if operation >= wire.HELLO:
+                self._on_replication(link, operation, *fields)
             else:
-                requests.on_record(kind, a, b, c, d, count, payload, link.received)
+                requests.on_record(operation, *fields, link.received)
 
         def on_closed(_: NodeLink) -> None:
             if was_up := bool(self.outgoing.pop(place, None)):
@@ -124,6 +150,12 @@ class Mesh:
             NodeLink(*surroundings, fd, self._as_client, preamble, on_greeted, on_record, on_closed)
         )
         return await ended
+
+    def _on_replication(self, link: NodeLink, operation: int, *fields: *Fields) -> None:
+        queue_id, subject, value, _, count, payload = fields
+        self._listener.on_replication(link, operation, queue_id, subject, value, count, payload)
+
+    # Being dialled
 
     def take(self, fd: int) -> None:
         with socket.socket(fileno=fd) as accepted:
@@ -140,28 +172,29 @@ class Mesh:
             return link.close("the node is not a member")
         if not self._takes_requests:
             return link.close("this node is stopping")
-        self._incoming[link] = RemoteFront(self._host, link)
+        self.incoming[link] = RemoteFront(self._host, link)
+        if link.capabilities != self.peers[link.node_id].capabilities:
+            self._listener.on_links_changed()
 
-    def _on_incoming(
-        self, link: NodeLink, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes
-    ) -> None:
-        if kind >= wire.HELLO:
-            self._listener.on_replication(link, kind, a, b, c, count, payload)
+    def _on_incoming(self, link: NodeLink, operation: int, *fields: *Fields) -> None:
+        if operation >= wire.HELLO:
+            self._on_replication(link, operation, *fields)
         elif self._takes_requests:
-            self._incoming[link].on_record(kind, a, b, c, d, count, payload, link.received)
+            self.incoming[link].on_record(operation, *fields, link.received)
         else:
+            *_, count, _payload = fields
             link.received.drop(count)
 
     def hang_up(self) -> Future[None]:
         """Resolves once the other nodes have every answer."""
-        self._all_hung_up = Future() if self._incoming else resolved(None)
-        for link in self._incoming:
+        self._all_hung_up = Future() if self.incoming else resolved(None)
+        for link in self.incoming:
             link.hang_up()
         return self._all_hung_up
 
     def _on_closed(self, link: NodeLink) -> None:
-        if front := self._incoming.pop(link, None):
+        if front := self.incoming.pop(link, None):
             front.disconnect()
             self._listener.on_incoming_closed(link)
-        if not self._incoming:
+        if not self.incoming:
             self._all_hung_up.resolve(None)

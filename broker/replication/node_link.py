@@ -25,8 +25,10 @@ SEND_BACKLOG_MAX: Final = 1 << 20
 _PULSE: Final = 62
 _GREETING: Final = 63
 
-# The link, operation, a, b, c, d, count of entries in the link's `received`, payload
-RecordHandler = Callable[["NodeLink", int, int, int, int, int, int, bytes], None]
+# What follows a record's operation: four numbers whose meaning depends on it, the count of its entries
+# in the link's `received`, and its payload.
+Fields = tuple[int, int, int, int, int, bytes]
+RecordHandler = Callable[["NodeLink", int, *Fields], None]
 
 
 class _Greeting(msgspec.Struct):
@@ -120,9 +122,10 @@ class NodeLink:
                 return None
             self._tls.send(self._socket, data)
 
-    def _on_socket_event(self, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes) -> None:
+    def _on_socket_event(self, kind: int, *fields: *Fields) -> None:
         if kind == events.FILTER_IN:
-            self._receive(payload)
+            *_, data = fields
+            self._receive(data)
         elif kind == events.DRAINED:
             self._pump()
         else:
@@ -139,19 +142,18 @@ class NodeLink:
         if self._tls.is_secured and not was_secured:
             self._pump_soon()
 
-    def _on_stream_record(
-        self, kind: int, a: int, b: int, c: int, d: int, count: int, payload: bytes
-    ) -> None:
-        if kind == events.LINK_BROKEN:
+    def _on_stream_record(self, operation: int, *fields: *Fields) -> None:
+        if operation == events.LINK_BROKEN:
             self.close("it carried something that is not a record")
         elif not self.node_id:
-            self._on_greeting(kind, payload)
-        elif kind != _PULSE:
-            self._on_record(self, kind, a, b, c, d, count, payload)
+            *_, payload = fields
+            self._on_greeting(operation, payload)
+        elif operation != _PULSE:
+            self._on_record(self, operation, *fields)
 
-    def _on_greeting(self, kind: int, payload: bytes) -> None:
+    def _on_greeting(self, operation: int, payload: bytes) -> None:
         try:
-            theirs = msgspec.msgpack.decode(payload if kind == _GREETING else b"", type=_Greeting)
+            theirs = msgspec.msgpack.decode(payload if operation == _GREETING else b"", type=_Greeting)
         except msgspec.DecodeError:
             return self.close("it began with no greeting")
         if (theirs.cluster_id, theirs.generation) != (self._identity.cluster_id, self._identity.generation):

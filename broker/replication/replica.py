@@ -29,7 +29,7 @@ PROPOSAL_REPEAT_S: Final = 2.0
 TURN_S: Final = 0.5  # Candidates stand one after another, this far apart.
 # Two nodes that reach etcd and not each other would otherwise depose each other without a pause.
 TERM_MIN_S: Final = 2.0
-_IDENTITY: Final = struct.Struct("<QI?3x")  # replica id, promised epoch, whether it is damaged
+_IDENTITY: Final = struct.Struct("<QI??2x")  # replica id, promised epoch, whether it is damaged, and sealed
 
 
 def _new_replica_id() -> int:
@@ -49,6 +49,9 @@ class Replica:
         self.is_proven = False
         # The store has seen damage, or a torn write that may be damage. Then silence proves nothing.
         self.is_damaged = False
+        # The store ends with what a clean stop wrote, so it has not lost its end since.
+        self.was_sealed = False
+        self._is_sealed = False
         self._senders = SenderTable()  # It outlives a leader, for the next one on this node.
         self._identity_log = log_id(state.queue_id | IDENTITY_BIT, 0)
         self._identity_index = 0
@@ -69,7 +72,7 @@ class Replica:
             if summary.messages:
                 entries, _ = await store.read(summary.log, at - 1, at, ALL, ALL)
                 if entries:
-                    replica_id, self.promised, was_damaged = _IDENTITY.unpack(entries.body())
+                    replica_id, self.promised, was_damaged, self.was_sealed = _IDENTITY.unpack(entries.body())
                     self.is_damaged |= was_damaged
         self.id = replica_id
         if self.is_damaged and not self._removed:
@@ -80,7 +83,8 @@ class Replica:
         """From now on no lower epoch is followed. Resolves once our whole identity would outlast a crash."""
         self.promised = max(self.promised, epoch)
         store, record, saved = self.context.store, Batch(), Future[bool]()
-        record.add(b"", b"", b"\0\0", _IDENTITY.pack(self.id, self.promised, self.is_damaged))
+        identity = _IDENTITY.pack(self.id, self.promised, self.is_damaged, self._is_sealed)
+        record.add(b"", b"", b"\0\0", identity)
         record.stamp(self._identity_index, 0, 0)
         sequence = store.change(ToStore.APPEND, self._identity_log, record)
         older = INDEX_RANGE.pack(0, self._identity_index)
@@ -93,6 +97,14 @@ class Replica:
 
         store.when_safe(sequence, on_stored)
         return saved
+
+    def seal(self) -> None:
+        """The node stops, and its clients have gone. The next promise, after a start, breaks the seal."""
+        if self.is_proven and not self._removed:
+            self._is_sealed = True
+            if self.follower:
+                self.follower.close()
+            self._promise(self.promised)
 
     @property
     def _has_no_peer(self) -> bool:
@@ -112,6 +124,7 @@ class Replica:
         if not self._has_no_peer:
             self._stop()
             self.is_proven, self.follower = False, None
+            self.was_sealed = self._is_sealed = False
             # What it knew of senders' batches is kept only if it can still be checked against the log.
             if self.is_damaged or self._preparing or not self._senders.knows_uncommitted:
                 self._senders.forget_all()
@@ -171,13 +184,15 @@ class Replica:
 
     def review(self) -> None:
         """Call this whenever a link, or a node's liveness, changes."""
-        if self._removed or not self.id:
+        if self._removed or self._is_sealed or not self.id:
             return
         state, should_lead = self.state, self.state.leader == self.context.node_id
         if self.leader and not (should_lead and state.epoch == self.leader.epoch and self._is_in_sync):
             self._stop()
         if self.proposal:
             self.propose(self.proposal)
+        for node in () if self.leader else {*state.replicas} - {self.context.node_id}:
+            self.context.wire_to(node, state.queue_id)  # So that an election need not wait for dialling.
         if self.leader:
             self.leader.review()
         elif self._preparing:
@@ -260,7 +275,8 @@ class Replica:
         if reached < min(state.floor, state.minimum):
             self._stand_at_s = float("inf")  # It could commit nothing, and might depose one that can.
             return None
-        if not context.is_live(state.leader) and context.is_live(me):
+        is_leader_down = not context.is_live(state.leader) and context.is_live(me)
+        if is_leader_down:
             self._stand_at_s = min(self._stand_at_s, now_s)
         elif is_led:
             self._stand_at_s = float("inf")
@@ -272,7 +288,9 @@ class Replica:
             node for node in state.in_sync if node != state.leader and (node == me or context.is_live(node))
         )
         turn = (candidates.index(me) + state.queue_id) % len(candidates)
-        if now_s < max(self._stand_at_s, self._epoch_at_s + TERM_MIN_S) + turn * TURN_S:
+        # One that has just started after a crash would have to wait for the leader's log anyway.
+        term_s = 0 if is_leader_down and (self.is_proven or self.was_sealed) else TERM_MIN_S
+        if now_s < max(self._stand_at_s, self._epoch_at_s + term_s) + turn * TURN_S:
             return self.review_later()
         in_sync = {node: replica for node, replica in state.in_sync.items() if node != state.leader}
         if len(in_sync) < min(state.floor, state.minimum) or not self.is_proven:
@@ -285,7 +303,7 @@ class Replica:
         return epoch < max(self.promised, self.state.epoch)
 
     def on_hello(self, sink: RecordSink, session: int, epoch: int) -> None:
-        if self._is_fenced(epoch) or not self.id or self.context.store.failing:
+        if self._is_fenced(epoch) or self._is_sealed or not self.id or self.context.store.failing:
             return sink.send(wire.REFUSE, self.state.queue_id, session)
         self._stop()
         follower = self.follower = Follower(self.context, self.state.queue_id, sink, session, epoch)
@@ -299,12 +317,20 @@ class Replica:
         self.review()
 
     def on_record(
-        self, sink: RecordSink, operation: int, b: int, c: int, payload: bytes, entries: Batch | None
+        self, sink: RecordSink, operation: int, subject: int, value: int, content: Batch | bytes
     ) -> None:
         follower = self.follower
         if not follower or follower.closed or follower.sink is not sink:
             return
-        if operation == wire.GOODBYE:
+        if isinstance(content, Batch):
+            follower.on_append(lane=subject, entries=content)
+        elif operation == wire.CHANGE:
+            follower.on_change(lane=subject, operation=value, payload=content)
+        elif operation == wire.SENDER:
+            follower.on_sender(sender=subject, count=value)
+        elif operation == wire.FETCH:
+            follower.on_fetch(lane=subject, wanted=content)
+        elif operation == wire.GOODBYE:
             follower.senders.lacks_a_count = False  # Those entries were no sender's.
             follower.end()
             self.review()
@@ -317,7 +343,7 @@ class Replica:
             else:
                 self.prove()
         else:
-            follower.on_record(operation, b, c, payload, entries)
+            raise ValueError(f"a leader sent the operation {operation}")
 
     def on_link_closed(self, sink: RecordSink) -> None:
         """A closed link is the first news of a dead leader, and comes long before its lease ends."""

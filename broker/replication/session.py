@@ -8,24 +8,42 @@ leader that may have lost entries first fetches what the members have and it lac
 
 import itertools
 from collections import defaultdict, deque
-from typing import TYPE_CHECKING, Final
+from typing import Final, Protocol
 
 from broker.bounds import BOUNDS
 from broker.ipc.store_protocol import INDEX_RANGE, RecordSink, ToStore, log_id
 from broker.native.batch import ALL, Batch
 from broker.queues.store_client import Loaded
 from broker.replication import ranges, wire
+from broker.replication.context import ReplicaContext
+from broker.replication.sender_table import SenderTable
 from broker.scheduling import Future, slices
-
-if TYPE_CHECKING:
-    from broker.replication.leader import Leader
 
 _numbers: Final = itertools.count(1)
 _outgoing: Final = Batch()
 
 
+class Leading(Protocol):
+    """What a session needs of its `Leader`."""
+
+    context: ReplicaContext
+    queue_id: int
+    epoch: int
+    sequence: int
+    sender_table: SenderTable
+    whole: Future[None]
+
+    def is_member(self, session: "Session") -> bool: ...
+
+    def note_fetched(self, session: "Session", *, is_damaged: bool) -> None: ...
+
+    def give_up(self) -> None: ...
+
+    def review(self) -> None: ...
+
+
 class Session:
-    def __init__(self, leader: "Leader", node: str, sink: RecordSink) -> None:
+    def __init__(self, leader: Leading, node: str, sink: RecordSink) -> None:
         self._leader, self._queue_id, self._scheduler = leader, leader.queue_id, leader.context.scheduler
         self.node, self.sink = node, sink
         self.number = next(_numbers)
@@ -143,7 +161,7 @@ class Session:
             await self._send_ranges(lane, deque(lacked))
         if not self.closed:
             self.is_awaited, self.lacks = True, 0
-            for sender, count in self._leader.senders.items():
+            for sender, count in self._leader.sender_table.counts.items():
                 self.sink.send(wire.SENDER, self._queue_id, sender, count)
             self.sink.send(wire.EQUAL, self._queue_id)
             self.send(ToStore.BARRIER, 0, b"", self._leader.sequence)

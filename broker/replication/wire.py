@@ -1,4 +1,6 @@
-"""The records that pass between a queue's leader and a follower. The first argument is the queue's id.
+"""The records that pass between a queue's leader and a follower.
+
+Each has the queue's id, and then the numbers listed here: its `subject` and its `value`.
 
 A session is one leader's claim on one follower, on one connection. The follower counts the changes
 of a session, and acknowledges how many its store has made safe.

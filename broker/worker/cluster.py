@@ -141,6 +141,7 @@ class WorkerCluster:
         await self.store.sync()
         await self._host.context.transient.sync()
         await within(self.scheduler, HANGING_UP_S, self._mesh.hang_up())
+        await self._visit_replicas(Replica.seal)
 
     def _set_peers(self, peers: list[Peer]) -> None:
         self._mesh.set_peers(peers)
@@ -199,20 +200,25 @@ class WorkerCluster:
         spawn(self._visit_replicas(lambda replica: replica.on_link_closed(link)))
 
     def on_replication(
-        self, link: NodeLink, operation: int, a: int, b: int, c: int, count: int, payload: bytes
+        self,
+        link: NodeLink,
+        operation: int,
+        queue_id: int,
+        subject: int,
+        value: int,
+        count: int,
+        payload: bytes,
     ) -> None:
-        entries = link.received.take(count) if operation in (wire.APPEND, wire.FOUND) else None
-        if not (replica := self._replicas.get(a)):
+        content = link.received.take(count) if operation in (wire.APPEND, wire.FOUND) else payload
+        if not (replica := self._replicas.get(queue_id)):
             if operation == wire.HELLO:
-                link.send(wire.REFUSE, a, b)
+                link.send(wire.REFUSE, queue_id, subject)
         elif operation == wire.HELLO:
-            replica.on_hello(link, b, c)
+            replica.on_hello(link, session=subject, epoch=value)
         elif operation < wire.INVENTORY:
-            replica.on_record(link, operation, b, c, payload, entries)
+            replica.on_record(link, operation, subject, value, content)
         elif replica.leader:
-            replica.leader.on_record(
-                link.node_id, link, operation, b, c, payload if entries is None else entries
-            )
+            replica.leader.on_record(link.node_id, link, operation, subject, value, content)
 
     # What replicas ask
 
@@ -221,8 +227,10 @@ class WorkerCluster:
         return peer is not None and peer.live
 
     def wire_to(self, node: str, queue_id: int) -> RecordSink | None:
-        peer = self._mesh.peers.get(node)
-        found = self._mesh.outgoing.get((node, queue_id % peer.workers)) if peer and peer.workers else None
+        peer, queue = self._mesh.peers.get(node), self._catalog.queues_by_id.get(queue_id)
+        if not (peer and peer.workers and queue):
+            return None
+        found = self._mesh.reach((node, worker_on_node(queue, peer.workers)))
         return found[0] if found else None
 
     def propose(self, state: QueueState) -> None:
@@ -243,8 +251,9 @@ class WorkerCluster:
         await self._host.withdraw(queue_id, keep_all=True)
         return counts
 
-    def serve(self, leader: Leader) -> None:
-        spawn(self._serve(leader))
+    def serve(self, queue_id: int) -> None:
+        if (replica := self._replicas.get(queue_id)) and replica.leader:
+            spawn(self._serve(replica.leader))
 
     async def _serve(self, leader: Leader) -> None:
         record = self._catalog.queues_by_id[leader.queue_id]
