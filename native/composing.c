@@ -66,6 +66,36 @@ void batch_address_replies(batch *b, uint64_t count, const char *address, uint8_
     }
 }
 
+/* A table may repeat a name, so the copy is made in one pass over its fields, once they are measured. */
+static message *without_blind_keys(message *old) {
+    uint8_t *properties = message_properties(old);
+    const cursor table = properties_find(properties, old->head.properties_size, PROPERTY_HEADERS);
+    if (!table.at) return message_share(old);
+    cursor name, value;
+    size_t first = (size_t)(table.at - properties), kept = 0;
+    for (cursor fields = table; cut_short(&fields, &name) && cut_value(&fields, &value);)
+        if (!spells(name, "BCC")) kept += (size_t)(value.end - name.at) + 1;
+    message *m = or_die(with_gap(old, first, (size_t)(table.end - properties), kept));
+    uint8_t *at = store32(message_properties(m) + first - 4, (uint32_t)kept);
+    m->head.flags &= (uint16_t)~(MESSAGE_BLIND_KEYS | MESSAGE_MORE_KEYS);
+    for (cursor fields = table; cut_short(&fields, &name) && cut_value(&fields, &value);) {
+        if (spells(name, "CC")) m->head.flags |= MESSAGE_MORE_KEYS;
+        if (!spells(name, "BCC")) at = store_bytes(at, name.at - 1, (size_t)(value.end - name.at) + 1);
+    }
+    return m;
+}
+
+uint64_t batch_remove_blind_keys(batch *b) {
+    uint64_t largest = 0;
+    entry *e;
+    for (uint64_t i = 0; (e = batch_at(b, i)); i++) {
+        if (!e->message) continue;
+        if (e->message->head.flags & MESSAGE_BLIND_KEYS) batch_replace(b, e, without_blind_keys(e->message));
+        largest = most(largest, e->message->head.properties_size);
+    }
+    return largest;
+}
+
 void batch_note_returns(batch *b, const char *header) {
     size_t name_size = strlen(header), field_size = 1 + name_size + 1 + sizeof(uint64_t);
     entry *e;

@@ -12,6 +12,8 @@ bool batch_rewrite(batch *b, uint64_t position, const char *route, size_t route_
 /* Of the first `count`, gives those flagged MESSAGE_DIRECT_REPLY this reply-to instead, if there is room. */
 void batch_address_replies(batch *b, uint64_t count, const char *address, uint8_t address_size,
                            size_t properties_max);
+/* Takes out every BCC header. Returns the size of the largest property list that is left. */
+uint64_t batch_remove_blind_keys(batch *b);
 /* Sets a header to the count of returns, in each entry that has any. */
 void batch_note_returns(batch *b, const char *header);
 /* python: end */

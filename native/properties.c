@@ -1,41 +1,5 @@
 #include "properties.h"
 
-typedef struct {
-    const uint8_t *at, *end;
-} cursor;
-
-enum {
-    HEADERS = 13, DELIVERY_MODE = 12, PRIORITY = 11, REPLY_TO = 9,
-    EXPIRATION = 8, TIMESTAMP = 6, USER_ID = 4, LAST_PROPERTY = 2
-};
-
-/* Moves `size` bytes from the front of `from` to `part`. */
-static bool cut(cursor *from, size_t size, cursor *part) {
-    if (size > (size_t)(from->end - from->at)) return false;
-    *part = (cursor){from->at, from->at + size};
-    from->at += size;
-    return true;
-}
-
-static bool cut_short(cursor *from, cursor *part) { return cut(from, 1, part) && cut(from, *part->at, part); }
-static bool cut_long(cursor *from, cursor *part) { return cut(from, 4, part) && cut(from, load32(part->at), part); }
-
-static inline bool spells(cursor text, const char *word) {
-    return (size_t)(text.end - text.at) == strlen(word) && !memcmp(text.at, word, strlen(word));
-}
-
-static int fixed_width(uint8_t type) {
-    switch (type) {
-    case 'V': return 0;
-    case 't': case 'b': case 'B': return 1;
-    case 's': case 'u': return 2;
-    case 'I': case 'i': case 'f': return 4;
-    case 'D': return 5;
-    case 'l': case 'L': case 'd': case 'T': return 8;
-    default: return -1;
-    }
-}
-
 /* A table's fields are named; an array's are not. */
 static properties_verdict check_fields(cursor fields, bool named, int depth, table_summary *found) {
     if (depth > TABLE_DEPTH_MAX) return PROPERTIES_TOO_DEEP;
@@ -78,33 +42,32 @@ static void note_expiration(cursor text, message_head *head) {
 }
 
 static bool cut_property(cursor *from, int property, cursor *value) {
-    if (property == HEADERS) return cut_long(from, value);
-    if (property == DELIVERY_MODE || property == PRIORITY) return cut(from, 1, value);
-    return property == TIMESTAMP ? cut(from, 8, value) : cut_short(from, value);
+    if (property == PROPERTY_HEADERS) return cut_long(from, value);
+    if (property == PROPERTY_DELIVERY_MODE || property == PROPERTY_PRIORITY) return cut(from, 1, value);
+    return property == PROPERTY_TIMESTAMP ? cut(from, 8, value) : cut_short(from, value);
+}
+
+cursor properties_find(const uint8_t *properties, size_t size, int wanted) {
+    cursor rest = {properties, properties + size}, value, none = {0};
+    if (!cut(&rest, 2, &value) || !(load16(properties) >> wanted & 1)) return none;
+    for (int property = 15; property >= wanted; property--)
+        if (load16(properties) >> property & 1 && !cut_property(&rest, property, &value)) return none;
+    return value;
 }
 
 size_t properties_reply_to_at(const uint8_t *properties, size_t size) {
-    cursor rest = {properties, properties + size}, value;
-    if (!cut(&rest, 2, &value) || !(load16(properties) >> REPLY_TO & 1)) return 0;
-    for (int property = 15; property > REPLY_TO; property--)
-        if (load16(properties) >> property & 1 && !cut_property(&rest, property, &value)) return 0;
-    size_t at = (size_t)(rest.at - properties);
-    return cut_short(&rest, &value) ? at : 0;
-}
-
-static bool cut_value(cursor *from, cursor *value) {
-    if (!cut(from, 1, value)) return false;
-    int width = fixed_width(*value->at);
-    return width < 0 ? cut_long(from, value) : cut(from, (size_t)width, value);
+    cursor value = properties_find(properties, size, PROPERTY_REPLY_TO);
+    return value.at ? (size_t)(value.at - 1 - properties) : 0;
 }
 
 header_place properties_find_header(const uint8_t *properties, size_t size, const char *name) {
     cursor rest = {properties, properties + size}, fields, part;
     unsigned present = cut(&rest, 2, &part) ? load16(properties) : 0;
-    for (int property = 15; property > HEADERS; property--)
+    for (int property = 15; property > PROPERTY_HEADERS; property--)
         if (present >> property & 1) cut_short(&rest, &part);
     size_t table = (size_t)(rest.at - properties);
-    if (!(present >> HEADERS & 1) || !cut_long(&rest, &fields)) return (header_place){false, table, table, table, table};
+    if (!(present >> PROPERTY_HEADERS & 1) || !cut_long(&rest, &fields))
+        return (header_place){false, table, table, table, table};
     for (size_t field = table + 4; cut_short(&fields, &part); field = (size_t)(fields.at - properties)) {
         size_t value = (size_t)(fields.at - properties);
         bool is_wanted = spells(part, name);
@@ -121,25 +84,25 @@ properties_verdict properties_inspect(const uint8_t *properties, size_t size, me
     head->properties_size = (uint32_t)size;
     if (!cut(&rest, 2, &value)) return PROPERTIES_MALFORMED;
     unsigned present = load16(value.at);
-    if (present & ((1u << LAST_PROPERTY) - 1)) return PROPERTIES_MALFORMED;
+    if (present & ((1u << PROPERTY_LAST) - 1)) return PROPERTIES_MALFORMED;
     while (present) {
         int property = 31 - __builtin_clz(present);
         present ^= 1u << property;
         if (!cut_property(&rest, property, &value)) return PROPERTIES_MALFORMED;
-        if (property == HEADERS) {
+        if (property == PROPERTY_HEADERS) {
             table_summary headers = table_inspect((const char *)value.at, (size_t)(value.end - value.at));
             if (headers.verdict != PROPERTIES_OK) return headers.verdict;
             head->flags |= (uint16_t)headers.key_flags;
-        } else if (property == DELIVERY_MODE) {
+        } else if (property == PROPERTY_DELIVERY_MODE) {
             if (*value.at == 2) head->flags |= MESSAGE_PERSISTENT;
-        } else if (property == PRIORITY) {
+        } else if (property == PROPERTY_PRIORITY) {
             head->flags |= MESSAGE_HAS_PRIORITY;
             head->priority = *value.at;
-        } else if (property == REPLY_TO) {
+        } else if (property == PROPERTY_REPLY_TO) {
             if (spells(value, "amq.rabbitmq.reply-to")) head->flags |= MESSAGE_DIRECT_REPLY;
-        } else if (property == EXPIRATION) {
+        } else if (property == PROPERTY_EXPIRATION) {
             note_expiration(value, head);
-        } else if (property == USER_ID) {
+        } else if (property == PROPERTY_USER_ID) {
             head->flags |= MESSAGE_USER_ID;
         }
     }

@@ -1,5 +1,6 @@
 /* Checks a content header's property list and notes the attributes that Python decides on. */
 #pragma once
+#include "fields.h"
 #include "message.h"
 
 /* python: begin */
@@ -15,8 +16,16 @@ typedef struct {
 table_summary table_inspect(const char *table, size_t size);
 /* python: end */
 
+/* Bits of the property flags. */
+enum {
+    PROPERTY_HEADERS = 13, PROPERTY_DELIVERY_MODE = 12, PROPERTY_PRIORITY = 11, PROPERTY_REPLY_TO = 9,
+    PROPERTY_EXPIRATION = 8, PROPERTY_TIMESTAMP = 6, PROPERTY_USER_ID = 4, PROPERTY_LAST = 2
+};
+
 /* Adds to head->flags, and sets priority, expiration_ms and properties_size. */
 properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head);
+/* A property's bytes, without their length. `at` is NULL if it is absent. */
+cursor properties_find(const uint8_t *properties, size_t size, int property);
 /* The offset of the reply-to short string, or 0 if there is none. */
 size_t properties_reply_to_at(const uint8_t *properties, size_t size);
 

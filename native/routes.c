@@ -1,45 +1,29 @@
 #include "routes.h"
 
-#include "crc32c.h"
-
-#define PLACES (1u << 16)
-#define PROBES 8
-#define PLANS_SIZE_MAX (2u << 20)
-
+/* Kept as the numbers of an answer. */
 typedef struct {
-    tally *counts;
-    uint32_t scope, route_size, outbox_count;
-    uint32_t outboxes[]; /* The route's bytes follow them. */
-} plan;
-
-static void forget_plans(routes *r) {
-    if (r->plans_size) memset(r->places, 0, PLACES * sizeof *r->places);
-    r->plans_size = 0;
-}
-
-void routes_forget(routes *r) {
-    forget_plans(r);
-    r->outbox_count = r->touched_count = 0;
-}
+    const route_reading *reading;
+    uint64_t reading_id;
+    uint64_t key_is_checked;
+} grant;
 
 void routes_free(routes *r) {
     free(r->touched);
     free(r->outboxes);
     free(r->queue_ids);
-    free(r->places);
-    free(r->plans);
+    route_answers_clear(&r->grants);
+    route_answers_clear(&r->plans);
 }
 
-uint32_t routes_add_outbox(routes *r, batch *outbox, uint64_t queue_id) {
-    if (r->outbox_count == r->outbox_capacity) {
+void routes_set_outbox(routes *r, uint32_t number, batch *outbox, uint64_t queue_id) {
+    if (number == r->outbox_count && r->outbox_count++ == r->outbox_capacity) {
         r->outbox_capacity = (uint32_t)most(64, 2 * r->outbox_capacity);
         r->outboxes = or_die(realloc(r->outboxes, r->outbox_capacity * sizeof *r->outboxes));
         r->touched = or_die(realloc(r->touched, r->outbox_capacity * sizeof *r->touched));
         r->queue_ids = or_die(realloc(r->queue_ids, r->outbox_capacity * sizeof *r->queue_ids));
     }
-    r->outboxes[r->outbox_count] = outbox;
-    r->queue_ids[r->outbox_count] = queue_id;
-    return r->outbox_count++;
+    r->outboxes[number] = outbox;
+    r->queue_ids[number] = queue_id;
 }
 
 uint32_t routes_take_touched(routes *r) {
@@ -48,42 +32,39 @@ uint32_t routes_take_touched(routes *r) {
     return count;
 }
 
-static inline bool covers(const plan *p, uint32_t scope, const message *m) {
-    return p->scope == scope && p->route_size == m->head.route_size &&
-           !memcmp(p->outboxes + p->outbox_count, m->bytes, p->route_size);
+static bool has_uncounted(const route_answer *plan, const void *queue_ids) {
+    for (uint32_t i = 0; i < plan->count; i++)
+        if (!((const uint64_t *)queue_ids)[plan->numbers[i]]) return true;
+    return false;
 }
 
-/* Where this route's plan is, or would go. */
-static uint32_t *place_of(routes *r, uint32_t scope, const message *m, const plan **known) {
-    uint32_t hash = crc32c(scope, m->bytes, m->head.route_size) * 2654435761u >> 16;
-    *known = NULL;
-    for (uint32_t probe = 0; probe < PROBES; probe++) {
-        uint32_t *place = &r->places[(hash + probe) % PLACES];
-        if (!*place) return place;
-        const plan *found = (const plan *)(r->plans + *place);
-        if (!covers(found, scope, m)) continue;
-        *known = found;
-        return place;
-    }
-    return &r->places[hash % PLACES];
+void routes_forget_uncounted(routes *r) { route_answers_remove_if(&r->plans, has_uncounted, r->queue_ids); }
+
+static inline void sign_exchange(signature *s, uint64_t scope, const message *m) {
+    store_bytes(store_bytes(s->bytes, &scope, sizeof scope), m->bytes + 1, m->bytes[0]);
+    s->size = sizeof scope + m->bytes[0];
 }
 
-static void remember_plan(routes *r, uint32_t scope, const message *m, const uint32_t *outboxes, uint32_t count,
-                          tally *counts) {
-    size_t size = (sizeof(plan) + count * sizeof *outboxes + m->head.route_size + 7) / 8 * 8;
-    if (!r->places) r->places = or_die(calloc(PLACES, sizeof *r->places));
-    if (r->plans_size > PLANS_SIZE_MAX) forget_plans(r);
-    size_t at = most(r->plans_size, 8);
-    if (at + size > r->plans_capacity) {
-        r->plans_capacity = 2 * (at + size);
-        r->plans = or_die(realloc(r->plans, r->plans_capacity));
+static inline bool find_grant(routes *r, signature *s, grant *found) {
+    const route_answer *answer = route_answers_find(&r->grants, s->bytes, s->size);
+    if (answer) memcpy(found, answer->numbers, sizeof *found);
+    return answer && found->reading->id == found->reading_id;
+}
+
+void routes_remember(routes *r, uint64_t scope, bool key_is_checked, const route_reading *reading, batch *from,
+                     const uint32_t *outboxes, uint32_t outbox_count) {
+    entry *e = batch_at(from, 0);
+    if (!e) return;
+    signature s;
+    grant given;
+    sign_exchange(&s, scope, e->message);
+    if (!find_grant(r, &s, &given)) {
+        uint32_t numbers[sizeof given / sizeof(uint32_t)];
+        memcpy(numbers, &(grant){reading, reading->id, key_is_checked}, sizeof numbers);
+        route_answers_offer(&r->grants, s.bytes, s.size, numbers, sizeof numbers / sizeof *numbers);
     }
-    plan *p = (plan *)(r->plans + at);
-    *p = (plan){counts, scope, m->head.route_size, count};
-    store_bytes(store_bytes((uint8_t *)p->outboxes, outboxes, count * sizeof *outboxes), m->bytes, p->route_size);
-    const plan *known;
-    *place_of(r, scope, m, &known) = (uint32_t)at;
-    r->plans_size = at + size;
+    if (route_sign(&s, reading, scope, key_is_checked, e->message))
+        route_answers_offer(&r->plans, s.bytes, s.size, outboxes, outbox_count);
 }
 
 static inline void count_both(routes *r, route_counts *channel, const tally *t, uint64_t what, uint64_t count) {
@@ -123,36 +104,69 @@ static inline void send_to(routes *r, const entry *e, const uint32_t *outboxes, 
     }
 }
 
-void routes_place(routes *r, uint32_t scope, batch *from, uint64_t tag, const uint32_t *outboxes,
-                  uint32_t outbox_count, tally *counts, bool remember, route_counts *channel) {
+void routes_place(routes *r, batch *from, uint64_t tag, const uint32_t *outboxes, uint32_t outbox_count,
+                  tally *counts, route_counts *channel) {
     entry *e = batch_at(from, 0);
     if (!e) return;
-    if (remember) remember_plan(r, scope, e->message, outboxes, outbox_count, counts);
     e->tag = tag;
     send_to(r, e, outboxes, outbox_count, counts, channel);
     count_run(r, channel, counts, outboxes, outbox_count, 1);
     batch_forget(from, 1);
 }
 
-uint64_t routes_scatter(routes *r, uint32_t scope, batch *from, uint64_t count, uint64_t first_tag,
+/* The way of the last message. */
+typedef struct {
+    const message *message;
+    grant grant;
+    const route_answer *plan;
+} way;
+
+static inline bool goes_alike(const way *last, const message *m) {
+    const message *before = last->message;
+    if (!before || before->head.route_size != m->head.route_size) return false;
+    size_t size = m->head.route_size;
+    if (route_signs_properties(last->grant.reading, m) || route_signs_properties(last->grant.reading, before)) {
+        if (before->head.properties_size != m->head.properties_size || before->head.flags != m->head.flags) return false;
+        size += m->head.properties_size;
+    }
+    return !memcmp(before->bytes, m->bytes, size);
+}
+
+static inline const route_answer *find_plan(routes *r, uint64_t scope, way *last, message *m) {
+    const message *before = last->message;
+    signature s;
+    if (!before || before->bytes[0] != m->bytes[0] || memcmp(before->bytes + 1, m->bytes + 1, m->bytes[0])) {
+        sign_exchange(&s, scope, m);
+        if (!find_grant(r, &s, &last->grant)) return NULL;
+    }
+    last->message = m;
+    if (!route_sign(&s, last->grant.reading, scope, last->grant.key_is_checked, m)) return NULL;
+    return route_answers_find(&r->plans, s.bytes, s.size);
+}
+
+uint64_t routes_scatter(routes *r, uint64_t scope, batch *from, uint64_t count, uint64_t first_tag,
                         unsigned stop_flags, route_counts *channel) {
-    if (!r->plans_size) return 0;
     batch_squeeze(from);
-    const plan *known = NULL;
+    way last = {0};
+    tally *counts = NULL;
     uint64_t sent = 0, counted = 0;
     for (count = least(count, from->count); sent < count; sent++) {
         entry *e = batch_slot(from, sent);
         if (e->message->head.flags & stop_flags) break;
-        if (!known || !covers(known, scope, e->message)) {
-            if (known) count_run(r, channel, known->counts, known->outboxes, known->outbox_count, sent - counted);
-            counted = sent;
-            place_of(r, scope, e->message, &known);
+        if (!goes_alike(&last, e->message)) {
+            const route_answer *plan = find_plan(r, scope, &last, e->message);
+            if (!plan) break;
+            if (last.plan && last.plan != plan) {
+                count_run(r, channel, counts, last.plan->numbers, last.plan->count, sent - counted);
+                counted = sent;
+            }
+            last.plan = plan;
+            counts = last.grant.reading->counts;
         }
-        if (!known) break;
         e->tag = first_tag + sent;
-        send_to(r, e, known->outboxes, known->outbox_count, known->counts, channel);
+        send_to(r, e, last.plan->numbers, last.plan->count, counts, channel);
     }
-    if (known) count_run(r, channel, known->counts, known->outboxes, known->outbox_count, sent - counted);
+    if (last.plan) count_run(r, channel, counts, last.plan->numbers, last.plan->count, sent - counted);
     batch_forget(from, sent);
     return sent;
 }

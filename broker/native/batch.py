@@ -10,24 +10,24 @@ ALL: Final = 2**64 - 1
 NEVER: Final = ALL
 
 # What the scanner noticed about a message.
-PERSISTENT: Final[int] = lib.MESSAGE_PERSISTENT
-MANDATORY: Final[int] = lib.MESSAGE_MANDATORY
-IMMEDIATE: Final[int] = lib.MESSAGE_IMMEDIATE
-USER_ID: Final[int] = lib.MESSAGE_USER_ID
-MORE_KEYS: Final[int] = lib.MESSAGE_MORE_KEYS
-DIRECT_REPLY: Final[int] = lib.MESSAGE_DIRECT_REPLY
-EXPIRES: Final[int] = lib.MESSAGE_EXPIRES
-HAS_PRIORITY: Final[int] = lib.MESSAGE_HAS_PRIORITY
-ODD_EXPIRATION: Final[int] = lib.MESSAGE_ODD_EXPIRATION
-DEAD_LETTER: Final[int] = lib.MESSAGE_DEAD_LETTER
-BLIND_KEYS: Final[int] = lib.MESSAGE_BLIND_KEYS
-REKEYED: Final[int] = lib.MESSAGE_REKEYED
+PERSISTENT: Final = lib.MESSAGE_PERSISTENT
+MANDATORY: Final = lib.MESSAGE_MANDATORY
+IMMEDIATE: Final = lib.MESSAGE_IMMEDIATE
+USER_ID: Final = lib.MESSAGE_USER_ID
+MORE_KEYS: Final = lib.MESSAGE_MORE_KEYS
+DIRECT_REPLY: Final = lib.MESSAGE_DIRECT_REPLY
+EXPIRES: Final = lib.MESSAGE_EXPIRES
+HAS_PRIORITY: Final = lib.MESSAGE_HAS_PRIORITY
+ODD_EXPIRATION: Final = lib.MESSAGE_ODD_EXPIRATION
+DEAD_LETTER: Final = lib.MESSAGE_DEAD_LETTER
+BLIND_KEYS: Final = lib.MESSAGE_BLIND_KEYS
+REKEYED: Final = lib.MESSAGE_REKEYED
 
 # What a queue noted about its entry.
-REDELIVERED: Final[int] = lib.ENTRY_REDELIVERED
-IN_PERSISTENT: Final[int] = lib.ENTRY_IN_PERSISTENT
-IN_TRANSIENT: Final[int] = lib.ENTRY_IN_TRANSIENT
-ENTRY_OVERHEAD: Final[int] = lib.ENTRY_OVERHEAD
+REDELIVERED: Final = lib.ENTRY_REDELIVERED
+IN_PERSISTENT: Final = lib.ENTRY_IN_PERSISTENT
+IN_TRANSIENT: Final = lib.ENTRY_IN_TRANSIENT
+ENTRY_OVERHEAD: Final = lib.ENTRY_OVERHEAD
 
 _BATCH: Final = ffi.typeof("batch[1]")  # As "batch *" it would be two objects.
 _NULL: Final = ffi.NULL
@@ -79,20 +79,17 @@ class Batch:
         free(self._c)
 
     def count(self) -> int:
-        count: int = lib.batch_count(self._c)
-        return count
+        return lib.batch_count(self._c)
 
     __len__ = count
 
     @property
     def size(self) -> int:
-        size: int = lib.batch_size(self._c)
-        return size
+        return lib.batch_size(self._c)
 
     @property
     def body_size(self) -> int:
-        size: int = lib.batch_body_size(self._c)
-        return size
+        return lib.batch_body_size(self._c)
 
     def add(self, exchange: bytes, key: bytes, properties: bytes, body: bytes, flags: int = 0) -> None:
         route = _route(exchange, key)
@@ -106,6 +103,10 @@ class Batch:
 
     def address_replies(self, count: int, address: bytes, properties_max: int) -> None:
         lib.batch_address_replies(self._c, count, address, len(address), properties_max)
+
+    def remove_blind_keys(self) -> int:
+        """Returns the size of the largest property list that is left."""
+        return lib.batch_remove_blind_keys(self._c)
 
     def note_returns(self, header: bytes) -> None:
         lib.batch_note_returns(self._c, header)
@@ -151,8 +152,7 @@ class Batch:
         return found.message
 
     def move_to(self, to: "Batch", count: int = ALL) -> int:
-        size: int = lib.batch_move(to._c, self._c, count)
-        return size
+        return lib.batch_move(to._c, self._c, count)
 
     def take(self, count: int = ALL) -> "Batch":
         taken = Batch()
@@ -160,8 +160,7 @@ class Batch:
         return taken
 
     def copy_to(self, to: "Batch", position: int = 0, count: int = ALL) -> int:
-        size: int = lib.batch_copy(to._c, self._c, position, count)
-        return size
+        return lib.batch_copy(to._c, self._c, position, count)
 
     def copy_of(self, positions: Iterable[int]) -> "Batch":
         copies = Batch()
@@ -170,30 +169,25 @@ class Batch:
         return copies
 
     def drop(self, count: int = ALL) -> int:
-        size: int = lib.batch_drop(self._c, count)
-        return size
+        return lib.batch_drop(self._c, count)
 
     def lend(self, to: "Batch", held: "Batch", count: int, first_tag: int) -> int:
-        size: int = lib.batch_lend(to._c, held._c, self._c, count, first_tag)
-        return size
+        return lib.batch_lend(to._c, held._c, self._c, count, first_tag)
 
     def stamp(self, first_index: int, epoch: int, now_ms: int) -> int:
-        flags: int = lib.batch_stamp(self._c, first_index, epoch, now_ms)
-        return flags
+        return lib.batch_stamp(self._c, first_index, epoch, now_ms)
 
     def mark(self, flags: int, *, below_index: int = ALL, returns: int = 0) -> None:
         lib.batch_mark(self._c, below_index, flags, returns)
 
     def copy_unstored(self, to: "Batch", message_flags: int, store_flag: int) -> int:
-        count: int = lib.batch_copy_unstored(to._c, self._c, message_flags, store_flag)
-        return count
+        return lib.batch_copy_unstored(to._c, self._c, message_flags, store_flag)
 
     def move_priorities(self, to: "Batch", lowest: int, highest: int, absent: int) -> None:
         lib.batch_move_priorities(to._c, self._c, lowest, highest, absent)
 
     def top_priority(self, absent: int) -> int:
-        priority: int = lib.batch_top_priority(self._c, absent)
-        return priority
+        return lib.batch_top_priority(self._c, absent)
 
     def move_flagged(self, to: "Batch", message_flags: int) -> None:
         lib.batch_move_flagged(to._c, self._c, message_flags)
@@ -202,16 +196,13 @@ class Batch:
         lib.batch_move_returned(to._c, self._c, returns_min)
 
     def take_tags(self, to: "Batch | None", first: int, end: int) -> int:
-        count: int = lib.batch_take_tags(_NULL if to is None else to._c, self._c, first, end)
-        return count
+        return lib.batch_take_tags(_NULL if to is None else to._c, self._c, first, end)
 
     def take_indexes(self, to: "Batch | None", first: int, end: int) -> int:
-        count: int = lib.batch_take_indexes(_NULL if to is None else to._c, self._c, first, end)
-        return count
+        return lib.batch_take_indexes(_NULL if to is None else to._c, self._c, first, end)
 
     def count_below(self, index: int) -> int:
-        count: int = lib.batch_count_below(self._c, index)
-        return count
+        return lib.batch_count_below(self._c, index)
 
     def merge_into(self, to: "Batch") -> None:
         lib.batch_merge(to._c, self._c)
@@ -221,24 +212,19 @@ class Batch:
         lib.batch_merge_later(to._c, self._c)
 
     def count_within(self, count_max: int, size: int) -> int:
-        count: int = lib.batch_count_within(self._c, count_max, size)
-        return count
+        return lib.batch_count_within(self._c, count_max, size)
 
     def count_rising(self, count_max: int, end: int) -> int:
-        count: int = lib.batch_count_rising(self._c, count_max, end)
-        return count
+        return lib.batch_count_rising(self._c, count_max, end)
 
     def count_covering(self, body_size: int) -> int:
-        count: int = lib.batch_count_covering(self._c, body_size)
-        return count
+        return lib.batch_count_covering(self._c, body_size)
 
     def count_by_expiry(self, count_max: int, now_ms: int, ttl_ms: int, *, expired: bool) -> int:
-        count: int = lib.batch_count_by_expiry(self._c, count_max, now_ms, ttl_ms, expired)
-        return count
+        return lib.batch_count_by_expiry(self._c, count_max, now_ms, ttl_ms, expired)
 
     def first_deadline(self, ttl_ms: int) -> int:
-        deadline_ms: int = lib.batch_first_deadline(self._c, ttl_ms)
-        return deadline_ms
+        return lib.batch_first_deadline(self._c, ttl_ms)
 
     def measure(self, flag: int) -> Totals:
         totals = lib.batch_measure(self._c, flag)
@@ -264,13 +250,11 @@ class Batch:
         lib.batch_strip(self._c)
 
     def fill(self, loaded: "Batch", store_flag: int, first: int, end: int) -> int:
-        lost: int = lib.batch_fill(self._c, loaded._c, store_flag, first, end)
-        return lost
+        return lib.batch_fill(self._c, loaded._c, store_flag, first, end)
 
 
 def message_memory() -> int:
-    size: int = lib.message_memory()
-    return size
+    return lib.message_memory()
 
 
 def tune_allocator() -> None:

@@ -1,5 +1,6 @@
 """The cache of routing answers, which sorts a run of messages into outboxes. See native/routes.h."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Final
 
@@ -7,8 +8,13 @@ from broker.native import functions as lib
 from broker.native._c import ffi
 from broker.native.batch import Batch
 from broker.native.route_counts import RouteCounts
+from broker.native.route_names import RouteNames
 
 SIZE_BOUNDS: Final = (100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000)
+READERS_MAX: Final = lib.READERS_MAX
+GRANTS_SIZE_MAX: Final = 8 << 20
+PLANS_SIZE_MAX: Final = 40 << 20
+_ids: Final = itertools.count(1)
 
 
 class Tally:
@@ -23,57 +29,96 @@ class Tally:
         return self._c.messages_in, self._c.messages_out
 
 
-class RouteCache:
+class Scope:
+    """Someone's rights in a vhost. What is remembered as allowed holds for one scope."""
+
+    __slots__ = ("__weakref__", "_id", "rights_id", "vhost")
+
+    def __init__(self, vhost: str, rights_id: str) -> None:
+        self.vhost, self.rights_id = vhost, rights_id
+        self.forget()
+
+    def forget(self) -> None:
+        self._id = next(_ids)
+
+
+class Reading:
+    """What an exchange and those behind it read of a message. It must live as long as the cache."""
+
+    __slots__ = ("_c", "_held", "sees_headers")
+
     def __init__(self) -> None:
+        self._c = ffi.new("route_reading *")
+        self._held: object = None  # What C points at.
+        self.sees_headers = False
+
+    def begin(
+        self,
+        tally: Tally,
+        whole_key: bool,
+        keys: Sequence[RouteNames],
+        words: Sequence[RouteNames],
+        headers: Sequence[RouteNames],
+    ) -> None:
+        """At most READERS_MAX of each."""
+        c = self._c
+        for readers, names in (c.keys, keys), (c.words, words), (c.headers, headers):
+            readers.count = len(names)
+            readers.names[0 : len(names)] = [one._c for one in names]
+        c.id, c.counts, c.whole_key = next(_ids), tally._c, whole_key
+        self._held, self.sees_headers = (tally, keys, words, headers), bool(headers)
+
+    def forget(self) -> None:
+        """With every answer that was given under it."""
+        self._c.id, self._held = 0, None
+
+
+class RouteCache:
+    def __init__(self, plans_size_max: int = PLANS_SIZE_MAX) -> None:
         self.counts = RouteCounts()
-        fields = {"totals": self.counts._c, "size_bounds": SIZE_BOUNDS}
+        fields = {
+            "totals": self.counts._c,
+            "size_bounds": SIZE_BOUNDS,
+            "grants": {"size_max": GRANTS_SIZE_MAX},
+            "plans": {"size_max": plans_size_max},
+        }
         self._c = ffi.gc(ffi.new("routes *", fields), lib.routes_free)
         self._touched = self._c.touched
-        # C points at these for as long as it remembers anything.
-        self._outboxes: list[Batch] = []
-        self._tallies: set[Tally] = set()
 
     @property
-    def remembers(self) -> bool:
-        return bool(self._c.plans_size)
+    def plans_size(self) -> int:
+        return self._c.plans.size
 
     def sizes(self) -> tuple[list[int], int]:
         """How many bodies fell in each range that SIZE_BOUNDS marks out, and their bytes."""
         return list(self._c.sizes), self._c.size_sum
 
-    def forget(self) -> None:
-        lib.routes_forget(self._c)
-        self._outboxes.clear()
-        self._tallies.clear()
-
-    def add_outbox(self, outbox: Batch, queue_id: int) -> int:
-        """The first one added gets what has nowhere to go."""
-        self._outboxes.append(outbox)
-        number: int = lib.routes_add_outbox(self._c, outbox._c, queue_id)
+    def set_outbox(self, number: int, outbox: Batch, queue_id: int) -> None:
+        """The caller keeps it alive while answers lead to it. Number 0 gets what has nowhere to go."""
+        lib.routes_set_outbox(self._c, number, outbox._c, queue_id)
         self._touched = self._c.touched  # It may have moved.
-        return number
 
-    def place(
-        self,
-        scope: int,
-        messages: Batch,
-        tag: int,
-        outboxes: Sequence[int],
-        tally: Tally,
-        remember: bool,
-        channel: RouteCounts | None,
+    def forget_uncounted(self) -> None:
+        """The answers that lead to an outbox with no queue's id."""
+        lib.routes_forget_uncounted(self._c)
+
+    def remember(
+        self, scope: Scope, key_is_checked: bool, reading: Reading, messages: Batch, outboxes: Sequence[int]
     ) -> None:
-        self._tallies.add(tally)
-        counts = channel._c if channel else ffi.NULL
-        lib.routes_place(
-            self._c, scope, messages._c, tag, outboxes, len(outboxes), tally._c, remember, counts
+        lib.routes_remember(
+            self._c, scope._id, key_is_checked, reading._c, messages._c, outboxes, len(outboxes)
         )
 
+    def place(
+        self, messages: Batch, tag: int, outboxes: Sequence[int], tally: Tally, channel: RouteCounts | None
+    ) -> None:
+        counts = channel._c if channel else ffi.NULL
+        lib.routes_place(self._c, messages._c, tag, outboxes, len(outboxes), tally._c, counts)
+
     def scatter(
-        self, scope: int, messages: Batch, count: int, first_tag: int, stop_flags: int, channel: RouteCounts
+        self, scope: Scope, messages: Batch, count: int, first_tag: int, stop_flags: int, channel: RouteCounts
     ) -> int:
-        sent: int = lib.routes_scatter(self._c, scope, messages._c, count, first_tag, stop_flags, channel._c)
-        return sent
+        return lib.routes_scatter(self._c, scope._id, messages._c, count, first_tag, stop_flags, channel._c)
 
     def take_touched(self) -> list[int]:
         count = lib.routes_take_touched(self._c)

@@ -5,58 +5,64 @@ from typing import NamedTuple
 
 from broker.amqp import tables
 from broker.definitions.catalog import VhostCatalog
-from broker.definitions.exchange_types import EXCHANGE_TYPES
-from broker.definitions.exchange_types.matcher import Reads
-from broker.definitions.records import Binding, Change, Exchange, Policy, Queue
-from broker.definitions.topology import routing_type
+from broker.definitions.records import DELAY, Binding, Change, Exchange, Queue
+from broker.native.routes import Reading
 from broker.routing.delay import delay_ms
+from broker.routing.junction import Junction, alternate_exchange
+from broker.routing.readings import Readings
 from broker.routing.replies import find_reply_queue
 
 
 class Route(NamedTuple):
     queues: list[Queue]
-    by_key_alone: bool  # Any message with this exchange and key goes the same way.
-
-
-def alternate_exchange(vhost: VhostCatalog, exchange: Exchange) -> str | None:
-    if argument := tables.decode(exchange.arguments).get("alternate-exchange"):
-        return str(argument.value)
-    policy = vhost.policy_for(exchange)
-    return policy.definition.get("alternate-exchange") if policy else None
-
-
-class _Junction:
-    __slots__ = ("alternate", "matcher")
-
-    def __init__(self, vhost: VhostCatalog, exchange: Exchange) -> None:
-        self.alternate = alternate_exchange(vhost, exchange)
-        self.matcher = EXCHANGE_TYPES[routing_type(exchange)].matcher()
-        for binding in vhost.bindings_from.get(exchange.name, ()):
-            self.matcher.add(binding)
+    read_headers: bool
+    is_repeatable: bool  # The same message would go the same way again.
 
 
 class Router:
-    def __init__(self) -> None:
-        self._junctions: dict[tuple[str, str], _Junction] = {}  # Made on first use.
+    """That of one vhost."""
+
+    def __init__(self, vhost: VhostCatalog, spare_readings: list[Reading]) -> None:
+        self._vhost = vhost
+        self._junctions: dict[str, Junction] = {}  # Made on first use.
+        self.readings = Readings(self._junction, spare_readings)
 
     def note(self, change: Change, undo: Change) -> None:
-        """After each change to the catalog, with what `Catalog.apply` returned."""
-        record = change.record
-        if isinstance(record, Exchange):
-            self._junctions.pop((record.vhost, record.name), None)
-        elif isinstance(record, Policy):
-            self._junctions = {key: one for key, one in self._junctions.items() if key[0] != record.vhost}
-        elif isinstance(record, Binding):
-            junction = self._junctions.get((record.vhost, record.source))
-            if junction and change.removed != undo.removed:
-                (junction.matcher.remove if change.removed else junction.matcher.add)(record)
+        """After each change to the vhost's catalog, with what `Catalog.apply` returned."""
+        record, existed, exists = change.record, not undo.removed, not change.removed
+        if isinstance(record, Binding):
+            if (junction := self._junctions.get(record.source)) and existed != exists:
+                was_reached = record.destination in junction.onward
+                is_precise = junction.add(record) if exists else junction.remove(record)
+                self._forget(record, is_precise and was_reached == (record.destination in junction.onward))
+        elif isinstance(record, Exchange) or (isinstance(record, Queue) and record.type == DELAY):
+            self._junctions.pop(record.name, None)
+            self.readings.forget_through(record.name)
+            if not record.name:
+                self._junction("")  # At once, while there are few queues to name.
+        elif isinstance(record, Queue):
+            if default := self._junctions.get(""):
+                default.note_queue(record.name, existed, exists)
+            for binding in self._vhost.bindings_to.get(("queue", record.name), ()):
+                if junction := self._junctions.get(binding.source):
+                    self._forget(binding, junction.touch(binding))
 
-    def route(
-        self, vhost: VhostCatalog, exchange: str, keys: Sequence[bytes], headers: Callable[[], tables.Table]
-    ) -> Route:
+    def _forget(self, binding: Binding, is_renewed: bool) -> None:
+        (self.readings.note_renewal if is_renewed else self.readings.forget_through)(binding.source)
+
+    def note_policies(self) -> None:
+        for name, junction in self._junctions.items():
+            alternate = alternate_exchange(self._vhost, self._vhost.exchanges[name])
+            if alternate != junction.alternate:
+                junction.alternate = alternate
+                self.readings.forget_through(name)
+
+    def route(self, exchange: str, keys: Sequence[bytes], headers: Callable[[], tables.Table]) -> Route:
         """Each queue comes once, whatever cycles the bindings have. `headers` is called only if needed."""
+        vhost = self._vhost
         found: dict[int, Queue] = {}
-        reached, by_key_alone = {exchange}, True
+        fields: tables.Table = {}
+        reached, read_headers, is_repeatable = {exchange}, False, True
         pending = [exchange]
         for name in pending:
             if not name:
@@ -64,16 +70,14 @@ class Router:
                 queues = (vhost.queues.get(key) or find_reply_queue(vhost.record, key) for key in named)
                 found.update((queue.id, queue) for queue in queues if queue)
                 continue
-            if not (junction := self._junction(vhost, name)):
+            if not (junction := self._junction(name)):
                 continue
-            fields: tables.Table = {}
-            if name in vhost.delays or Reads.NAMED_HEADERS in junction.matcher.reads:
-                fields, by_key_alone = headers(), False
-                if name in vhost.delays and delay_ms(fields):
-                    found[vhost.delays[name].id] = vhost.delays[name]
-                    continue
-            if Reads.CHANCE in junction.matcher.reads:
-                by_key_alone = False
+            if junction.reads_headers and not read_headers:
+                fields, read_headers = headers(), True
+            if name in vhost.delays and delay_ms(fields):
+                found[vhost.delays[name].id] = vhost.delays[name]
+                continue
+            is_repeatable &= junction.is_repeatable
             onward, matched = [], False
             for key in keys:
                 for binding in junction.matcher.match(key, fields):
@@ -89,10 +93,10 @@ class Router:
                 if destination not in reached:
                     reached.add(destination)
                     pending.append(destination)
-        return Route(list(found.values()), by_key_alone)
+        return Route(list(found.values()), read_headers, is_repeatable)
 
-    def _junction(self, vhost: VhostCatalog, name: str) -> _Junction | None:
-        junction = self._junctions.get((vhost.name, name))
-        if not junction and (exchange := vhost.exchanges.get(name)):
-            junction = self._junctions[vhost.name, name] = _Junction(vhost, exchange)
+    def _junction(self, name: str) -> Junction | None:
+        junction = self._junctions.get(name)
+        if not junction and (exchange := self._vhost.exchanges.get(name)):
+            junction = self._junctions[name] = Junction(self._vhost, exchange)
         return junction

@@ -13,7 +13,7 @@ from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement
 from broker.definitions.queue_settings import effective_settings
 from broker.definitions.records import Exchange, Permission, Policy, Queue, Vhost
-from broker.routing.router import alternate_exchange
+from broker.routing.junction import alternate_exchange
 
 NODES = placement.Nodes(dict(zip("abcde", "abcde", strict=True)), "abcde")
 KEYS = [
