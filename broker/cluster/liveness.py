@@ -81,7 +81,7 @@ class _Renewer:
 
     async def _keep_renewing(self) -> None:
         shared = self._view.etcd
-        etcd = Etcd(shared.endpoints, shared.tls)
+        etcd = Etcd(shared.endpoints, shared.tls, shared.guard)
         while not self._stopped.is_set():
             pause_s = RETRY_S
             etcd.tls = shared.tls

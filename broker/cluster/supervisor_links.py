@@ -1,9 +1,11 @@
 """The links from this supervisor to the other members', and what keeps their catalogs in step."""
 
+import contextlib
 import itertools
 import logging
 import ssl
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final, Protocol, TypeVar
 
@@ -12,7 +14,7 @@ import trio
 from broker import capabilities
 from broker.amqp.errors import AmqpError
 from broker.calls.queue_states import Identity
-from broker.cluster import downgrades
+from broker.cluster import deaths, downgrades
 from broker.cluster.calls import Caller, dial
 from broker.cluster.errors import ClusterError
 from broker.cluster.keys import NodeRecord
@@ -20,6 +22,8 @@ from broker.cluster.link_port import LinkPort
 from broker.cluster.registry import ClusterRegistry
 from broker.cluster.signals import Signal
 from broker.cluster.view import View
+from broker.definitions import topology
+from broker.definitions.edit import Edit
 from broker.definitions.records import Change
 from broker.ipc.control import PeerGone, Request
 
@@ -28,7 +32,9 @@ R = TypeVar("R")
 
 PING_INTERVAL_S: Final = 1.0
 PING_TIMEOUT_S: Final = 5.0
-REDIAL_S: Final = 0.1
+REDIAL_MIN_S: Final = 0.01
+REDIAL_MAX_S: Final = 0.2
+OBJECTION_S: Final = 0.5  # How long other nodes have to say that one which refuses us is alive.
 # A node that keeps its lease, and so follows etcd, but cannot be reached for this long holds nothing up.
 UNREACHABLE_S: Final = 10.0
 
@@ -41,6 +47,14 @@ class Ping(Request[bool], frozen=True):
     sender: str
     receiver: str
     capabilities: tuple[str, ...] = ()
+    # The receiver's connections whose exclusive queues the sender deleted when it took it for dead.
+    dispossessed: tuple[int, ...] = ()
+
+
+class Reaches(Request[bool], frozen=True):
+    """Whether that node answers the receiver right now."""
+
+    node: str
 
 
 class CatchUp(Request[bool], frozen=True):
@@ -70,6 +84,9 @@ class _Outgoing:
         self.member = member
         self.scope = trio.CancelScope()
         self.caller: Caller | None = None
+        self.has_failed = False  # Having no caller may also mean that it has yet to be dialled.
+        self.is_gone = False  # Its exclusive queues have been deleted.
+        self.dispossessed: set[int] = set()
         self.expected_since_s = trio.current_time()  # When it last answered, or became live.
         self.unsent: list[Change] | None = None  # None: it needs them whole.
         self.reached = -1  # The last ticket that is in force there.
@@ -89,6 +106,9 @@ class SupervisorLinks:
         self._local, self._view, self._registry = local, view, registry
         self._identity = local.identity
         self.boot = 0
+        self.addresses: dict[str, str] = {}  # By node id: where it last answered, as a number.
+        self.on_address: Callable[[], object] = lambda: None
+        self.on_dispossessed: Callable[[list[int]], object] = lambda connections: None
         self._outgoing: dict[str, _Outgoing] = {}
         self._incoming: dict[str, _Incoming] = {}
         self._heard_at_s: dict[str, float] = {}
@@ -102,6 +122,7 @@ class SupervisorLinks:
         port = self._local.link_port
         port.serve(Ping, self._on_ping)
         port.serve(CatchUp, self._on_catch_up)
+        port.serve(Reaches, self._on_reaches)
         try:
             async with trio.open_nursery() as nursery:
                 task_status.started()
@@ -114,6 +135,7 @@ class SupervisorLinks:
         finally:
             port.stop_serving(Ping)
             port.stop_serving(CatchUp)
+            port.stop_serving(Reaches)
 
     def callers(self) -> dict[str, Caller]:
         """By node id, for the members whose applications answer."""
@@ -180,36 +202,60 @@ class SupervisorLinks:
                 self._outgoing.pop(node).scope.cancel()
         for node in others.keys() - self._outgoing.keys():
             self._outgoing[node] = _Outgoing(others[node])
-            nursery.start_soon(self._keep_linked, self._outgoing[node])
+            nursery.start_soon(self._keep_linked, self._outgoing[node], nursery)
         for node in (self._view.live.keys() - self._live) & others.keys():
             self._outgoing[node].expected_since_s = trio.current_time()
         self._live = set(self._view.live)
 
-    async def _keep_linked(self, link: _Outgoing) -> None:
-        node, last_cause = link.member.node_id, ""
+    async def _keep_linked(self, link: _Outgoing, nursery: trio.Nursery) -> None:
+        member, node, last_cause = link.member, link.member.node_id, ""
+        # Once for each time that it answered, lest a firewall that refuses us end one lease after another.
+        may_declare_dead, pause_s = True, REDIAL_MIN_S
         with link.scope:
             while True:
                 try:
-                    async with dial(*_address(link.member), self._local.client_context) as caller:
+                    address = await deaths.find_address(member)
+                    async with dial(address, member.link_port, self._local.client_context) as caller:
+                        self._note_address(node, address)
                         await self._ping(link, caller)
-                        link.caller, last_cause = caller, ""
+                        link.caller, link.has_failed, link.is_gone = caller, False, False
+                        may_declare_dead, pause_s, last_cause = True, REDIAL_MIN_S, ""
                         await self._use(link, caller)
                 except (PeerGone, AmqpError, trio.TooSlowError) as error:
+                    link.has_failed = True
                     if node in self._view.live and (cause := str(error) or "it is silent") != last_cause:
-                        log.warning("No link to %s: %s", link.member.name, last_cause := cause)
+                        log.warning("No link to %s: %s", member.name, last_cause := cause)
+                    if isinstance(error, deaths.Refusing) and may_declare_dead:
+                        may_declare_dead = False
+                        nursery.start_soon(self._declare_dead, node)
                 finally:
                     link.caller, link.unsent, link.reached = None, None, -1
-                await trio.sleep(REDIAL_S)
+                await self._drop_exclusive_queues(link)
+                await trio.sleep(pause_s)
+                pause_s = min(2 * pause_s, REDIAL_MAX_S)
                 with trio.move_on_after(PING_INTERVAL_S):
                     await self._view.changed.until(lambda: node in self._view.live)
 
+    def _note_address(self, node: str, address: str) -> None:
+        if self.addresses.get(node) != address:
+            self.addresses[node] = address
+            self.on_address()
+
+    async def _declare_dead(self, node: str) -> None:
+        async def is_reached() -> bool:
+            return any((await self.ask_others(Reaches(node), OBJECTION_S)).values())
+
+        if member := self._view.members.get(node):
+            await deaths.declare_dead(self._view, member, is_reached)
+
     async def _ping(self, link: _Outgoing, caller: Caller) -> None:
-        ours = self._identity
-        ping = Ping(ours.cluster_id, ours.generation, ours.node_id, link.member.node_id, capabilities.OWN)
+        ours, dispossessed = self._identity, tuple(link.dispossessed)
+        names = (ours.cluster_id, ours.generation, ours.node_id, link.member.node_id)
         with trio.fail_after(PING_TIMEOUT_S):
-            if await caller.ask(ping):
+            if await caller.ask(Ping(*names, capabilities.OWN, dispossessed)):
                 link.unsent = None
                 self._posted.send()
+        link.dispossessed.difference_update(dispossessed)
         link.expected_since_s = trio.current_time()
 
     async def _use(self, link: _Outgoing, caller: Caller) -> None:
@@ -251,10 +297,19 @@ class SupervisorLinks:
         if call.sender not in self._view.members:
             raise ClusterError("it does not know this node as a member")
         self._heard_at_s[call.sender] = trio.current_time()
+        if call.dispossessed:
+            self.on_dispossessed(list(call.dispossessed))
         with trio.move_on_after(PING_INTERVAL_S):
             await downgrades.correct_record(self._view, call.sender, call.capabilities)
         known = self._incoming.get(call.sender)
         return not known or 0 < known.skipped_revision <= self._view.revision
+
+    async def _on_reaches(self, call: Reaches) -> bool:
+        if (link := self._outgoing.get(call.node)) and link.caller:
+            with contextlib.suppress(PeerGone, AmqpError, trio.TooSlowError):
+                await self._ping(link, link.caller)
+                return True
+        return False
 
     async def _on_catch_up(self, call: CatchUp) -> bool:
         is_reached = await self._view.reach(call.revision)
@@ -273,13 +328,46 @@ class SupervisorLinks:
         self._progress.send()
         return True
 
+    # Nodes that have gone
+
     async def _drop_queues_of_the_gone(self) -> None:
+        for link in list(self._outgoing.values()):
+            await self._drop_exclusive_queues(link)
         for node in list(self._incoming):
             is_silent = trio.current_time() - self._heard_at_s[node] > PING_TIMEOUT_S
             if is_silent and not (node in self._view.live and self._view.has_majority):
-                async with self._taking:
-                    del self._incoming[node]
-                    await self._registry.take_unstored(node, [], whole=True)
+                await self._drop_unstored(node)
+
+    async def _drop_exclusive_queues(self, link: _Outgoing) -> None:
+        """Of a node that neither holds a lease nor answers. Publishes are confirmed without them from
+        now on, so a node that returns closes their connections, which tells the clients."""
+        view, registry, node = self._view, self._registry, link.member.node_id
+        is_judge = view.has_majority and self._identity.node_id in view.live
+        if link.is_gone or not (is_judge and link.has_failed and node not in view.live):
+            return
+        link.is_gone = True
+        owners = [
+            connection
+            for connection, queues in registry.catalog.exclusive_queues.items()
+            if any((state := registry.state_of(queue.id)) and state.leader == node for queue in queues)
+        ]
+        link.dispossessed.update(owners)
+
+        def delete(edit: Edit) -> None:
+            for connection in owners:
+                topology.delete_exclusive_queues(edit, connection)
+
+        await self._drop_unstored(node)
+        if owners:
+            log.info(
+                "the exclusive queues of %d connections to %s are deleted", len(owners), link.member.name
+            )
+            registry.propose(delete)  # If that fails, the controller's sweep is left.
+
+    async def _drop_unstored(self, node: str) -> None:
+        async with self._taking:
+            self._incoming.pop(node, None)
+            await self._registry.take_unstored(node, [], whole=True)
 
 
 def _address(member: NodeRecord) -> tuple[str, int]:

@@ -38,6 +38,10 @@ class Guard(NamedTuple):
     check: Callable[[bytes | None], None]
 
 
+class _Abandoned(Unavailable):
+    """The member is not to blame."""
+
+
 class Etcd:
     def __init__(
         self,
@@ -47,11 +51,13 @@ class Etcd:
         verify: Callable[[Transact], Awaitable[None]] | None = None,
     ) -> None:
         self._endpoints = list(endpoints)  # The one in use is first.
-        self.tls, self._guard = tls, guard
+        self.tls, self.guard = tls, guard
         self._verify = verify  # Given each new connection after the guard. It too may raise Foreign.
         self.renew_tls: Callable[[], None] = lambda: None  # Before each new connection.
         self._idle: list[Connection] = []  # To the one in use.
         self._watches: set[trio.CancelScope] = set()
+        self._exchanges: set[trio.CancelScope] = set()
+        self.term = 0  # Raft's, as of the last answer.
 
     @property
     def endpoints(self) -> list[str]:
@@ -69,6 +75,11 @@ class Etcd:
             self._idle.pop().close()
         for watch in self._watches:
             watch.cancel()
+
+    def abandon_calls(self) -> None:
+        """After an election. What a member had passed on to the dead leader would never be answered."""
+        for exchange in self._exchanges:
+            exchange.cancel()
 
     # Keys
 
@@ -201,7 +212,10 @@ class Etcd:
     # Calling
 
     async def call(self, call: Call, kind: type[T], timeout_s: float = ANSWER_S) -> T:
-        return await self._call(call, lambda data: answers.decode(data, kind), timeout_s)
+        answer = await self._call(call, lambda data: answers.decode(data, kind), timeout_s)
+        if isinstance(answer, Answer):
+            self.term = answer.header.raft_term
+        return answer
 
     async def _call(self, call: Call, decode: Callable[[bytes], T], timeout_s: float) -> T:
         causes, foreign = [], []
@@ -210,7 +224,8 @@ class Etcd:
             try:
                 return decode(await self._exchange(url, call, timeout_s))
             except Unavailable as error:
-                self._pass_over(url)
+                if not isinstance(error, _Abandoned):
+                    self._pass_over(url)
                 causes.append(f"{url}: {error}")
                 if isinstance(error, Foreign):
                     foreign.append(error)
@@ -228,11 +243,15 @@ class Etcd:
 
     async def _exchange(self, url: str, call: Call, timeout_s: float) -> bytes:
         connection = self._take_idle(url) or await self._connect(url)
+        self._exchanges.add(exchange := trio.CancelScope())
         try:
             with trio.move_on_after(timeout_s):
-                return await connection.exchange(call)
+                with exchange:
+                    return await connection.exchange(call)
+                raise _Abandoned("its leader has changed")
             raise Unavailable(f"no answer within {timeout_s:g} s")
         finally:
+            self._exchanges.remove(exchange)
             is_wanted = [url] == self._endpoints[:1] and len(self._idle) < IDLE_CONNECTIONS_MAX
             if is_wanted and connection.is_reusable:
                 self._idle.append(connection)
@@ -251,9 +270,9 @@ class Etcd:
         with trio.move_on_after(CONNECT_S), contextlib.ExitStack() as on_failure:
             connection = await Connection.open(url, self.tls)
             on_failure.callback(connection.close)
-            if self._guard:
-                page = await _ask_first(connection, answers.Page, requests.get(self._guard.key))
-                self._guard.check(page.entries[0].value if page.entries else None)
+            if self.guard:
+                page = await _ask_first(connection, answers.Page, requests.get(self.guard.key))
+                self.guard.check(page.entries[0].value if page.entries else None)
             if self._verify:
                 await self._verify(partial(_ask_first, connection, Outcome))
             on_failure.pop_all()
