@@ -1,20 +1,35 @@
-"""How long a quorum queue on three nodes confirms nothing after its leader's node fails."""
+"""How long a quorum queue on three nodes confirms nothing after one of them fails."""
 
+import json
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from perf import report
 from perf.client import Client
 from perf.clusters import running_cluster
 from perf.errors import PerfError
 from perf.load import declare
-from perf.nodes import BROKERS, Node, Setup
+from perf.nodes import BROKERS, Leveret, Node, Setup
 from perf.traffic import Traffic
 from perf.workloads import BY_NAME
 
-FAULTS: dict[str, Callable[[Node], None]] = {"kill -9": Node.kill, "freeze": Node.freeze}
+
+class Fault(NamedTuple):
+    inflict: Callable[[Node], None]
+    leads_queue: bool
+    leads_etcd: bool
+
+
+FAULTS = {
+    "kill -9 of the leader's node": Fault(Node.kill, leads_queue=True, leads_etcd=False),
+    "kill -9 of the leader's node, which leads etcd": Fault(Node.kill, leads_queue=True, leads_etcd=True),
+    "kill -9 of a follower's node": Fault(Node.kill, leads_queue=False, leads_etcd=False),
+    "kill -9 of a follower's node, which leads etcd": Fault(Node.kill, leads_queue=False, leads_etcd=True),
+    "freeze of the leader's node": Fault(Node.freeze, leads_queue=True, leads_etcd=False),
+}
 RATE = 1000
 WARM_UP_S = 3.0
 STEP_S = 0.005
@@ -25,20 +40,32 @@ Pauses = dict[str, dict[str, list[float]]]
 
 
 def measure(setup: Setup, repeats: int, say: Callable[[str], None]) -> Pauses:
-    """Each node fails in turn, so that three runs have the founder too, which is apt to lead etcd."""
-    pauses: Pauses = {fault: {broker: [] for broker in setup.brokers} for fault in FAULTS}
+    """RabbitMQ has no etcd, and so is spared the faults that name it."""
+    pauses: Pauses = {name: {} for name in FAULTS}
     for broker in setup.brokers:
         with running_cluster(setup, broker, 3) as nodes:
-            for fault, inflict in FAULTS.items():
-                for turn in range(repeats):
-                    leader, survivor = nodes[turn % 3], nodes[(turn + 1) % 3]
-                    pause_s = _pause_s(leader, survivor, inflict)
-                    pauses[fault][broker].append(pause_s)
-                    say(f"{broker} {fault}: confirms resumed after {pause_s:.2f} s")
+            for name, fault in FAULTS.items():
+                for turn in range(repeats if isinstance(nodes[0], Leveret) or not fault.leads_etcd else 0):
+                    pause_s = _pause_s(fault, *_cast(nodes, fault, turn))
+                    pauses[name].setdefault(broker, []).append(pause_s)
+                    say(f"{broker}, {name}: confirms resumed after {pause_s:.2f} s")
     return pauses
 
 
-def _pause_s(leader: Node, survivor: Node, inflict: Callable[[Node], None]) -> float:
+def _cast(nodes: list[Node], fault: Fault, turn: int) -> tuple[Node, Node, Node]:
+    """The node that fails, the one that leads the queue, and the publisher's."""
+    candidates = nodes
+    if isinstance(nodes[0], Leveret):
+        etcd_leader = json.loads(nodes[0].control("cluster_status", "--formatter", "json"))["etcd"]["leader"]
+        candidates = [node for node in nodes if (node.name == etcd_leader) == fault.leads_etcd]
+    if not candidates:
+        raise PerfError("etcd has no leader")
+    victim = candidates[turn % len(candidates)]
+    survivor, third = (node for node in nodes if node is not victim)
+    return victim, victim if fault.leads_queue else third, survivor
+
+
+def _pause_s(fault: Fault, victim: Node, leader: Node, survivor: Node) -> float:
     load = BY_NAME["quorum"][0].load
     name = f"perf.failover.{time.monotonic_ns()}"
     queues = (replace(load.queues[0], name=name),)
@@ -50,7 +77,7 @@ def _pause_s(leader: Node, survivor: Node, inflict: Callable[[Node], None]) -> f
         traffic.run(WARM_UP_S)
         # The fault is timed from its beginning, and takes a moment, in which nothing is published.
         began = time.monotonic()
-        inflict(leader)
+        fault.inflict(victim)
         before = traffic.totals().published
         while traffic.totals().confirmed <= before:
             traffic.run(STEP_S)
@@ -58,8 +85,8 @@ def _pause_s(leader: Node, survivor: Node, inflict: Callable[[Node], None]) -> f
                 raise PerfError(f"nothing was confirmed for {PATIENCE_S:.0f} s")
         pause_s = time.monotonic() - began
         traffic.finish()
-    leader.kill()
-    leader.start()
+    victim.kill()
+    victim.start()
     return pause_s
 
 
@@ -69,5 +96,5 @@ def render(pauses: Pauses) -> str:
         for fault, brokers in pauses.items()
         for broker, runs in brokers.items()
     ]
-    table = report.table(["Leader's node", "Broker", "Median, s", "Least, s", "Most, s"], rows)
+    table = report.table(["Fault", "Broker", "Median, s", "Least, s", "Most, s"], rows)
     return f"The time until confirms resume, on {report.machine()}.\n\n{table}"
