@@ -15,6 +15,7 @@ import psutil
 import trio
 from msgspec.structs import replace
 
+from broker.calls.queue_states import BOOT_BITS
 from broker.cluster import keys, layout
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
@@ -31,7 +32,6 @@ RENEW_INTERVAL_S: Final = 1.0
 RETRY_S: Final = 0.2
 SUSPECT_AFTER_S: Final = 1.0  # Renewing stops while the disk, or an idle process, is this late.
 BUSY_MAX_S: Final = 30.0  # A process that computes for longer without answering counts as hung too.
-BOOT_BITS: Final = 15
 
 
 async def claim_boot(view: View, node_id: str) -> int:

@@ -40,6 +40,7 @@ class ClusterDirectory:
         self._routes, self._mesh, self._scheduler, self._ids = routes, mesh, scheduler, ids
         self.states: dict[int, QueueState] = {}
         self.reply_owner = _reply_owner(node, worker)
+        self._founder = node  # Whose workers the plain numbers in reply addresses mean.
         self._failover_links: dict[int, FailoverLink] = {}
 
     def note_states(self, states: Iterable[QueueState]) -> None:
@@ -47,6 +48,8 @@ class ClusterDirectory:
 
     def link_to(self, queue: Queue) -> QueueLink:
         if queue.id & REPLY_ID_BIT:
+            if (worker := queue.owner) is not None and worker < _WORKER_NUMBERS:
+                return self._reply_link(self._founder, worker)
             return self._routes.links[queue.owner]
         if not (link := self._failover_links.get(queue.id)):
             link = FailoverLink(queue, self._scheduler, self._ids, self._locate)
@@ -107,7 +110,17 @@ class ClusterDirectory:
     def note_peers(self) -> None:
         for node, peer in self._mesh.peers.items():
             for worker in range(self._workers if node == self._node else peer.workers):
-                self._routes.links.setdefault(_reply_owner(node, worker), _ReplyLink(self, node, worker))
+                self._reply_link(node, worker)
+            # It goes on using the addresses that it gave out as a single node.
+            if peer.began_alone:
+                self._founder = node
+                if node == self._node:
+                    self.reply_owner = self._worker
+                for worker in range(self._workers, peer.workers):  # An address counts only if it has a link.
+                    self._routes.links.setdefault(worker, self._reply_link(node, worker))
+
+    def _reply_link(self, node: str, worker: int) -> QueueLink:
+        return self._routes.links.setdefault(_reply_owner(node, worker), _ReplyLink(self, node, worker))
 
     def review(self, queue_id: int) -> None:
         if link := self._failover_links.get(queue_id):
