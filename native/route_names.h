@@ -13,7 +13,7 @@ enum {
     NAME_KEY = 65536,
     NAME_WORD_ANYWHERE,
     NAME_HEADER,       /* Of which a string or whole number counts only if it is a NAME_FIELD. */
-    NAME_WHOLE_HEADER, /* Any value of it counts. It must be a NAME_HEADER too. */
+    NAME_SIGN_HEADER,  /* A NAME_HEADER of which any string counts, and whether a whole number is above 0. */
     NAME_FIELD         /* A header's name and value, as they are encoded in a table. */
 };
 

@@ -3,7 +3,9 @@
 #include "properties.h"
 
 /* Each part begins with one of these, so no two lists of parts have the same bytes. */
-enum { MARK_UNNAMED, MARK_VERSION, MARK_TEXT, MARK_KEY_END, MARK_HEADER, MARK_MORE_KEYS, MARK_USER_ID };
+enum {
+    MARK_UNNAMED, MARK_VERSION, MARK_TEXT, MARK_KEY_END, MARK_HEADER, MARK_ABOVE_ZERO, MARK_MORE_KEYS, MARK_USER_ID
+};
 
 static inline size_t size_of(cursor text) { return (size_t)(text.end - text.at); }
 
@@ -64,7 +66,7 @@ static void put_key(signature *s, const route_reading *reading, bool whole, curs
 
 static void put_more_keys(signature *s, const route_reading *reading, bool whole, uint8_t type, cursor items) {
     put_mark(s, MARK_MORE_KEYS);
-    put_mark(s, type);
+    put(s, &type, 1);
     for (cursor item; type == 'A' && items.at < items.end && s->size <= SIGNATURE_MAX;) {
         bool is_string = *items.at == 'S';
         if (!cut_value(&items, &item)) return;
@@ -72,12 +74,25 @@ static void put_more_keys(signature *s, const route_reading *reading, bool whole
     }
 }
 
-static void put_header(signature *s, const route_readers *readers, cursor name, cursor field) {
+static bool is_above_zero(uint8_t type, cursor number) {
+    if (memchr("bsIlL", type, 5) && *number.at & 0x80) return false;
+    while (number.at < number.end)
+        if (*number.at++) return true;
+    return false;
+}
+
+static void put_header(signature *s, const route_readers *readers, cursor name, cursor value) {
+    cursor field = {name.at - 1, value.end};
+    uint8_t type = *name.end;
     uint64_t hash = route_hash(name.at, size_of(name));
     if (!put_versions(s, readers, NAME_HEADER, hash)) return;
     put_mark(s, MARK_HEADER);
-    bool counts = !memchr("SxbBsuIilL", *name.end, 10);
-    counts |= put_versions(s, readers, NAME_WHOLE_HEADER, hash);
+    bool is_string = type == 'S' || type == 'x', is_whole = !is_string && memchr("bBsuIilL", type, 8);
+    bool counts = !is_string && !is_whole;
+    if (put_versions(s, readers, NAME_SIGN_HEADER, hash)) {
+        put_mark(s, is_whole && is_above_zero(type, value) ? MARK_ABOVE_ZERO : MARK_UNNAMED);
+        counts |= is_string;
+    }
     counts |= put_versions(s, readers, NAME_FIELD, route_hash(field.at, size_of(field)));
     put_text(s, counts ? field : (cursor){field.at, name.end});
 }
@@ -92,7 +107,7 @@ static void put_properties(signature *s, const route_reading *reading, bool whol
     if (!has_more_keys && !reading->headers.count) return;
     cursor fields = properties_find(message_properties(m), head->properties_size, PROPERTY_HEADERS), name, value;
     while (s->size <= SIGNATURE_MAX && cut_short(&fields, &name) && cut_value(&fields, &value)) {
-        if (reading->headers.count) put_header(s, &reading->headers, name, (cursor){name.at - 1, value.end});
+        if (reading->headers.count) put_header(s, &reading->headers, name, value);
         if (has_more_keys && (spells(name, "CC") || spells(name, "BCC"))) {
             put_text(s, name);
             put_more_keys(s, reading, whole_key, *name.end, value);

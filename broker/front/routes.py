@@ -26,7 +26,7 @@ from broker.queues.links import Counts, QueueLink, Receipt, Release
 from broker.queues.remote import RemoteLink
 from broker.reports import DroppedReport
 from broker.routing.replies import REPLY_ID_BIT
-from broker.routing.router import Router
+from broker.routing.router import Router, Way
 from broker.scheduling import Future
 
 # Nothing tells when a direct reply-to address is gone, so they are forgotten when there are this many.
@@ -193,23 +193,32 @@ class Routes:
 
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         """The matchers' answer. Nothing that is remembered has a part in it."""
-        queues, read_headers, may_remember = self._router(vhost).route(
-            exchange, keys, lambda: Properties(envelope.properties).headers()
-        )
-        if not exchange:
-            # A direct reply-to address is only a client's word for where its queue is.
-            named = queues
-            queues = [queue for queue in named if not queue.id & REPLY_ID_BIT or queue.owner in self.links]
-            may_remember = len(queues) == len(named)  # That worker may yet be linked.
-        elif read_headers and may_remember:
+        queues, read_headers, _, may_remember = self._follow(vhost, exchange, envelope, keys)
+        if read_headers and may_remember:
             may_remember = self._reading(vhost.exchanges[exchange]).sees_headers
         return Route(queues, may_remember and not vhost.record.tracing)
+
+    def _follow(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Way:
+        way = self._router(vhost).route(exchange, keys, lambda: Properties(envelope.properties).headers())
+        if exchange:
+            return way
+        # A direct reply-to address is only a client's word for where its queue is, and links come later too.
+        queues = [queue for queue in way.queues if not queue.id & REPLY_ID_BIT or queue.owner in self.links]
+        return Way(queues, False, False, len(queues) == len(way.queues))
 
     def resolve(self, vhost: str, exchange: str, envelope: Envelope) -> list[Queue] | None:
         found = self.catalog.vhosts.get(vhost)
         if not found or exchange not in found.exchanges:
             return None
         return self.route(found, exchange, envelope, routing_keys(envelope)).queues
+
+    def resolve_run(self, vhost: str, exchange: str, envelope: Envelope) -> tuple[list[Queue], bool]:
+        """With whether every message that has the same keys (CC, BCC) and x-delay goes the same way."""
+        found = self.catalog.vhosts.get(vhost)
+        if not found or exchange not in found.exchanges:
+            return [], True
+        route = self._follow(found, exchange, envelope, routing_keys(envelope))
+        return route.queues, route.is_repeatable and not route.matched_headers
 
     def place(
         self,

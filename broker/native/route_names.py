@@ -10,7 +10,7 @@ from broker.native._c import ffi
 KEY: Final = lib.NAME_KEY
 WORD_ANYWHERE: Final = lib.NAME_WORD_ANYWHERE
 HEADER: Final = lib.NAME_HEADER
-WHOLE_HEADER: Final = lib.NAME_WHOLE_HEADER
+SIGN_HEADER: Final = lib.NAME_SIGN_HEADER
 FIELD: Final = lib.NAME_FIELD
 
 

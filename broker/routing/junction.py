@@ -9,7 +9,7 @@ from broker.definitions.exchange_types import EXCHANGE_TYPES
 from broker.definitions.exchange_types.matcher import Names, Reads
 from broker.definitions.records import Binding, Exchange
 from broker.definitions.topology import routing_type
-from broker.native.route_names import HEADER, KEY, WHOLE_HEADER, Name, RouteNames
+from broker.native.route_names import HEADER, KEY, SIGN_HEADER, Name, RouteNames
 from broker.routing.delay import DELAY_HEADER
 
 
@@ -21,7 +21,7 @@ def alternate_exchange(vhost: VhostCatalog, exchange: Exchange) -> str | None:
 
 
 class Junction:
-    __slots__ = ("alternate", "matcher", "names", "onward", "reads", "reads_headers", "is_repeatable")
+    __slots__ = ("alternate", "matcher", "names", "onward", "reads", "matches_headers", "is_repeatable")
 
     def __init__(self, vhost: VhostCatalog, exchange: Exchange) -> None:
         self.alternate = alternate_exchange(vhost, exchange)
@@ -35,8 +35,8 @@ class Junction:
             self.names.add(map(_implied, vhost.queues))
         if exchange.name in vhost.delays:
             self.reads |= Reads.NAMED_HEADERS
-            self.names.add(Name(kind, DELAY_HEADER.encode()) for kind in (HEADER, WHOLE_HEADER))
-        self.reads_headers = Reads.NAMED_HEADERS in self.reads
+            self.names.add(Name(kind, DELAY_HEADER.encode()) for kind in (HEADER, SIGN_HEADER))
+        self.matches_headers = Reads.NAMED_HEADERS in self.matcher.reads
         self.is_repeatable = Reads.CHANCE not in self.reads
         for binding in vhost.bindings_from.get(exchange.name, ()):
             self._add(binding, self.matcher.names(binding))

@@ -13,9 +13,10 @@ from broker.routing.readings import Readings
 from broker.routing.replies import find_reply_queue
 
 
-class Route(NamedTuple):
+class Way(NamedTuple):
     queues: list[Queue]
     read_headers: bool
+    matched_headers: bool  # A matcher read them, and not only a delayed exchange.
     is_repeatable: bool  # The same message would go the same way again.
 
 
@@ -57,12 +58,12 @@ class Router:
                 junction.alternate = alternate
                 self.readings.forget_through(name)
 
-    def route(self, exchange: str, keys: Sequence[bytes], headers: Callable[[], tables.Table]) -> Route:
+    def route(self, exchange: str, keys: Sequence[bytes], headers: Callable[[], tables.Table]) -> Way:
         """Each queue comes once, whatever cycles the bindings have. `headers` is called only if needed."""
         vhost = self._vhost
         found: dict[int, Queue] = {}
         fields: tables.Table = {}
-        reached, read_headers, is_repeatable = {exchange}, False, True
+        reached, read_headers, matched_headers, is_repeatable = {exchange}, False, False, True
         pending = [exchange]
         for name in pending:
             if not name:
@@ -72,12 +73,13 @@ class Router:
                 continue
             if not (junction := self._junction(name)):
                 continue
-            if junction.reads_headers and not read_headers:
+            if not read_headers and (junction.matches_headers or name in vhost.delays):
                 fields, read_headers = headers(), True
             if name in vhost.delays and delay_ms(fields):
                 found[vhost.delays[name].id] = vhost.delays[name]
                 continue
             is_repeatable &= junction.is_repeatable
+            matched_headers |= junction.matches_headers
             onward, matched = [], False
             for key in keys:
                 for binding in junction.matcher.match(key, fields):
@@ -93,7 +95,7 @@ class Router:
                 if destination not in reached:
                     reached.add(destination)
                     pending.append(destination)
-        return Route(list(found.values()), read_headers, is_repeatable)
+        return Way(list(found.values()), read_headers, matched_headers, is_repeatable)
 
     def _junction(self, name: str) -> Junction | None:
         junction = self._junctions.get(name)

@@ -43,6 +43,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     route_names_add(&names, 0, "a", 1);
     route_names_add(&names, NAME_WORD_ANYWHERE, "b", 1);
     route_names_add(&names, NAME_HEADER, "h", 1);
+    route_names_add(&names, NAME_SIGN_HEADER, "h", 1);
     route_names_add(&names, NAME_FIELD, "\1hb\1", 4);
 
     const uint8_t *key;
