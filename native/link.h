@@ -3,7 +3,9 @@
  *     entry:  | entry_head | message_head | message bytes |     the last two left out for a repeat
  * Records of any size stream through. What does not fit waits in `backlog`, so a sender never blocks.
  * A message that goes to many queues crosses once: the receiver keeps it in a slot until the sender
- * ends its turn with a record that says to forget. */
+ * ends its turn with a record that says to forget.
+ * A huge message's bytes stay out of the ring: its file goes ahead on `socket`. So it holds up nothing,
+ * and no record overtakes another. A link without a socket, as between nodes, carries every byte. */
 #pragma once
 #include "batch.h"
 #include "events.h"
@@ -19,7 +21,7 @@ typedef struct {
     uint64_t count, a, b, c, d;
 } record_head;
 
-typedef enum { CARRY_PLAIN, CARRY_AND_KEEP, CARRY_REPEAT } carry;
+typedef enum { CARRY_PLAIN, CARRY_AND_KEEP, CARRY_REPEAT, CARRY_FILE, CARRY_FILE_AND_KEEP } carry;
 
 typedef struct {
     uint64_t index, tag, enqueued_ms;
@@ -34,6 +36,10 @@ typedef enum { AT_RECORD, AT_PAYLOAD, AT_ENTRY, AT_MESSAGE_HEAD, AT_MESSAGE, AT_
 typedef struct record_link {
     ring in, out;
     output backlog;
+    int socket; /* Not owned. -1 for none. */
+    /* Messages whose files are on their way, or the memory alarm would see them nowhere. Each `index` is
+     * the count of bytes that the other end has read once it has that message. */
+    batch in_transit;
     uint64_t source;
     batch *received; /* Not owned. Each record's event counts what was added to it. */
     /* Records of this operation in a row, with entries, the same `a` and no `b`, make one event. */
@@ -56,10 +62,19 @@ typedef struct record_link {
 } record_link;
 
 /* `memory` holds both rings; the two ends pass opposite values of `first`. `l` starts as zeros. */
-bool link_attach(record_link *l, void *memory, size_t size, bool first, uint64_t source, batch *received);
+bool link_attach(record_link *l, void *memory, size_t size, bool first, int socket, uint64_t source, batch *received);
 void link_detach(record_link *l);
 /* Empties `entries`, which may be NULL. False, with nothing sent, if one's body is not in memory. */
 bool link_send(record_link *l, record_head record, const void *payload, batch *entries);
 /* These two return whether the other end must be woken. */
 bool link_flush(record_link *l);
 bool link_receive(record_link *l, events *found);
+
+bool link_has_work(record_link *l);
+/* Asks the other end to wake this one when it has. False if it has already. */
+bool link_sleep(record_link *l);
+void link_wake(record_link *l);
+/* Whether anything that was sent still needs `link_flush`. */
+static inline bool link_is_sending(const record_link *l) { return l->backlog.size || l->in_transit.count; }
+/* Whether a record has come in part, which means that the other end has more than the ring took. */
+static inline bool link_is_midway(const record_link *l) { return l->stage != AT_RECORD || l->filled; }

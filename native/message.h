@@ -1,7 +1,9 @@
 /* A message: one immutable, reference-counted allocation, private to one process.
  *     | references | head | exchange, key (two short strings) | property flags and list | body |
  * The route and the properties are the publisher's own bytes. `head` and what follows it hold no
- * pointer, so they are copied as they are into rings and files. */
+ * pointer, so they are copied as they are into rings and files.
+ * A huge message lies in a memory file of its own, which another process can map instead of copying it.
+ * Each has a private copy of the first page, and so its own count of references. */
 #pragma once
 #include "bytes.h"
 
@@ -56,6 +58,12 @@ uint64_t message_fresh_id(void);
 /* One reference, and `bytes` left to the caller. NULL if a size is out of range or memory is short. */
 message *message_new(const message_head *head);
 void message_free(message *m);
+
+/* The size from which a message is huge. It changes only while there are no messages, for fuzzing. */
+extern size_t message_huge_size;
+int message_file(const message *m); /* -1 unless it is huge and a descriptor was to be had. */
+/* The whole message in another process's `file`, which it takes over. NULL if that holds no such message. */
+message *message_map(const message_head *head, int file);
 
 static inline message *message_share(message *m) {
     if (m) m->references++;

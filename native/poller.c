@@ -11,6 +11,7 @@
 #define READY_MAX 32 /* Short turns answer early, so that clients work while we do. epoll takes turns. */
 #define SHORT_WAIT_NS 80000
 #define TURN_READ_MAX (2u << 20)
+#define QUIET_POLLS_MAX 64 /* To look at a ring this often costs about as much as to ring its bell. */
 
 poller *poller_new(void) {
     int epoll_fd = epoll_create1(EPOLL_CLOEXEC);
@@ -19,7 +20,8 @@ poller *poller_new(void) {
     p->epoll_fd = epoll_fd;
     TAILQ_INIT(&p->due);
     TAILQ_INIT(&p->dirty);
-    TAILQ_INIT(&p->peers);
+    TAILQ_INIT(&p->active);
+    TAILQ_INIT(&p->resting);
     return p;
 }
 
@@ -59,15 +61,16 @@ void poller_unwatch(poller *p, watched *w) {
     free(w);
 }
 
-peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, int other_bell, uint64_t source,
-                batch *received) {
+peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, int other_bell, int socket,
+                uint64_t source, batch *received) {
     peer *other = or_die(calloc(1, sizeof *other));
     other->bell = (watched){WATCHED_BELL, own_bell, source};
     other->other_bell = other_bell;
+    other->poller = p;
     /* Edge-triggered, so that the bell need never be read. */
-    if (link_attach(&other->link, memory, size, first, source, received) &&
+    if (link_attach(&other->link, memory, size, first, socket, source, received) &&
         (own_bell < 0 || add(p, &other->bell, EPOLLIN | EPOLLET))) {
-        TAILQ_INSERT_TAIL(&p->peers, other, peers);
+        TAILQ_INSERT_TAIL(&p->active, other, peers);
         return other;
     }
     free(other);
@@ -75,11 +78,26 @@ peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, 
 }
 
 peer *peer_open_stream(poller *p, void *memory, size_t size, uint64_t source, batch *received) {
-    peer *other = peer_open(p, memory, size, true, -1, -1, source, received);
+    peer *other = peer_open(p, memory, size, true, -1, -1, -1, source, received);
     if (!other) return NULL;
     ring_attach(&other->far_in, other->link.out.memory, size / 2, false);
     ring_attach(&other->far_out, other->link.in.memory, size / 2, true);
     return other;
+}
+
+static void activate(peer *other) {
+    other->quiet_polls = 0;
+    if (!other->is_resting) return;
+    other->is_resting = false;
+    link_wake(&other->link);
+    TAILQ_REMOVE(&other->poller->resting, other, peers);
+    TAILQ_INSERT_TAIL(&other->poller->active, other, peers);
+}
+
+static void rest(peer *other) {
+    other->is_resting = true;
+    TAILQ_REMOVE(&other->poller->active, other, peers);
+    TAILQ_INSERT_TAIL(&other->poller->resting, other, peers);
 }
 
 size_t peer_take(peer *other, char *bytes, size_t size) {
@@ -91,6 +109,7 @@ size_t peer_take(peer *other, char *bytes, size_t size) {
 }
 
 size_t peer_give(peer *other, const char *bytes, size_t size) {
+    activate(other);
     ring_look(&other->far_out);
     size = ring_write(&other->far_out, bytes, size);
     ring_publish(&other->far_out);
@@ -101,23 +120,28 @@ void peer_join(peer *other, uint32_t operation) { other->link.joinable = operati
 
 void peer_close(poller *p, peer *other) {
     if (other->bell.fd >= 0) epoll_ctl(p->epoll_fd, EPOLL_CTL_DEL, other->bell.fd, NULL);
-    TAILQ_REMOVE(&p->peers, other, peers);
+    activate(other);
+    TAILQ_REMOVE(&p->active, other, peers);
     link_detach(&other->link);
     free(other);
 }
 
 void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t c, uint64_t d, const char *payload,
                uint32_t payload_size) {
+    activate(other);
     link_send(&other->link, (record_head){operation, payload_size, 0, a, b, c, d}, payload, NULL);
 }
 
 bool peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries) {
+    activate(other);
     return link_send(&other->link, (record_head){.operation = operation, .a = a, .b = b}, NULL, entries);
 }
 
 uint64_t peer_unread(peer *other) {
     return other->link.backlog.size + other->link.out.capacity - ring_look(&other->link.out);
 }
+
+bool peer_is_midway(const peer *other) { return link_is_midway(&other->link); }
 
 static void ring_bell(peer *other) {
     if (other->other_bell >= 0) eventfd_write(other->other_bell, 1);
@@ -127,10 +151,7 @@ bool poller_prepare_to_sleep(poller *p) {
     if (!TAILQ_EMPTY(&p->due) || !TAILQ_EMPTY(&p->dirty)) return false;
     p->asked_to_ring = true;
     peer *other;
-    TAILQ_FOREACH(other, &p->peers, peers) {
-        if (!ring_sleep(&other->link.in)) return false;
-        if (other->link.backlog.size && !ring_sleep(&other->link.out)) return false;
-    }
+    TAILQ_FOREACH(other, &p->active, peers) if (!link_sleep(&other->link)) return false;
     return true;
 }
 
@@ -151,6 +172,7 @@ static void serve_ready(poller *p, const struct epoll_event *ready, size_t count
         const struct epoll_event *one = &ready[(start + i) % count];
         watched *w = one->data.ptr;
         if (w->kind == WATCHED_PLAIN) events_add(&p->found, EVENT_READABLE, w->source);
+        if (w->kind == WATCHED_BELL) activate((peer *)w);
         if (w->kind == WATCHED_CLIENT)
             read += client_serve_ready((client *)w, read < TURN_READ_MAX ? one->events : one->events & EPOLLOUT);
     }
@@ -165,8 +187,7 @@ static uint64_t now_ns(void) {
 
 static bool a_ring_has_work(poller *p) {
     peer *other;
-    TAILQ_FOREACH(other, &p->peers, peers)
-        if (ring_look(&other->link.in) || (other->link.backlog.size && ring_look(&other->link.out))) return true;
+    TAILQ_FOREACH(other, &p->active, peers) if (link_has_work(&other->link)) return true;
     return false;
 }
 
@@ -195,6 +216,25 @@ static void note_sources(poller *p) {
     p->last_sources[0] = source;
 }
 
+/* Their bells may wait behind many sockets. */
+static void look_at_resting(poller *p) {
+    for (peer *next, *other = TAILQ_FIRST(&p->resting); other; other = next) {
+        next = other->peers.next;
+        if (link_has_work(&other->link)) activate(other);
+    }
+}
+
+static void receive_from_active(poller *p) {
+    for (peer *next, *other = TAILQ_FIRST(&p->active); other; other = next) {
+        next = other->peers.next;
+        record_link *l = &other->link;
+        uint64_t position = l->in.position;
+        if (link_receive(l, &p->found)) ring_bell(other);
+        if (l->in.position != position || link_is_sending(l)) other->quiet_polls = 0;
+        else if (++other->quiet_polls > QUIET_POLLS_MAX && link_sleep(l)) rest(other);
+    }
+}
+
 uint64_t poller_poll(poller *p, int timeout_ms) {
     struct epoll_event ready[READY_MAX];
     note_sources(p);
@@ -204,19 +244,17 @@ uint64_t poller_poll(poller *p, int timeout_ms) {
     serve_due(p);
     int count = await_ready(p, ready, timeout_ms);
     peer *other;
-    if (p->asked_to_ring) TAILQ_FOREACH(other, &p->peers, peers) {
-        ring_wake(&other->link.in);
-        ring_wake(&other->link.out);
-    }
+    if (p->asked_to_ring) TAILQ_FOREACH(other, &p->active, peers) link_wake(&other->link);
     p->asked_to_ring = false;
     if (count > 0) serve_ready(p, ready, (size_t)count);
-    TAILQ_FOREACH(other, &p->peers, peers) if (link_receive(&other->link, &p->found)) ring_bell(other);
+    if (count == READY_MAX) look_at_resting(p);
+    receive_from_active(p);
     return p->found.count;
 }
 
 void poller_flush(poller *p) {
     peer *other;
-    TAILQ_FOREACH(other, &p->peers, peers) if (link_flush(&other->link)) ring_bell(other);
+    TAILQ_FOREACH(other, &p->active, peers) if (link_flush(&other->link)) ring_bell(other);
     for (client *c; (c = TAILQ_FIRST(&p->dirty));) {
         TAILQ_REMOVE(&p->dirty, c, dirty);
         c->is_dirty = false;

@@ -24,9 +24,9 @@ bool poller_prepare_to_sleep(poller *p);
 watched *poller_watch(poller *p, int fd, uint64_t source);
 void poller_unwatch(poller *p, watched *w);
 
-/* A link to another process. Doorbells are eventfds. The caller keeps all it passes until after
- * peer_close. NULL on failure. */
-peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, int other_bell,
+/* A link to another process. Doorbells are eventfds; for `socket` see link.h. The caller keeps all it
+ * passes until after peer_close. NULL on failure. */
+peer *peer_open(poller *p, void *memory, size_t size, bool first, int own_bell, int other_bell, int socket,
                 uint64_t source, batch *received);
 /* A link whose other end is reached through Python: peer_take gives the bytes to send, and peer_give
  * takes those that came. Both return how many they copied. `memory` is private and all zeros. */
@@ -39,6 +39,7 @@ void peer_send(peer *other, uint32_t operation, uint64_t a, uint64_t b, uint64_t
                const char *payload, uint32_t payload_size);
 bool peer_send_entries(peer *other, uint32_t operation, uint64_t a, uint64_t b, batch *entries); /* As link_send. */
 uint64_t peer_unread(peer *other); /* Bytes sent that the other end has not taken yet. */
+bool peer_is_midway(const peer *other); /* As link_is_midway. */
 /* python: end */
 
 #define READ_SHARE (128u << 10) /* Of one client in one turn. */
@@ -52,9 +53,12 @@ struct watched {
 struct peer {
     watched bell;
     int other_bell;
-    record_link link;
-    ring far_in, far_out; /* Of a stream: the ends that another process would have. */
+    poller *poller;
+    uint32_t quiet_polls;
+    bool is_resting;
     TAILQ_ENTRY(peer) peers;
+    ring far_in, far_out; /* Of a stream: the ends that another process would have. */
+    record_link link;
 };
 
 struct poller {
@@ -65,7 +69,8 @@ struct poller {
     size_t scratch_size;
     bool asked_to_ring, overloaded, waits_are_short;
     TAILQ_HEAD(client_list, client) due, dirty; /* With something for the next poll, or the next flush. */
-    TAILQ_HEAD(, peer) peers;
+    /* A turn looks only at the active. One that has long been quiet rests until it is sent to or its bell rings. */
+    TAILQ_HEAD(, peer) active, resting;
 };
 
 uint8_t *poller_scratch(poller *p, size_t size);

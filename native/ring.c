@@ -24,10 +24,7 @@ bool ring_publish(ring *r) {
     return atomic_load(other) && atomic_exchange(other, 0);
 }
 
-bool ring_sleep(ring *r) {
-    atomic_store(sleep_flag(r, r->writes), 1);
-    return !ring_look(r);
-}
+void ring_sleep(ring *r) { atomic_store(sleep_flag(r, r->writes), 1); }
 
 void ring_wake(ring *r) {
     _Atomic uint32_t *own = sleep_flag(r, r->writes);

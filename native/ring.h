@@ -32,7 +32,7 @@ typedef struct {
 bool ring_attach(ring *r, void *memory, size_t size, bool writes); /* False if too small or misaligned. */
 uint64_t ring_look(ring *r); /* Updates and returns `available`. */
 bool ring_publish(ring *r);  /* True if the other side sleeps and must be woken. */
-bool ring_sleep(ring *r);    /* False if there is already something to do. */
+void ring_sleep(ring *r);    /* Asks to be woken. The caller must then look once more. */
 void ring_wake(ring *r);
 
 /* Steps over at most `size` bytes that lie in one piece, and returns how many. */

@@ -59,15 +59,24 @@ class RingLink(_Link):
     """To another process of this node."""
 
     def __init__(self, poller: Poller, fds: Sequence[int], first: bool, handler: Handler) -> None:
-        """Takes over `fds`: the shared memory, and the doorbells of the first and the second end."""
-        memory_fd, *bells = fds
+        """Takes over `fds`: the shared memory, then the doorbell and the socket of each end in turn."""
+        memory_fd, *ends = fds
         super().__init__(poller, mmap.mmap(memory_fd, 0), handler)
         os.close(memory_fd)
-        self._bells = bells if first else bells[::-1]
-        size, (own, other) = len(self._mapping), self._bells
+        own_bell, own_socket, other_bell, other_socket = ends if first else ends[2:] + ends[:2]
+        os.close(other_socket)
+        self._fds = own_bell, other_bell, own_socket
         self._attach(
-            lib.peer_open(poller._c, self._memory, size, first, own, other, self._source, self.received._c)
+            lib.peer_open(
+                poller._c, self._memory, len(self._mapping), first, *self._fds, self._source, self.received._c
+            )
         )
+
+    @property
+    def is_midway(self) -> bool:
+        """A record has come in part, so the other end has more to send than the ring took."""
+        is_midway: bool = lib.peer_is_midway(self._c)
+        return is_midway
 
     def join(self, operation: int) -> None:
         """Such records in a row, with messages, the same `a` and no `b`, come as one."""
@@ -75,8 +84,8 @@ class RingLink(_Link):
 
     def close(self) -> None:
         super().close()
-        for bell in self._bells:
-            os.close(bell)
+        for fd in self._fds:
+            os.close(fd)
 
 
 class StreamLink(_Link):

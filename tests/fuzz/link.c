@@ -1,5 +1,11 @@
-/* The link reader must survive anything in its ring, and get exactly what a sound writer sent. */
+/* The link reader must survive anything in its ring and on its socket, and get exactly what a sound writer sent. */
 #include "link.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include "composing.h"
 #include "input.h"
@@ -38,7 +44,24 @@ static void receive(pair *p) {
     events_clear(&p->found);
 }
 
-/* Arbitrary bytes, and now and then an arbitrary counter. */
+/* A file of any size, which may be sealed or not, or else a descriptor of something that is no file. */
+static void send_any_file(pair *p, input *in) {
+    uint64_t choice = take_number(in, 1);
+    int file = choice % 8 ? memfd_create("garbage", MFD_ALLOW_SEALING) : dup(p->writer.socket);
+    if (choice % 8) REQUIRE(!ftruncate(file, (off_t)take_number(in, 2)));
+    if (choice & 8) fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK);
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof file)] = {0};
+    struct cmsghdr *rights = (struct cmsghdr *)control;
+    *rights = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(rights), &file, sizeof file);
+    struct msghdr head = {.msg_iov = &(struct iovec){control, 1}, .msg_iovlen = 1, .msg_control = control,
+                          .msg_controllen = choice & 16 ? 0 : sizeof control};
+    sendmsg(p->writer.socket, &head, MSG_DONTWAIT);
+    if (choice & 32) (void)!ftruncate(file, 0);
+    close(file);
+}
+
+/* Arbitrary bytes, and now and then an arbitrary counter or file. */
 static void write_garbage(pair *p, input *in) {
     ring *out = &p->writer.out;
     while (in->left && !p->is_broken) {
@@ -46,6 +69,7 @@ static void write_garbage(pair *p, input *in) {
         size_t wanted = take_number(in, 1);
         if (wanted == 0) atomic_store(&out->memory->head, take_number(in, 8));
         if (wanted == 1) atomic_store(&out->memory->tail, take_number(in, 8));
+        if (wanted == 2) send_any_file(p, in);
         size_t size = take_bytes(in, least(wanted, ring_look(out)), &bytes);
         REQUIRE(ring_write(out, bytes, size) == size);
         ring_publish(out);
@@ -80,19 +104,29 @@ static void write_records(pair *p, input *in) {
         while (entries.count < head.count) add_entry(&entries, &known, in);
         sent = digest_record(sent, head, payload, &entries);
         link_send(&p->writer, head, payload, &entries);
-        bool sleeps = choice & 32 && ring_sleep(&p->reader.in);
+        bool sleeps = choice & 32 && link_sleep(&p->reader);
         bool wakes = choice & 8 && link_flush(&p->writer);
         REQUIRE(!sleeps || wakes == (ring_look(&p->reader.in) > 0));
-        ring_wake(&p->reader.in);
+        link_wake(&p->reader);
         if (choice & 16) receive(p);
     }
     do {
         link_flush(&p->writer);
         receive(p);
-    } while (p->writer.backlog.size);
+    } while (link_is_sending(&p->writer));
     REQUIRE(!p->is_broken && p->digest == sent);
     batch_free(&entries);
     batch_free(&known);
+}
+
+/* Among the lowest, where one that leaks would be. */
+static int unused_descriptors(void) {
+    struct pollfd all[32];
+    int count = 0;
+    for (int fd = 0; fd < 32; fd++) all[fd] = (struct pollfd){.fd = fd};
+    while (poll(all, 32, 0) < 0) {}
+    for (int fd = 0; fd < 32; fd++) count += all[fd].revents == POLLNVAL;
+    return count;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -101,8 +135,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     size_t memory_size = 2 * (sizeof(ring_memory) + 64 * (1 + options / 2));
     void *memory = memset(or_die(aligned_alloc(64, memory_size)), 0, memory_size);
     pair *p = or_die(calloc(1, sizeof *p));
-    REQUIRE(link_attach(&p->writer, memory, memory_size, true, 1, &p->unused));
-    REQUIRE(link_attach(&p->reader, memory, memory_size, false, 2, &p->received));
+    /* Without sockets it is a link between nodes. */
+    int sockets[2] = {-1, -1}, unused = unused_descriptors();
+    if (take_number(&in, 1) % 4) REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
+    message_huge_size = 2 * SPLICE_MIN;
+    REQUIRE(link_attach(&p->writer, memory, memory_size, true, sockets[0], 1, &p->unused));
+    REQUIRE(link_attach(&p->reader, memory, memory_size, false, sockets[1], 2, &p->received));
     if (options % 2) write_records(p, &in);
     else write_garbage(p, &in);
     link_detach(&p->writer);
@@ -111,6 +149,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     events_free(&p->found);
     free(p);
     free(memory);
-    REQUIRE(message_memory() == 0);
+    for (int i = 0; i < 2; i++) close(sockets[i]);
+    REQUIRE(message_memory() == 0 && unused_descriptors() == unused);
     return 0;
 }

@@ -77,6 +77,31 @@ def test_a_batch_with_a_body_on_disk_is_refused_whole():
     assert (arrived, len(messages)) == ([OTHER], 2)
 
 
+@pytest.mark.parametrize("busy_descriptors", [0, 100])
+def test_a_link_that_has_long_been_quiet_is_heard_in_the_next_turn(busy_descriptors):
+    near, far, fds, arrived = Poller(), Poller(), rings.create_link(1 << 16), []
+    sender = RingLink(near, list(map(os.dup, fds)), True, print)
+    receiver = RingLink(far, fds, False, lambda operation, number, *_: arrived.append(number))
+    busy = [os.eventfd(1) for _ in range(busy_descriptors)]
+    for fd in busy:
+        far.watch(fd, lambda: None)
+
+    for quiet_turns in range(200):
+        for _ in range(quiet_turns):
+            near.poll(0)
+            far.poll(0)
+        sender.send(OTHER, quiet_turns)
+        near.flush()
+        far.poll(0)
+        far.handle_events()
+        assert arrived.pop() == quiet_turns
+
+    sender.close()
+    receiver.close()
+    for fd in busy:
+        os.close(fd)
+
+
 def test_an_event_of_a_closed_source_reaches_no_later_one():
     poller, called = Poller(), []
     *ready, quiet = os.eventfd(1), os.eventfd(1), os.eventfd(0)
