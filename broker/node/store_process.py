@@ -17,6 +17,7 @@ from broker.process.turns import TurnLoop
 from broker.scheduling import Timer, spawn
 from broker.store.damage import logger
 from broker.store.errors import StoreIncomplete, StoreRefused
+from broker.store.group_commit import GroupCommit
 from broker.store.losses import Losses
 from broker.store.service import GIVING_UP, READ_PATIENCE_SECONDS, RETRY_SECONDS, StoreService
 
@@ -65,7 +66,8 @@ class _StoreProcess:
         self._service: StoreService | None = None
         self._links: dict[int, RingLink] = {}
         self._entries = Batch()
-        self._commit_due = False
+        syncs = boot.role == protocol.PERSISTENT_STORE
+        self._group = GroupCommit(self.loop.scheduler, self._commit, syncs=syncs)
         self._work_timer: Timer | None = None
         self._work_at_s = 0.0
         self._control = startup.blocking_channel(connected)
@@ -131,12 +133,9 @@ class _StoreProcess:
         ) -> None:
             if operation == LINK_BROKEN:
                 raise LinkBroken(f"from worker {call.number}")
-            if count:
-                link.received.move_to(self._entries, count)
+            size = link.received.move_to(self._entries, count) if count else 0
             service.handle(link, operation, number, subject, first, end, payload, self._entries)
-            if not self._commit_due:
-                self._commit_due = True
-                self.loop.scheduler.soon(self._commit)
+            self._group.note(link, size)
 
         link = self._links[call.number] = RingLink(self.loop.poller, self._control.fds, call.first, on_record)
 
@@ -144,10 +143,10 @@ class _StoreProcess:
         """Nothing that a dead worker wrote is read once its successor can open its queues."""
         if link := self._links.pop(worker, None):
             self._opened().forget(link)
+            self._group.forget(link)
             link.close()
 
     def _commit(self) -> None:
-        self._commit_due = False
         if self._service:
             self.loop.poller.flush()  # Reads that are answered need not wait for the sync.
             self._service.commit()
@@ -155,6 +154,8 @@ class _StoreProcess:
             self._work()
 
     def _work(self) -> None:
+        if self._group.is_waiting:  # Upkeep would sync what has come so far. It goes on after the commit.
+            return
         if self._service and (delay_s := self._service.work(self.loop.scheduler.elapsed_s)) is not None:
             self._work_in(delay_s)
 
