@@ -12,6 +12,13 @@ from broker.definitions.records import Change, Queue, Record
 FORMAT_VERSION: Final = 1
 # Loading in this order puts each record after those that it refers to.
 _KIND_RANKS: Final = {"vhost": 0, "user": 0, "binding": 2}
+# So that a start can tell a deleted queue's messages from those of a queue that this file never knew.
+# The first release leaves the table alone. The store hears of a deletion at once, so old rows can go.
+_DELETED_QUEUES: Final = (
+    "CREATE TABLE IF NOT EXISTS deleted_queues (revision INTEGER, id INTEGER, PRIMARY KEY (revision, id)) "
+    "WITHOUT ROWID"
+)
+DELETIONS_KEPT_FOR: Final = 10_000  # Revisions.
 
 
 class StorageError(Exception):
@@ -49,6 +56,7 @@ class SqliteStorage:
             self._db.execute("PRAGMA synchronous = FULL")
             if not version:
                 self._create()
+            self._db.execute(_DELETED_QUEUES)
         except sqlite3.Error as error:
             raise StorageError(f"cannot open {path}: {error}") from error
 
@@ -71,6 +79,12 @@ class SqliteStorage:
         except (sqlite3.Error, msgspec.DecodeError) as error:
             raise StorageError(f"cannot read {self._path}: {error}") from error
 
+    def deleted_queues(self) -> set[int]:
+        try:
+            return {queue_id for (queue_id,) in self._db.execute("SELECT id FROM deleted_queues")}
+        except sqlite3.Error as error:
+            raise StorageError(f"cannot read {self._path}: {error}") from error
+
     def compare_and_swap(self, revision: int, changes: Sequence[Change]) -> int:
         try:
             with self._db:
@@ -81,9 +95,16 @@ class SqliteStorage:
                     raise StorageError(f"{self._path} was changed by someone else")
                 for change in changes:
                     self._write(change)
+                self._note_deleted_queues(revision, changes)
         except sqlite3.Error as error:
             raise StorageError(f"cannot write {self._path}: {error}") from error
         return revision + 1
+
+    def _note_deleted_queues(self, revision: int, changes: Sequence[Change]) -> None:
+        removed = (change.record for change in changes if change.removed)
+        if rows := [(revision, record.id) for record in removed if isinstance(record, Queue)]:
+            self._db.execute("DELETE FROM deleted_queues WHERE revision < ?", [revision - DELETIONS_KEPT_FOR])
+            self._db.executemany("INSERT OR IGNORE INTO deleted_queues VALUES (?, ?)", rows)
 
     def _write(self, change: Change) -> None:
         record, key = change.record, msgspec.msgpack.encode(change.record.key)

@@ -33,6 +33,7 @@ def open_store(
     *,
     durable: bool,
     live_queues: set[int] | None = None,
+    is_deleted: Callable[[int], bool] = lambda queue: False,
     has_run: bool = False,
     may_lack_journal: Callable[[Losses], bool] = lambda losses: False,
 ) -> StoreService:
@@ -47,6 +48,7 @@ def open_store(
                 file_size_limit=settings.msg_store_file_size_limit,
                 max_journal_entries=settings.queue_index_max_journal_entries,
                 live_queues=live_queues,
+                is_deleted=is_deleted,
                 skip_unreadable=gives_up,
                 has_run=has_run,
                 may_lack_journal=may_lack_journal,
@@ -75,6 +77,7 @@ class _StoreProcess:
         self._control.serve(store_calls.OpenPersistentStore, self._open_persistent)
         self._control.serve(store_calls.ReportLosses, lambda _: self._opened().losses)
         self._control.serve(store_calls.AcceptLosses, lambda _: spawn(self._accept_losses(), ResourceError))
+        self._control.serve(store_calls.DeleteQueues, self._delete_queues)
         self._control.serve(protocol.Connect, self._connect)
         self._control.serve(protocol.CloseStore, lambda _: self._close())
         self._control.serve(protocol.ReportStore, lambda _: self._opened().statistics())
@@ -105,13 +108,14 @@ class _StoreProcess:
                 Path(call.directory),
                 durable=True,
                 live_queues=call.live_queues,
+                is_deleted=call.deletions.includes,
                 has_run=call.has_run,
                 may_lack_journal=can_be_mended,
             )
         except StoreIncomplete as refusal:
             return store_calls.Opened(refusal.losses, is_refused=True)
         self._work_in(0)
-        return store_calls.Opened(self._service.losses)
+        return store_calls.Opened(self._service.losses, unknown_queues=self._service.unknown_queues)
 
     async def _accept_losses(self) -> Losses:
         service = self._opened()
@@ -119,6 +123,10 @@ class _StoreProcess:
             self._work_in(0)
             await service.accept_losses()
         return losses
+
+    def _delete_queues(self, call: store_calls.DeleteQueues) -> None:
+        self._opened().delete_queues(call.queues)
+        self._work_in(0)
 
     def _forget_damage(self) -> None:
         self._opened().forget_damage()

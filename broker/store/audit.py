@@ -4,6 +4,7 @@ Of what is whole it reads only the ends of the newest files. It changes no file.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import chain
 from typing import Final
 
@@ -12,7 +13,7 @@ from broker.native.batch import Batch
 from broker.native.index_set import joined_ranges
 from broker.native.stored_body import BODY_USE, select_beyond, uses_by_file
 from broker.native.stored_entry import ranges_of
-from broker.store.damage import count_of, logger
+from broker.store.damage import count_of
 from broker.store.directory import Role
 from broker.store.engine import Engine
 from broker.store.recovery import Recovered
@@ -104,21 +105,21 @@ class Audit:
         return lost
 
     def check_files(self) -> None:
-        self._drop_deleted_queues()
         self._check_index_files()
         self._check_body_files()
         if self._engine.embed_below < BLOCK_SIZE:  # A larger message always makes its file grow.
             self._check_last_bodies()
 
-    def _drop_deleted_queues(self) -> None:
-        index = self._engine.index
-        gone = index.queues() - self._live_queues if self._live_queues is not None else ()
-        count = sum(count_of(index.live_ranges(log)) for queue in gone for log in index.logs_of(queue))
-        if count and self._directory.durable:
-            path = self._directory.disk.directory
-            logger.warning("%s: dropping %d message(s) of queues that are no longer defined", path, count)
-        for queue in gone:
-            self._engine.delete(queue)
+    def drop_deleted_queues(self, is_deleted: Callable[[int], bool]) -> dict[int, int]:
+        """Returns the other queues that are not live and hold messages, with their number. They stay."""
+        index, unknown = self._engine.index, {}
+        for queue in index.queues() - self._live_queues if self._live_queues is not None else ():
+            count = sum(count_of(index.live_ranges(log)) for log in index.logs_of(queue))
+            if count and not is_deleted(queue):
+                unknown[queue] = count
+            else:
+                self._engine.delete(queue)
+        return unknown
 
     def _check_index_files(self) -> None:
         segments, files = self._engine.segments, self._directory.files

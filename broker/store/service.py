@@ -1,7 +1,7 @@
 """A message store as workers see it. broker.ipc.store_protocol is the contract."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,6 +66,7 @@ class StoreService:
         file_size_limit: int,
         max_journal_entries: int,
         live_queues: set[int] | None,
+        is_deleted: Callable[[int], bool] = lambda queue: True,
         skip_unreadable: bool = False,
         has_run: bool = False,
         may_lack_journal: Callable[[Losses], bool] = lambda losses: False,
@@ -88,6 +89,7 @@ class StoreService:
                 audit = Audit(engine, recovered, tally.read() if durable else None, live_queues)
                 if durable:
                     audit.check_history(has_run=has_run or tally.existed)
+                self.unknown_queues = audit.drop_deleted_queues(is_deleted)  # As the start found them.
                 audit.check_files()
             if audit.lacks_journal and not may_lack_journal(engine.directory.losses):
                 raise StoreIncomplete(engine.directory.losses)
@@ -186,6 +188,13 @@ class StoreService:
         self._appending.discard(sink)
         self._owed.pop(sink, None)
         self._unanswered = [request for request in self._unanswered if request.sink is not sink]
+
+    def delete_queues(self, queues: Iterable[int]) -> None:
+        """For those that no worker knows."""
+        for queue in queues:
+            self._engine.delete(queue)
+        self._upkeep.has_news = True
+        self._upkeep.want_checkpoint()
 
     def forget_damage(self) -> None:
         self._engine.directory.unheeded = 0
