@@ -48,10 +48,11 @@ class WorkerCluster:
         self._catalog, self._worker, self._workers = front.routes.catalog, front.worker, workers
         self._capabilities = front.host.context.capabilities
         self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
-        self._directory = front.routes.cluster = ClusterDirectory(
+        self._directory = ClusterDirectory(
             self.node_id, front.worker, workers, front.routes, self._mesh, self.scheduler, front.ids
         )
         self._directory.note_states(call.states)
+        front.routes.enter_cluster(self._directory)
         self._replicas: dict[int, Replica] = {}
         self._handovers = Handovers(self._host, lambda queue_id: self._place(queue_id, at_once=True))
         self._proposals: list[QueueState] = []
