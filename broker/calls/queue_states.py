@@ -56,7 +56,7 @@ def worker_on_node(queue: Queue, workers: int) -> int:
 
 class Peer(msgspec.Struct, frozen=True):
     node_id: str
-    host: str
+    host: str  # Numeric, since a worker cannot wait for a name server. Empty until the node has answered.
     port: int  # Its link port.
     workers: int  # 0 for a witness.
     live: bool  # It holds a lease.

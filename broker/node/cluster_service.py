@@ -40,6 +40,7 @@ RETRY_S: Final = 0.5
 LINKS_PASSING_MAX: Final = 1024
 LEAVING_STEP_S: Final = 20.0
 PAUSED: Final = "the node is paused, since it reaches no majority of its cluster"
+TAKEN_FOR_DEAD: Final = "its node was taken for dead, and its exclusive queues are deleted"
 
 
 class ClusterService:
@@ -60,6 +61,10 @@ class ClusterService:
         self.registry.on_states = lambda states: app.tell(app.workers, cluster_protocol.SetStates(states))
         self.registry.on_own_changes = self.links.post
         self.registry.await_peers = self.links.await_peers
+        self.links.on_address = self._follow_nodes
+        self.links.on_dispossessed = lambda ids: app.tell(
+            app.workers, protocol.CloseConnections(TAKEN_FOR_DEAD, ids)
+        )
         self.registry.watchers.append(functools.partial(spreading.on_member, app, self.registry))
         self._peers: list[Peer] = []
         self._serials: Serials
@@ -250,7 +255,7 @@ class ClusterService:
             live, known = view.live.get(node), before.get(node)
             workers = live.workers if live else known.workers if known else 0
             workers = len(app.workers) if node == self.node_id else workers
-            address = member.host, member.link_port
+            address = self.links.addresses.get(node, ""), member.link_port
             peers.append(Peer(node, *address, workers, live is not None, member.name, member.capabilities))
             if known and known.live != bool(live) and node != self.node_id:
                 log.log(
