@@ -22,7 +22,6 @@ class Capability(enum.StrEnum):
     HELD_LEADERS = "held-leaders"  # Its leaders let a transaction's commit end before they hand over.
     RECLAIM = "reclaim"  # Its consumers keep their deliveries when a queue's leader changes.
     REPLICATED_DELAY = "replicated-delay"  # It keeps replicas of what a delayed exchange holds.
-    DIAL_ON_DEMAND = "dial-on-demand"  # Its workers link to another node's only when they need to.
 
 
 OWN: Final = tuple(sorted(map(str, Capability)))

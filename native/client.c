@@ -4,9 +4,6 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-#include "encoder.h"
-#include "frames.h"
-
 #define DIRECT_READ_MIN (16u << 10)
 #define EDGE_SIZE 1024u
 #define DIRECT_READ_SHARE (1u << 20) /* A large body costs little to scan, so its share is larger. */
@@ -35,12 +32,33 @@ static bool update_interest(client *c) {
     return !epoll_ctl(c->poller->epoll_fd, change, c->watched.fd, &(struct epoll_event){wanted, {.ptr = c}});
 }
 
-client *client_open(poller *p, int fd, uint64_t source, batch *published) {
+static size_t skip(scanner *s, events *found, const uint8_t *data, size_t size) {
+    (void)s, (void)found, (void)data;
+    return size;
+}
+
+static size_t no_window(const scanner *s, uint8_t **at, bool *last_of_body) {
+    (void)s, (void)at, (void)last_of_body;
+    return 0;
+}
+
+static void destroy_deaf(scanner *s) { free(s); }
+
+static scanner *deaf_scanner(void) {
+    static const scanner_functions functions = {.feed = skip, .window = no_window, .destroy = destroy_deaf};
+    scanner *s = or_die(malloc(sizeof *s));
+    *s = (scanner){.functions = &functions, .mode = SCAN_DEAF};
+    return s;
+}
+
+client *client_open(poller *p, int fd, uint64_t source, scanner *s, batch *published) {
     client *c = or_die(calloc(1, sizeof *c));
     c->watched = (watched){WATCHED_CLIENT, fd, source};
     c->poller = p;
-    c->scanner = (scanner){.frame_max = 4096, .published = published, .source = source};
+    c->scanner = s ? s : deaf_scanner();
+    c->scanner->published = published, c->scanner->source = source;
     if (update_interest(c)) return c;
+    c->scanner->functions->destroy(c->scanner);
     free(c);
     return NULL;
 }
@@ -51,14 +69,15 @@ void client_close(client *c) {
     update_interest(c);
     if (c->is_due) TAILQ_REMOVE(&c->poller->due, c, due);
     if (c->is_dirty) TAILQ_REMOVE(&c->poller->dirty, c, dirty);
-    scanner_free(&c->scanner);
+    c->scanner->functions->destroy(c->scanner);
     output_consume(&c->plain, UINT64_MAX);
     output_consume(&c->wire, UINT64_MAX);
     free(c->unscanned);
     free(c);
 }
 
-scanner *client_scanner(client *c) { return &c->scanner; }
+scanner *client_scanner(client *c) { return c->scanner; }
+uint64_t client_unfinished_size(const client *c) { return c->scanner->functions->held(c->scanner); }
 client_counters *client_count(client *c) { return &c->counters; }
 uint64_t client_backlog(const client *c) { return c->plain.size + c->wire.size; }
 void client_filter(client *c, bool filtered) { c->filtered = filtered; }
@@ -69,7 +88,7 @@ const uint8_t *client_unscanned(const client *c, size_t *size) {
 }
 
 void client_pause(client *c, bool paused) {
-    c->paused = paused || scanner_is_still(&c->scanner);
+    c->paused = paused || scanner_is_still(c->scanner);
     update_interest(c);
     if (!c->paused && c->unscanned_size) mark_due(c);
 }
@@ -82,7 +101,7 @@ void client_watch_drain(client *c, uint64_t backlog) {
 
 void client_finish(client *c) {
     c->finishing = true;
-    c->scanner.mode = SCAN_DEAF;
+    c->scanner->mode = SCAN_DEAF;
     client_pause(c, false);
     mark_dirty(c);
 }
@@ -99,7 +118,7 @@ void client_feed(client *c, const char *data, size_t size) {
     mark_due(c);
 }
 
-static output *writable(client *c) {
+output *client_output(client *c) {
     if (c->filtered) mark_due(c);
     else mark_dirty(c);
     return c->filtered ? &c->plain : &c->wire;
@@ -110,42 +129,19 @@ void client_write_wire(client *c, const char *data, size_t size) {
     mark_dirty(c);
 }
 
-void client_write(client *c, const char *data, size_t size) { output_add(writable(c), data, size, NULL); }
-
-static bool are_presentable(batch *entries, uint32_t frame_max) {
-    batch_squeeze(entries);
-    for (uint64_t i = 0; i < entries->count; i++) {
-        const message_head *head = &batch_slot(entries, i)->message->head;
-        if (head->flags & MESSAGE_BLIND_KEYS) return false;
-        if (head->properties_size + CONTENT_PREFIX_SIZE + FRAME_OVERHEAD > frame_max) return false;
-    }
-    return true;
-}
-
-int64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
-                       uint64_t first_tag, batch *entries, bool as_they_are) {
-    framing to = {channel, c->scanner.frame_max};
-    if (!as_they_are && !are_presentable(entries, to.frame_max)) return -1;
-    return (int64_t)encode_deliveries(writable(c), to, consumer_tag, consumer_tag_size, first_tag, entries);
-}
-
-void client_write_content(client *c, uint16_t channel, const char *before, size_t before_size, const char *after,
-                          size_t after_size, batch *entries) {
-    framing to = {channel, c->scanner.frame_max};
-    encode_content(writable(c), to, before, before_size, after, after_size, entries);
-}
+void client_write(client *c, const char *data, size_t size) { output_add(client_output(c), data, size, NULL); }
 
 static void scan(client *c, const uint8_t *data, size_t size) {
     events *found = &c->poller->found;
     uint8_t *previous = c->unscanned;
-    size_t used = scanner_feed(&c->scanner, found, data, size);
+    size_t used = c->scanner->functions->feed(c->scanner, found, data, size);
     c->unscanned = NULL;
     c->unscanned_size = 0;
     if (used < size) keep_unscanned(c, data + used, size - used);
     free(previous);
-    bool must_wait = c->scanner.stopped || scanner_is_still(&c->scanner);
-    if (must_wait && c->scanner.mode == SCAN_OPEN) client_pause(c, true);
-    else if ((must_wait || c->scanner.had_its_share) && c->unscanned_size) mark_due(c);
+    bool must_wait = c->scanner->stopped || scanner_is_still(c->scanner);
+    if (must_wait && c->scanner->mode == SCAN_OPEN) client_pause(c, true);
+    else if ((must_wait || c->scanner->had_its_share) && c->unscanned_size) mark_due(c);
 }
 
 static bool is_drained(const client *c) { return c->watches_drain && client_backlog(c) <= c->drain_mark; }
@@ -192,7 +188,7 @@ static size_t receive(client *c, struct iovec *pieces, size_t count) {
 }
 
 static size_t read_share(const client *c) {
-    return c->scanner.hold_still || c->scanner.hold_large ? SMALL_READ_SHARE : READ_SHARE;
+    return c->scanner->hold_still || c->scanner->hold_large ? SMALL_READ_SHARE : READ_SHARE;
 }
 
 static size_t read_filtered(client *c) {
@@ -216,26 +212,27 @@ static size_t read_through_scratch(client *c, size_t share) {
 }
 
 static size_t read_plain(client *c) {
+    const scanner_functions *functions = c->scanner->functions;
     size_t total = 0, asked, size;
     do {
         uint8_t *window, behind[EDGE_SIZE];
         bool last_of_body;
-        size_t window_size = c->unscanned_size ? 0 : scanner_window(&c->scanner, &window, &last_of_body);
+        size_t window_size = c->unscanned_size ? 0 : functions->window(c->scanner, &window, &last_of_body);
         if (window_size >= DIRECT_READ_MIN) {
             /* Read just far enough behind the frame to learn where the next one goes. */
-            size_t behind_size = last_of_body ? sizeof behind : FRAME_OVERHEAD;
+            size_t behind_size = last_of_body ? sizeof behind : functions->gap_size;
             asked = window_size + behind_size;
             size = receive(c, (struct iovec[]){{window, window_size}, {behind, behind_size}}, 2);
-            scanner_advance(&c->scanner, least(size, window_size));
+            functions->advance(c->scanner, least(size, window_size));
             if (size > window_size) scan(c, behind, size - window_size);
-        } else if (c->scanner.frames_are_bulky && !c->unscanned_size) {
+        } else if (c->scanner->is_bulky && !c->unscanned_size) {
             /* The next frame is likely to be bulky too, and what scratch takes of it is copied twice. */
             size = read_through_scratch(c, asked = window_size + EDGE_SIZE);
         } else {
             return total + read_through_scratch(c, read_share(c));
         }
         total += size;
-    } while (size == asked && total < DIRECT_READ_SHARE && !c->paused && c->scanner.frames_are_bulky);
+    } while (size == asked && total < DIRECT_READ_SHARE && !c->paused && c->scanner->is_bulky);
     return total;
 }
 

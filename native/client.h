@@ -12,10 +12,12 @@ typedef struct {
     uint64_t bytes_in, bytes_out, reads, writes;
 } client_counters;
 
-/* The caller keeps `fd` and `published` until after client_close. NULL with errno on failure. */
-client *client_open(poller *p, int fd, uint64_t source, batch *published);
+/* Takes over `s`, which is NULL for a socket whose bytes only Python reads, through the filter.
+ * The caller keeps `fd` and `published` until after client_close. NULL with errno on failure. */
+client *client_open(poller *p, int fd, uint64_t source, scanner *s, batch *published);
 void client_close(client *c);
 scanner *client_scanner(client *c);
+uint64_t client_unfinished_size(const client *c); /* Only with a scanner. */
 client_counters *client_count(client *c);
 uint64_t client_backlog(const client *c);
 
@@ -30,18 +32,12 @@ void client_feed(client *c, const char *data, size_t size);
 void client_write_wire(client *c, const char *data, size_t size);
 
 void client_write(client *c, const char *data, size_t size);
-/* Returns how many were flagged as redelivered. Unless `as_they_are`, it sends nothing and returns -1 if one has
- * blind keys, or properties that do not fit a frame. */
-int64_t client_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
-                       uint64_t first_tag, batch *entries, bool as_they_are);
-void client_write_content(client *c, uint16_t channel, const char *before, size_t before_size,
-                          const char *after, size_t after_size, batch *entries);
 /* python: end */
 
 struct client {
     watched watched;
     poller *poller;
-    scanner scanner;
+    scanner *scanner;
     client_counters counters;
     uint8_t *unscanned;
     size_t unscanned_size;
@@ -51,6 +47,8 @@ struct client {
     bool paused, filtered, full, broken, hung_up, closed, finishing, watches_drain, is_due, is_dirty;
     TAILQ_ENTRY(client) due, dirty;
 };
+
+output *client_output(client *c); /* For an encoder to write to. */
 
 /* The poller calls these. The second returns how much it read. */
 void client_serve_due(client *c);

@@ -1,7 +1,8 @@
-"""Calls that let an operator, who has no channel, publish and look at messages. Workers serve them."""
+"""Calls that let a user of the HTTP API act as a client, and look at messages. Workers serve them."""
 
 import msgspec
 
+from broker.definitions.records import Binding, Exchange, Queue
 from broker.ipc.control import Request
 
 
@@ -37,6 +38,21 @@ class Publish(Request[bool], frozen=True):
     key: bytes
     properties: bytes
     body: bytes
+
+
+class Declare(Request[bool], frozen=True):
+    """Answered with whether it is new."""
+
+    vhost: str
+    user: str
+    wanted: Queue | Exchange
+
+
+class Bind(Request[None], frozen=True):
+    vhost: str
+    user: str
+    binding: Binding
+    is_bound: bool
 
 
 class TryRoute(Request[list[str]], frozen=True):

@@ -1,1 +1,1 @@
-"""Connections and channels, at the worker that holds the socket. Nothing here reads a clock."""
+"""The rules for clients, whatever their protocol. Nothing here knows a frame or reads a clock."""

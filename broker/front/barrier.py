@@ -5,19 +5,20 @@ waits, the end of the connection or of the node would lose the message.
 """
 
 import heapq
+from collections.abc import Callable
 
 from broker.scheduling import Future
 
 
 class PublishBarrier:
-    __slots__ = ("_futures", "_parked", "_positions", "in_hand", "waiting")
+    __slots__ = ("_futures", "_in_hand", "_parked", "_positions", "waiting")
 
     def __init__(self) -> None:
-        # Parked events are numbered as they come. These are the publishes, the oldest first.
+        # Parked calls are numbered as they come. These are the publishes, the oldest first.
         self.waiting: dict[int, None] = {}
-        self.in_hand: int | None = None  # The parked event that is being acted on.
+        self._in_hand: int | None = None  # The parked call that is being made.
         self._parked = 0
-        self._futures: dict[int, Future[bool]] = {}  # By the position of the event that waits.
+        self._futures: dict[int, Future[bool]] = {}  # By the position of the call that waits.
         self._positions: list[int] = []  # The same, as a heap.
 
     def note_parked(self, is_publish: bool) -> int:
@@ -28,8 +29,8 @@ class PublishBarrier:
         return self._parked
 
     def earlier(self) -> Future[bool] | None:
-        """None unless publishes from before the present event wait. Tells whether all were taken."""
-        position = self._parked if self.in_hand is None else self.in_hand
+        """None unless publishes from before the present call wait. Tells whether all were taken."""
+        position = self._parked if self._in_hand is None else self._in_hand
         if not self.waiting or next(iter(self.waiting)) > position:
             return None
         if position not in self._futures:
@@ -37,7 +38,11 @@ class PublishBarrier:
             heapq.heappush(self._positions, position)
         return self._futures[position]
 
-    def note_published(self, position: int, *, is_taken: bool) -> None:
+    def call_at(self, position: int, call: Callable[[], bool | None]) -> None:
+        """Makes a parked call. One that publishes returns whether its messages were taken."""
+        outer, self._in_hand = self._in_hand, position
+        is_taken = call()
+        self._in_hand = outer
         if position not in self.waiting:
             return
         del self.waiting[position]

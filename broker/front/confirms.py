@@ -1,18 +1,22 @@
-"""Publisher confirms, sent in order and in as few frames as possible."""
+"""Publisher confirms, given in order and in as few ranges as possible."""
 
-import struct
+import enum
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
-
-from pamqp.commands import Basic
 
 from broker.native.route_counts import RouteCounts
 from broker.reports import PublishCounters
 from broker.scheduling import Scheduler
 
-# Once for every synchronous publish, so not through the general encoder.
-_CONFIRM_FRAME: Final = struct.Struct(">BHIIQ?B")
+
+class Verdict(enum.Enum):
+    SAFE = enum.auto()
+    REFUSED = enum.auto()  # A queue had no room.
+    IN_DOUBT = enum.auto()
+
+
+SAFE: Final = Verdict.SAFE
 
 
 class Run:
@@ -38,27 +42,25 @@ class Run:
 
 
 class Confirms:
-    __slots__ = ("_answered", "_channel", "_counters", "_due", "_routes", "_scheduler", "_write", "runs")
+    __slots__ = ("_answered", "_counters", "_due", "_routes", "_scheduler", "_tell", "runs")
 
     def __init__(
         self,
-        channel: int,
-        write: Callable[[bytes], None],
+        tell: Callable[[int, int, Verdict], None],
         scheduler: Scheduler,
         counters: PublishCounters,
         routes: RouteCounts,
         first_tag: int,
     ) -> None:
-        self._channel, self._write, self._scheduler, self._counters = channel, write, scheduler, counters
-        self._routes = routes
+        self._tell, self._scheduler, self._counters, self._routes = tell, scheduler, counters, routes
         routes.await_confirms()
         self.runs: deque[Run] = deque()
-        self._answered = first_tag - 1  # The highest tag that was acked or nacked.
+        self._answered = first_tag  # All tags below it.
         self._due = False
 
     @property
     def unconfirmed(self) -> int:
-        return self.runs[-1].end - 1 - self._answered if self.runs else 0
+        return self.runs[-1].end - self._answered if self.runs else 0
 
     def note_done(self) -> None:
         if not self._due:
@@ -71,22 +73,22 @@ class Confirms:
         while runs and not runs[0].parts:
             run = runs.popleft()
             if not run.safe:
-                self._answer(run.first - 1, acked=True)
-                self._answer(run.end - 1, acked=False)
+                self._answer(run.first, SAFE)
+                self._answer(run.end, Verdict.IN_DOUBT)
             for tag in sorted(run.refused_tags) if run.refused_tags else ():
-                self._answer(tag - 1, acked=True)
-                self._answer(tag, acked=False)
-            safe_to = run.end - 1
-        self._answer(safe_to, acked=True)
+                self._answer(tag, SAFE)
+                self._answer(tag + 1, Verdict.REFUSED)
+            safe_to = run.end
+        self._answer(safe_to, SAFE)
 
-    def _answer(self, tag: int, *, acked: bool) -> None:
-        if (count := tag - self._answered) <= 0:
+    def _answer(self, end: int, verdict: Verdict) -> None:
+        first = self._answered
+        if (count := end - first) <= 0:
             return
-        self._answered = tag
-        self._routes.answer(count, acked)
-        if acked:
+        self._answered = end
+        self._routes.answer(count, verdict is SAFE)
+        if verdict is SAFE:
             self._counters.confirmed += count
         else:
             self._counters.nacked += count
-        method = Basic.Ack if acked else Basic.Nack
-        self._write(_CONFIRM_FRAME.pack(1, self._channel, 13, method.index, tag, count > 1, 0xCE))
+        self._tell(first, end, verdict)

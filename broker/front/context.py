@@ -1,9 +1,9 @@
-"""What all the connections of one worker share."""
+"""What all the clients of one worker share."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from broker.config.settings import Settings
 from broker.definitions.requests import Amendment
@@ -11,10 +11,6 @@ from broker.front.routes import Routes
 from broker.queues.host import QueueHost
 from broker.reports import FrontCounters, PublishCounters
 from broker.scheduling import Future, Scheduler
-
-if TYPE_CHECKING:
-    from broker.front.connection import Connection
-    from broker.front.moving import ConnectionState
 
 # Ids of connections and consumers have the serial number of the process that made them above these
 # bits, so they are unique in the node, also across restarts of a worker.
@@ -36,11 +32,6 @@ class FrontContext:
     count_usage: Callable[[str, str], Future[tuple[int, int, int]]]
     count_open: Callable[[], Future[tuple[int, int]]]  # The node's connections and channels.
     count_sockets: Callable[[], int] = lambda: 0  # The node's, at once.
-    on_connections_changed: Callable[[], None] = lambda: None
-    # Whether another worker would take a connection, and handing it one with its socket.
-    has_room: Callable[[int], bool] = lambda worker: False
-    hand_over: Callable[[int, "ConnectionState", int], bool] = lambda worker, state, fd: False
-    connections: dict[int, "Connection"] = field(default_factory=dict)
     alarms: tuple[str, ...] = ()  # "memory", "disk"
     parked_size: int = 0  # Of all its connections.
     counters: FrontCounters = field(default_factory=FrontCounters)
@@ -48,9 +39,8 @@ class FrontContext:
     # The user and host of the connections that closed last.
     departed: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=32))
 
-    def own_open(self) -> tuple[int, int]:
-        live = [one for one in self.connections.values() if one.is_counted]
-        return len(live), sum(len(one.channels) for one in live)
+    def count_parked(self, size: int) -> None:
+        self.parked_size += size
 
     @property
     def cluster_name(self) -> str:

@@ -1,16 +1,14 @@
-"""The reply to each thing that the frame scanner can find wrong, and what follows a fault of our own."""
+"""What follows a fault of our own in serving a client."""
 
+import logging
 import traceback
 from typing import Final
 
-from broker.amqp import tables
-from broker.amqp.errors import AmqpError, FrameError, PreconditionFailed, ResourceError, UnexpectedFrame
-from broker.native.client import UNFINISHED_COUNT_MAX, UNFINISHED_SIZE_MAX, Fault
+from broker.amqp.errors import AmqpError, InternalError
+from broker.front.context import FrontContext
 
-METHOD_FRAME: Final = 1
-_FRAME_NAMES: Final = {1: "method", 2: "content header", 3: "content body", 8: "heartbeat"}
-# After these, no frame boundary is known, so the client's close-ok cannot be waited for.
-FRAMING_LOST: Final = (Fault.FRAME_TOO_LARGE, Fault.FRAME_END, Fault.FRAME_TYPE)
+log = logging.getLogger("leveret.connection")
+
 # What lies behind a QueueLink.
 _QUEUE_PACKAGES: Final = ("broker.queues.", "broker.replication.")
 
@@ -19,44 +17,13 @@ class QueueFault(BaseException):
     """Nothing catches it, so it ends the worker."""
 
 
-def end_worker_if_in_a_queue(error: Exception) -> None:
-    """A queue that was left halfway through a change could lose messages, or give them to anyone."""
+def as_refusal(context: FrontContext, error: Exception, client: object) -> AmqpError:
+    if isinstance(error, AmqpError):
+        return error
+    # A queue that was left halfway through a change could lose messages, or give them to anyone.
     frames = traceback.walk_tb(error.__traceback__)
     if any(frame.f_globals["__name__"].startswith(_QUEUE_PACKAGES) for frame, _ in frames):
         raise QueueFault from error
-
-
-def error_for(fault: Fault, channel: int, first: int, second: int) -> AmqpError:
-    match fault:
-        case Fault.FRAME_TOO_LARGE:
-            return FrameError(f"frame_too_large: {first} bytes, and frame_max is {second}")
-        case Fault.FRAME_END:
-            return FrameError(
-                f"invalid_frame_end_marker: a {_FRAME_NAMES[first]} frame ends in {second:#04x}"
-            )
-        case Fault.FRAME_TYPE:
-            return FrameError(f"unknown_frame: type {first}")
-        case Fault.UNEXPECTED_FRAME:
-            return UnexpectedFrame(
-                f"expected {_FRAME_NAMES[first]} frame on channel {channel}, "
-                f"got {_FRAME_NAMES[second]} frame instead"
-            )
-        case Fault.MALFORMED_METHOD:
-            return FrameError(f"cannot decode method {first >> 16}.{first & 0xFFFF}")
-        case Fault.MALFORMED_HEADER:
-            return FrameError("cannot decode the content header or its properties")
-        case Fault.OTHER_CLASS:
-            return UnexpectedFrame(f"expected content header for class 60, got one for class {first} instead")
-        case Fault.TABLE_TOO_DEEP:
-            return tables.too_deep()
-        case Fault.BODY_OVERRUN:
-            return FrameError(
-                f"a body frame has {first} bytes, and the content header leaves room for {second}"
-            )
-        case Fault.TOO_MUCH_UNFINISHED:
-            return ResourceError(
-                f"{first} publishes of {second} bytes are unfinished on this connection; "
-                f"the limits are {UNFINISHED_COUNT_MAX} and {UNFINISHED_SIZE_MAX}"
-            )
-        case Fault.BODY_TOO_LARGE:
-            return PreconditionFailed(f"message size {first} is larger than configured max size {second}")
+    context.routes.empty_outboxes()
+    log.error("%s met a fault in Leveret", client, exc_info=error)
+    return InternalError("see the broker's log")

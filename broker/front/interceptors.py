@@ -1,20 +1,16 @@
 """What `message_interceptors.incoming.*` adds to each message that is published."""
 
-from typing import TYPE_CHECKING
-
 from broker.amqp.properties import Properties
 from broker.config.settings import Settings
+from broker.front.context import FrontContext
 from broker.native.batch import IMMEDIATE, Batch
-
-if TYPE_CHECKING:
-    from broker.front.context import FrontContext
 
 
 def are_configured(settings: Settings) -> bool:
     return settings.timestamp_overwrites is not None or settings.routing_node_overwrites is not None
 
 
-def intercept(context: "FrontContext", messages: Batch, count: int) -> None:
+def intercept(context: FrontContext, messages: Batch, count: int) -> None:
     """The first `count`, before they are routed."""
     settings, now_ms = context.settings, context.scheduler.unix_ms
     stamps = {

@@ -4,42 +4,40 @@ import bisect
 import itertools
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING, Final
+from typing import Final, Generic, TypeVar
 
 import msgspec
 
 from broker.amqp.errors import PreconditionFailed
 
-if TYPE_CHECKING:
-    from broker.front.subscription import Subscription
-
+S = TypeVar("S")  # A subscription.
 PAGE_LENGTH: Final = 256
 _END = attrgetter("end")
 
 
-class Held(msgspec.Struct, gc=False):
+class Held(msgspec.Struct, Generic[S], gc=False):
     """The tags [first, end). Adding `offset` to one gives the subscription's number for that delivery."""
 
     first: int
     end: int
-    subscription: "Subscription"
+    subscription: S
     offset: int
     deadline_s: float
 
-    def part(self, first: int, end: int) -> "Held":
+    def part(self, first: int, end: int) -> "Held[S]":
         return Held(first, end, self.subscription, self.offset, self.deadline_s)
 
 
-class Ledger:
+class Ledger(Generic[S]):
     __slots__ = ("_bounds", "_pages", "next_tag")
 
     def __init__(self) -> None:
         self.next_tag = 1
         # Sorted runs, in pages so that a change in the middle moves few. Only the last may be empty.
-        self._pages: list[list[Held]] = [[]]
+        self._pages: list[list[Held[S]]] = [[]]
         self._bounds: list[int] = []  # Between each page and the next.
 
-    def add(self, subscription: "Subscription", first_number: int, count: int, deadline_s: float) -> int:
+    def add(self, subscription: S, first_number: int, count: int, deadline_s: float) -> int:
         """Gives out the next `count` tags, and returns the first."""
         first, runs = self.next_tag, self._pages[-1]
         self.next_tag = end = first + count
@@ -57,7 +55,7 @@ class Ledger:
         self.next_tag = first + count
         return first
 
-    def take(self, first: int, end: int) -> Held:
+    def take(self, first: int, end: int) -> Held[S]:
         """Removes `first` and as many of the tags up to `end` as are in its run."""
         page = at = 0
         runs = self._pages[0]
@@ -78,7 +76,7 @@ class Ledger:
             del self._pages[page], self._bounds[page]
         return run
 
-    def take_through(self, tag: int) -> list[Held]:
+    def take_through(self, tag: int) -> list[Held[S]]:
         """Tag 0 stands for all."""
         if not self._bounds and len(runs := self._pages[0]) == 1 and runs[0].first <= tag < runs[0].end:
             return [self.take(runs[0].first, tag + 1)]
@@ -99,11 +97,11 @@ class Ledger:
             raise PreconditionFailed(f"unknown delivery tag {tag}")
         return page, at
 
-    def put_back(self, held: Held) -> None:
+    def put_back(self, held: Held[S]) -> None:
         page = bisect.bisect_right(self._bounds, held.first)
         self._insert(page, bisect.bisect_right(self._pages[page], held.first, key=_END), held)
 
-    def _insert(self, page: int, at: int, held: Held) -> None:
+    def _insert(self, page: int, at: int, held: Held[S]) -> None:
         self._pages[page].insert(at, held)
         if len(self._pages[page]) > PAGE_LENGTH:
             self._split(page)
@@ -114,5 +112,5 @@ class Ledger:
         self._bounds.insert(page, runs[half].first)
         del runs[half:]
 
-    def __iter__(self) -> Iterator[Held]:
+    def __iter__(self) -> Iterator[Held[S]]:
         return itertools.chain.from_iterable(self._pages)

@@ -1,11 +1,10 @@
-"""What a client sees of a message: no BCC header, and none of ours that its frames cannot hold."""
+"""What a client sees of a message: no BCC header, and none of ours that it has no room for."""
 
 from typing import Final
 
 from broker.amqp.properties import Properties, without_headers
 from broker.native.batch import BLIND_KEYS, Batch, Envelope
 
-HEADER_FRAME_OVERHEAD: Final = 20
 # What the broker adds to messages, in the order in which it gives them up.
 _ADDED_HEADERS: Final = (
     tuple(f"x-{end}-death-{part}" for end in ("first", "last") for part in ("exchange", "queue", "reason")),
@@ -21,9 +20,9 @@ def visible_properties(envelope: Envelope) -> bytes:
     )
 
 
-def present(messages: Batch, frame_max: int) -> bool:
-    """Rewrites those that need it. Returns whether any lost a header for want of room."""
-    size_max, is_cut = frame_max - HEADER_FRAME_OVERHEAD, False
+def present(messages: Batch, size_max: int) -> bool:
+    """Rewrites those that need it. Returns whether any lost a header to fit `size_max`."""
+    is_cut = False
     for position in range(len(messages)):
         envelope = messages.envelope(position)
         shown = visible_properties(envelope)

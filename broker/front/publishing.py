@@ -1,64 +1,72 @@
 """A channel's publishes: checks, routing, returns, credit and confirms."""
 
-import struct
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable
+from typing import Final, Protocol
 
-from pamqp.commands import Basic
-
+from broker.access import needs
 from broker.amqp import tables
 from broker.amqp.errors import AccessRefused, PreconditionFailed, Unimplemented
 from broker.amqp.properties import Properties
 from broker.bounds import BOUNDS
 from broker.capabilities import Capability
-from broker.definitions import access
-from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import DELAYED_EXCHANGE, Exchange
 from broker.front import interceptors, tracing
-from broker.front.confirms import Confirms, Run
-from broker.front.presenting import HEADER_FRAME_OVERHEAD, visible_properties
+from broker.front.caller import Caller
+from broker.front.confirms import Confirms, Run, Verdict
+from broker.front.presenting import visible_properties
 from broker.front.routes import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
-from broker.native.route_counts import RouteCounts
+from broker.native.route_counts import RouteCounts, Row
 from broker.queues.links import Counts
 from broker.reports import DroppedReport, PublishCounters
 from broker.routing.delay import delay_ms
 from broker.scheduling import Future
 
-if TYPE_CHECKING:
-    from broker.front.channel import Channel
-    from broker.front.context import FrontContext
-    from broker.front.transaction import Transaction
-
+UNCOMMITTED_SIZE_MAX: Final = 1 << 30
+NEVER: Final = -1  # As a number of runs.
 # A message with any of these is looked at by itself, whatever is remembered of its route.
 NEEDS_A_LOOK: Final = (
     batch.IMMEDIATE | batch.USER_ID | batch.MORE_KEYS | batch.DIRECT_REPLY | batch.ODD_EXPIRATION
 )
-_RETURN: Final = struct.pack(">IH", Basic.Return.index, 312) + tables.short_string(b"NO_ROUTE")
 
 
-def checked_exchange(vhost: VhostCatalog, user: str, envelope: Envelope) -> tuple[Exchange, list[bytes]]:
-    """The exchange and routing keys of a message that this user may publish."""
+class PublishReplies(Protocol):
+    """How a protocol answers publishes."""
+
+    def confirmed(self, first: int, end: int, verdict: Verdict) -> None:
+        """The publishes with the tags [first, end). Tags count from 1, and are answered in order."""
+
+    def unroutable(self, messages: Batch) -> None:
+        """Mandatory ones, before their confirms. Empties `messages`."""
+
+
+def too_large(size: int, size_max: int) -> PreconditionFailed:
+    return PreconditionFailed(f"message size {size} is larger than configured max size {size_max}")
+
+
+def checked_exchange(caller: Caller, envelope: Envelope) -> tuple[Exchange, list[bytes]]:
+    """The exchange and routing keys of a message that the caller may publish."""
+    vhost, who = caller.vhost, caller.principal
     if envelope.flags & batch.IMMEDIATE:
         raise Unimplemented("immediate=true")
     name = tables.to_text(envelope.exchange)
-    access.require(vhost, user, "write", "exchange", name)
+    needs.to_publish(who, vhost, name)
     exchange = vhost.exchange(name)
     if exchange.internal:
         raise AccessRefused(f"cannot publish to internal {exchange}")
     keys = routing_keys(envelope)
-    if vhost.topic_permissions:
-        for key in keys:
-            access.require_topic(vhost, user, "write", exchange, tables.to_text(key))
+    for key in keys if exchange.type == "topic" else ():
+        who.require_topic(vhost, "write", exchange, tables.to_text(key))
     return exchange, keys
 
 
-def check_properties(messages: Batch, context: "FrontContext", user: str, exchange: Exchange) -> Envelope:
+def _check_properties(caller: Caller, messages: Batch, exchange: Exchange) -> Envelope:
     """Of the first message, which may be rewritten."""
-    envelope = messages.envelope()
+    envelope, context = messages.envelope(), caller.context
     properties, flags = Properties(envelope.properties), envelope.flags
     if flags & batch.USER_ID:
-        _check_user_id(context.routes.catalog, user, tables.to_text(properties.values["user_id"]))
+        _check_user_id(caller, tables.to_text(properties.values["user_id"]))
     if flags & batch.ODD_EXPIRATION:
         raise PreconditionFailed(
             f"invalid expiration '{tables.to_text(properties.values['expiration'])}': "
@@ -75,55 +83,84 @@ def check_properties(messages: Batch, context: "FrontContext", user: str, exchan
     return messages.envelope()
 
 
-def _check_user_id(catalog: Catalog, name: str, claimed: str) -> None:
-    user = catalog.users.get(name)
-    if claimed != name and not (user and "impersonator" in user.tags):
+def _check_user_id(caller: Caller, claimed: str) -> None:
+    name = caller.principal.name
+    if claimed != name and "impersonator" not in caller.principal.tags:
         raise PreconditionFailed(f"user_id property set to '{claimed}' but authenticated user was '{name}'")
+
+
+class Uncommitted:
+    """What a transaction has published."""
+
+    def __init__(self) -> None:
+        self.by_queue_id: dict[int, tuple[Target, Batch]] = {}
+        self.count = self.size = 0
+
+    def add(self, targets: list[Target], count: int, size: int) -> None:
+        for target in targets:
+            if target.queue_id not in self.by_queue_id:
+                self.by_queue_id[target.queue_id] = (target, Batch())
+            target.outbox.move_to(self.by_queue_id[target.queue_id][1])
+        self.count += count
+        self.size += size
+        if self.size > UNCOMMITTED_SIZE_MAX:
+            raise PreconditionFailed(
+                f"the transaction holds more than {UNCOMMITTED_SIZE_MAX} bytes of messages"
+            )
 
 
 class Publisher:
     __slots__ = (
-        *("confirms", "counters", "transaction", "reply_address", "next_tag", "_channel", "_flow"),
-        *("_routes", "_scope", "_runs_until_sample", "_unbilled_size", "_unbilled_targets"),
-        *("_receipts_due", "_intercepts", "routes"),
+        *("confirms", "counters", "uncommitted", "reply_address", "next_tag", "routes"),
+        *("_caller", "_channel", "_replies", "_flow", "_routes", "_scope", "_intercepts"),
+        *("_on_sample", "_runs_until_sample", "_unbilled_size", "_unbilled_targets", "_receipts_due"),
     )
 
-    def __init__(self, channel: "Channel") -> None:
-        self._channel = channel
-        self._flow = channel.connection.flow
-        self._routes = channel.context.routes
-        self._scope = self._routes.scope(channel.vhost.name, channel.user)
+    def __init__(self, caller: Caller, channel: int, replies: PublishReplies) -> None:
+        self._caller, self._channel, self._replies, self._flow = caller, channel, replies, caller.flow
+        self._routes = caller.context.routes
+        self._scope = self._routes.scope(caller.vhost.name, caller.principal.rights_id)
         self.counters: PublishCounters = PublishCounters()
         self.routes: RouteCounts = RouteCounts(self._routes.cache.counts)
         self.confirms: Confirms | None = None
-        self.transaction: Transaction | None = None
+        self.uncommitted: Uncommitted | None = None  # In a transaction.
         self.reply_address: bytes | None = None
         self.next_tag = 1
-        self._runs_until_sample = 1
+        self._on_sample: Callable[[int | None], int] | None = None
+        self._runs_until_sample = NEVER
         self._receipts_due = 0
-        self._intercepts = interceptors.are_configured(channel.context.settings)
+        self._intercepts = interceptors.are_configured(caller.context.settings)
         self._unbilled_size = 0
         self._unbilled_targets: set[Target] = set()
 
+    def go_on_from(self, counters: PublishCounters, routes: list[Row]) -> None:
+        """Where a publisher in another worker stopped."""
+        self.counters = counters
+        self.routes.add(routes)
+
+    def sample_runs(self, on_sample: Callable[[int | None], int]) -> None:
+        """It is told the worker that owns all queues of a run, or None, and gives the runs until the next."""
+        self._on_sample, self._runs_until_sample = on_sample, 1
+
+    def set_reply_address(self, address: bytes | None) -> None:
+        self.reply_address = address
+
     def select_confirms(self, first_tag: int = 1) -> None:
         if not self.confirms:
-            channel, self.next_tag = self._channel, first_tag
-            self.confirms = Confirms(
-                channel.number,
-                channel.write,
-                channel.context.scheduler,
-                self.counters,
-                self.routes,
-                first_tag,
-            )
+            self.next_tag = first_tag
+            tell, scheduler = self._replies.confirmed, self._caller.context.scheduler
+            self.confirms = Confirms(tell, scheduler, self.counters, self.routes, self.next_tag)
+
+    def begin_transaction(self) -> None:
+        """Drops what the last one holds."""
+        self.uncommitted = Uncommitted()
 
     def publish(self, messages: Batch, count: int, size: int) -> None:
         """Takes `count` from the front of `messages`, even if it raises."""
         if self.reply_address:
-            size_max = self._channel.connection.frame_max - HEADER_FRAME_OVERHEAD
-            messages.address_replies(count, self.reply_address, size_max)
+            messages.address_replies(count, self.reply_address, self._caller.properties_size_max)
         if self._intercepts:
-            interceptors.intercept(self._channel.context, messages, count)
+            interceptors.intercept(self._caller.context, messages, count)
         first = self.next_tag
         placed = self._routes.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK, self.routes)
         self.next_tag = first + placed
@@ -146,15 +183,15 @@ class Publisher:
             )
 
     def _place_one(self, messages: Batch) -> None:
-        vhost, user, envelope = self._channel.vhost, self._channel.user, messages.envelope()
-        exchange, keys = checked_exchange(vhost, user, envelope)
+        caller, vhost, envelope = self._caller, self._caller.vhost, messages.envelope()
+        exchange, keys = checked_exchange(caller, envelope)
         if envelope.flags & batch.DIRECT_REPLY and self.reply_address:
             raise PreconditionFailed("the properties leave no room in a frame for the reply address")
         if envelope.flags & NEEDS_A_LOOK:
-            envelope = check_properties(messages, self._channel.context, user, exchange)
+            envelope = _check_properties(caller, messages, exchange)
         queues, remember = self._routes.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
-            tracing.trace_publish(tracing.Client.on(self._channel), messages, keys, queues)
+            tracing.trace_publish(caller, self._channel, messages, keys, queues)
         remember = remember and len(keys) == 1 and not vhost.record.tracing
         self._routes.place(self._scope, messages, self.next_tag, exchange, queues, remember, self.routes)
 
@@ -172,8 +209,8 @@ class Publisher:
             run = self._charge(first, size, len(touched))
             if touched:
                 self.confirms.runs.append(run)
-        elif self.transaction:
-            return self.transaction.hold(map(targets.__getitem__, touched), size)
+        elif self.uncommitted:
+            return self.uncommitted.add([targets[number] for number in touched], self.next_tag - first, size)
         for number in touched:
             target = targets[number]
             if target.link:
@@ -192,8 +229,8 @@ class Publisher:
 
     def _sample(self, touched: list[int]) -> None:
         workers = {self._routes.targets[number].worker for number in touched}
-        mover = self._channel.connection.mover
-        self._runs_until_sample = mover.note_publish(workers.pop() if len(workers) == 1 else None)
+        assert self._on_sample
+        self._runs_until_sample = self._on_sample(workers.pop() if len(workers) == 1 else None)
 
     def _charge(self, first: int, size: int, parts: int) -> Run:
         if parts:
@@ -229,14 +266,13 @@ class Publisher:
             self._note_dropped(unroutable)
             self.counters.dropped += len(unroutable)
             unroutable.drop()
-        self.counters.returned += len(returned)
-        self._channel.present(returned)
-        for _ in range(len(returned)):
-            self._channel.write_content(_RETURN, b"", returned)
+        if returned:
+            self.counters.returned += len(returned)
+            self._replies.unroutable(returned)
 
     def _note_dropped(self, unroutable: Batch) -> None:
         """Kept by exchange, since the connection may be gone before anyone asks."""
-        channel, envelope, dropped = self._channel, unroutable.envelope(), self._routes.dropped
-        name = (channel.vhost.name, tables.to_text(envelope.exchange))
+        caller, envelope, dropped = self._caller, unroutable.envelope(), self._routes.dropped
+        name = (caller.vhost.name, tables.to_text(envelope.exchange))
         count = len(unroutable) + (dropped[name].count if name in dropped else 0)
-        dropped[name] = DroppedReport(*name, count, envelope.key, channel.connection.name, channel.user)
+        dropped[name] = DroppedReport(*name, count, envelope.key, caller.name, caller.principal.name)

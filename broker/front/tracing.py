@@ -1,47 +1,33 @@
 """The firehose: copies of what a traced vhost takes and delivers, sent to amq.rabbitmq.trace."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from broker.amqp import tables
 from broker.amqp.properties import Properties
 from broker.definitions.accounts import TRACE_EXCHANGE
-from broker.definitions.catalog import VhostCatalog
 from broker.definitions.records import Queue
+from broker.front.caller import Caller
 from broker.front.presenting import visible_properties
 from broker.native.batch import REDELIVERED, Batch
 
-if TYPE_CHECKING:
-    from broker.front.channel import Channel
-    from broker.front.context import FrontContext
 
-
-class Client(NamedTuple):
-    """Who published a message or received it."""
-
-    context: "FrontContext"
-    vhost: VhostCatalog
-    user: str
-    connection: str = "HTTP API"
-    channel: int = 0
-
-    @classmethod
-    def on(cls, channel: "Channel") -> "Client":
-        return cls(channel.context, channel.vhost, channel.user, channel.connection.name, channel.number)
-
-
-def trace_publish(client: Client, messages: Batch, keys: Sequence[bytes], queues: list[Queue]) -> None:
+def trace_publish(
+    client: Caller, channel: int, messages: Batch, keys: Sequence[bytes], queues: list[Queue]
+) -> None:
     details = {"routing_keys": list(map(tables.to_text, keys)), "routed_queues": [q.name for q in queues]}
-    _trace(client, messages, 0, b"publish." + messages.envelope().exchange, details)
+    _trace(client, channel, messages, 0, b"publish." + messages.envelope().exchange, details)
 
 
-def trace_deliveries(client: Client, messages: Batch, queue: str) -> None:
+def trace_deliveries(client: Caller, channel: int, messages: Batch, queue: str) -> None:
     for position in range(len(messages)):
         details = {"redelivered": int(bool(messages.entry(position).flags & REDELIVERED))}
-        _trace(client, messages, position, b"deliver." + queue.encode(), details)
+        _trace(client, channel, messages, position, b"deliver." + queue.encode(), details)
 
 
-def _trace(client: Client, messages: Batch, position: int, key: bytes, details: dict[str, Any]) -> None:
+def _trace(
+    client: Caller, channel: int, messages: Batch, position: int, key: bytes, details: dict[str, Any]
+) -> None:
     envelope, routes = messages.envelope(position), client.context.routes
     if envelope.exchange == TRACE_EXCHANGE.encode() or TRACE_EXCHANGE not in client.vhost.bindings_from:
         return
@@ -59,9 +45,9 @@ def _trace(client: Client, messages: Batch, position: int, key: bytes, details: 
             },
             "node": client.context.node_name,
             "vhost": client.vhost.name,
-            "connection": client.connection,
-            "channel": client.channel,
-            "user": client.user,
+            "connection": client.name,
+            "channel": channel,
+            "user": client.principal.name,
             **details,
         }
     )

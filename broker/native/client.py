@@ -1,43 +1,17 @@
-"""A client's socket with its frame scanner and encoder. See native/client.h and native/scanner.h."""
+"""A client's socket with or without a protocol's scanner. See native/client.h and native/scanner.h."""
 
-import enum
 import os
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from broker.native import functions as lib
 from broker.native._c import ffi
 from broker.native.batch import Batch
-from broker.native.poller import Handler, Poller, raise_errno
+from broker.native.poller import EventTable, Handler, Poller, raise_errno
 
 ACK: Final[int] = lib.SETTLE_ACK
 REQUEUE: Final[int] = lib.SETTLE_REQUEUE
 DISCARD: Final[int] = lib.SETTLE_DISCARD
-OUTCOME: Final[int] = lib.SETTLE_OUTCOME  # The mask for those three.
-MULTIPLE: Final[int] = lib.SETTLE_MULTIPLE
-BY_REJECT: Final[int] = lib.SETTLE_BY_REJECT
-
 LARGE_BODY: Final[int] = lib.LARGE_BODY
-UNFINISHED_COUNT_MAX: Final[int] = lib.UNFINISHED_COUNT_MAX
-UNFINISHED_SIZE_MAX: Final[int] = lib.UNFINISHED_SIZE_MAX
-
-
-class ScanMode(enum.IntEnum):
-    OPEN = lib.SCAN_OPEN
-    CLOSING = lib.SCAN_CLOSING
-
-
-class Fault(enum.IntEnum):
-    FRAME_TOO_LARGE = lib.FAULT_FRAME_TOO_LARGE
-    FRAME_END = lib.FAULT_FRAME_END
-    FRAME_TYPE = lib.FAULT_FRAME_TYPE
-    UNEXPECTED_FRAME = lib.FAULT_UNEXPECTED_FRAME
-    MALFORMED_METHOD = lib.FAULT_MALFORMED_METHOD
-    MALFORMED_HEADER = lib.FAULT_MALFORMED_HEADER
-    OTHER_CLASS = lib.FAULT_OTHER_CLASS
-    TABLE_TOO_DEEP = lib.FAULT_TABLE_TOO_DEEP
-    BODY_OVERRUN = lib.FAULT_BODY_OVERRUN
-    TOO_MUCH_UNFINISHED = lib.FAULT_TOO_MUCH_UNFINISHED
-    BODY_TOO_LARGE = lib.FAULT_BODY_TOO_LARGE
 
 
 class Traffic(NamedTuple):
@@ -48,18 +22,19 @@ class Traffic(NamedTuple):
 
 
 class ClientSocket:
-    """After close(), every other method raises AttributeError."""
+    """By itself, one whose bytes only Python reads. After close(), any other method raises AttributeError."""
 
-    __slots__ = ("_c", "_fd", "_poller", "_source", "published")
+    __slots__ = ("_c", "_fd", "_poller", "_source")
 
     def __init__(self, poller: Poller, fd: int, handler: Handler) -> None:
+        self._open(poller, fd, poller._register(handler), ffi.NULL, ffi.NULL)
+
+    def _open(self, poller: Poller, fd: int, source: int, scanner: Any, published: Any) -> None:
         """Takes over `fd`, which does not block."""
-        self.published = Batch()
-        self._poller, self._fd = poller, fd
-        self._source = poller._register(handler)
-        self._c = lib.client_open(poller._c, fd, self._source, self.published._c)
+        self._poller, self._fd, self._source = poller, fd, source
+        self._c = lib.client_open(poller._c, fd, source, scanner, published)
         if not self._c:
-            poller._unregister(self._source)
+            poller._unregister(source)
             os.close(fd)
             raise_errno()
 
@@ -68,21 +43,6 @@ class ClientSocket:
         lib.client_close(self._c)
         del self._c
         os.close(self._fd)
-
-    def set_limits(self, frame_max: int, body_max: int) -> None:
-        scanner = lib.client_scanner(self._c)
-        scanner.frame_max, scanner.body_max = frame_max, body_max
-
-    def set_mode(self, mode: ScanMode) -> None:
-        scanner = lib.client_scanner(self._c)
-        scanner.mode = max(scanner.mode, mode)
-
-    def hold_large_publishes(self, held: bool) -> None:
-        lib.client_scanner(self._c).hold_large = held
-
-    def hold_still(self, still: bool) -> None:
-        """From the end of the publishes that have begun, pause(False) has no effect."""
-        lib.client_scanner(self._c).hold_still = still
 
     def pause(self, paused: bool) -> None:
         lib.client_pause(self._c, paused)
@@ -105,13 +65,47 @@ class ClientSocket:
     def fileno(self) -> int:
         return self._fd
 
+    def set_filtered(self, filtered: bool) -> None:
+        lib.client_filter(self._c, filtered)
+
+    def write_wire(self, data: bytes) -> None:
+        lib.client_write_wire(self._c, data, len(data))
+
+    def write(self, frames: bytes) -> None:
+        lib.client_write(self._c, frames, len(frames))
+
+
+class ScannedSocket(ClientSocket):
+    __slots__ = ("published",)
+
+    def __init__(self, poller: Poller, fd: int, table: EventTable, owner: object, scanner: Any) -> None:
+        self.published = Batch()
+        self._open(poller, fd, poller._register(owner, table), scanner, self.published._c)
+
+    def scan_everything(self) -> None:
+        self._advance_to(lib.SCAN_OPEN)
+
+    def scan_only_for_the_close(self) -> None:
+        self._advance_to(lib.SCAN_CLOSING)
+
+    def _advance_to(self, mode: int) -> None:
+        scanner = lib.client_scanner(self._c)
+        scanner.mode = max(scanner.mode, mode)
+
+    def hold_large_publishes(self, held: bool) -> None:
+        lib.client_scanner(self._c).hold_large = held
+
+    def hold_still(self, still: bool) -> None:
+        """From the end of the publishes that have begun, pause(False) has no effect."""
+        lib.client_scanner(self._c).hold_still = still
+
     @property
     def is_within_publish(self) -> bool:
         return bool(lib.client_scanner(self._c).unfinished_count)
 
     @property
     def unfinished_size(self) -> int:
-        size: int = lib.scanner_held(lib.client_scanner(self._c))
+        size: int = lib.client_unfinished_size(self._c)
         return size
 
     def unscanned(self) -> bytes:
@@ -125,26 +119,5 @@ class ClientSocket:
         counters.bytes_in, counters.bytes_out, counters.reads, counters.writes = traffic
         self.feed(unscanned)
 
-    def set_filtered(self, filtered: bool) -> None:
-        lib.client_filter(self._c, filtered)
-
     def feed(self, data: bytes) -> None:
         lib.client_feed(self._c, data, len(data))
-
-    def write_wire(self, data: bytes) -> None:
-        lib.client_write_wire(self._c, data, len(data))
-
-    def write(self, frames: bytes) -> None:
-        lib.client_write(self._c, frames, len(frames))
-
-    def deliver(
-        self, channel: int, consumer_tag: bytes, first_tag: int, messages: Batch, as_they_are: bool = False
-    ) -> int:
-        repeats: int = lib.client_deliver(
-            self._c, channel, consumer_tag, len(consumer_tag), first_tag, messages._c, as_they_are
-        )
-        return repeats
-
-    def write_content(self, channel: int, before: bytes, after: bytes, messages: Batch) -> None:
-        """Sends the first message under a method whose payload is `before`, its route, and `after`."""
-        lib.client_write_content(self._c, channel, before, len(before), after, len(after), messages._c)

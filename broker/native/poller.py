@@ -2,8 +2,8 @@
 
 import os
 import struct
-from collections.abc import Callable
-from typing import Final, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, Final, NoReturn
 
 from broker.native import functions as lib
 from broker.native._c import ffi
@@ -23,8 +23,10 @@ LINK_BROKEN: Final[int] = lib.EVENT_LINK_BROKEN
 
 _EVENT: Final = struct.Struct("9Q")
 
-# kind, a, b, c, d, count of messages, payload
+# Takes an event's kind, its four numbers, its count of messages and its payload.
 Handler = Callable[[int, int, int, int, int, int, bytes], None]
+# A method for each kind, which takes the rest and names the numbers as native/events.h describes them.
+EventTable = Mapping[int, Callable[[Any, int, int, int, int, int, bytes], object]]
 
 
 def raise_errno() -> NoReturn:
@@ -35,7 +37,8 @@ class Poller:
     def __init__(self) -> None:
         self._c = ffi.gc(lib.poller_new() or raise_errno(), lib.poller_free)
         self._events = lib.poller_events(self._c)
-        self._handlers: list[Handler | None] = [None]  # By source, from 1.
+        # By source, from 1: a Handler, or an object with the table of its methods.
+        self._handlers: list[tuple[Any, EventTable | None] | None] = [None]
         self._free_sources: list[int] = []
         self._closed_sources: list[int] = []  # The last poll may still have events of theirs.
 
@@ -43,12 +46,12 @@ class Poller:
         fd: int = lib.poller_fd(self._c)
         return fd
 
-    def _register(self, handler: Handler) -> int:
+    def _register(self, handler: object, table: EventTable | None = None) -> int:
         if not self._free_sources:
             self._free_sources.append(len(self._handlers))
             self._handlers.append(None)
         source = self._free_sources.pop()
-        self._handlers[source] = handler
+        self._handlers[source] = (handler, table)
         return source
 
     def _unregister(self, source: int) -> None:
@@ -85,7 +88,12 @@ class Poller:
             ffi.buffer(events.items, events.count * _EVENT.size)
         ):
             # An earlier event of this poll may have closed the source.
-            if handler := handlers[source]:
+            if not (registered := handlers[source]):
+                continue
+            handler, table = registered
+            if table:
+                table[kind](handler, a, b, c, d, count, payloads[at : at + size] if size else b"")
+            else:
                 handler(kind, a, b, c, d, count, payloads[at : at + size] if size else b"")
 
     def flush(self) -> None:

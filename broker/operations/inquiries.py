@@ -1,10 +1,10 @@
-"""What the HTTP API asks of the definitions: who a user is, what they may do, and details of one object."""
+"""What the HTTP API asks of the definitions: who a user is, and details of one object."""
 
 import hashlib
 from typing import Literal
 
 from broker.amqp.errors import AccessRefused
-from broker.definitions import access, plain, queue_settings, topology
+from broker.definitions import plain, queue_settings
 from broker.definitions.records import Binding
 from broker.node.application import Application
 from broker.operations.table import Row, operation
@@ -28,29 +28,6 @@ async def identify_user(app: Application, *, name: str, password: str | None = N
         "vhosts": [vhost.name for vhost in catalog.vhosts.values() if name in vhost.permissions],
         "loopback_only": name in app.settings.loopback_users,
     }
-
-
-@operation
-async def require_access(
-    app: Application,
-    *,
-    vhost: str,
-    user: str,
-    needs: list[tuple[access.Right, str, str]],
-    topic: tuple[str, str] | None = None,
-) -> None:
-    """Each need is a right, a kind and a name. `topic` is an exchange, and a key to be read from it."""
-    found = app.registry.catalog.vhost(vhost)
-    for right, kind, name in needs:
-        access.require(found, user, right, kind, name)
-    if topic and (exchange := found.exchanges.get(topic[0])):
-        access.require_topic(found, user, "read", exchange, topic[1])
-
-
-@operation
-async def require_unlocked(app: Application, *, vhost: str, name: str) -> None:
-    """An exclusive queue is its connection's alone."""
-    topology.require_exclusive_access(app.registry.catalog.vhost(vhost).queue(name), 0)
 
 
 @operation

@@ -12,7 +12,7 @@ from broker.operations.table import operation
 R = TypeVar("R")
 
 
-async def _ask_any(app: Application, call: Request[R]) -> R:
+async def ask_any_worker(app: Application, call: Request[R]) -> R:
     for worker in app.workers:
         if worker.control and worker.ready.is_set():
             return await worker.control.ask(call)
@@ -21,18 +21,18 @@ async def _ask_any(app: Application, call: Request[R]) -> R:
 
 async def _ask_owner(app: Application, vhost: str, name: str, call: Request[R]) -> R:
     if not (queue := app.registry.catalog.vhost(vhost).queues.get(name)):
-        return await _ask_any(app, call)  # It looks at permissions before it says what is missing.
+        return await ask_any_worker(app, call)  # It looks at permissions before it says what is missing.
     return await ask_owner(app, queue, call)
 
 
 @operation
 async def publish_message(app: Application, *, call: calls.Publish) -> bool:
-    return await _ask_any(app, call)
+    return await ask_any_worker(app, call)
 
 
 @operation
 async def try_route(app: Application, *, call: calls.TryRoute) -> list[str]:
-    return await _ask_any(app, call)
+    return await ask_any_worker(app, call)
 
 
 @operation

@@ -11,14 +11,12 @@ from typing import Final
 
 import msgspec
 
-from broker.front.connection import Connection
-from broker.front.context import FrontContext
-from broker.front.moving import ConnectionState
-from broker.front.transport import Transport
-from broker.native.client import ClientSocket
 from broker.native.poller import Poller
 from broker.process import served_tls
 from broker.process.loads import LoadTable
+from broker.protocols.amqp091.connection import AmqpConnection, ConnectionState
+from broker.protocols.connection import Connections
+from broker.protocols.transports import Transport
 
 log = logging.getLogger("leveret.node")
 
@@ -32,19 +30,15 @@ EXCESS_ALWAYS_ALLOWED: Final = 8
 
 
 class Inbox:
-    def __init__(self, poller: Poller, front: FrontContext, fds: Sequence[int]) -> None:
+    def __init__(self, poller: Poller, connections: Connections, fds: Sequence[int]) -> None:
         """`fds` are the load table, our inbox, and the sending end of every worker's."""
-        self._poller, self._front = poller, front
+        self._poller, self._connections, self._front = poller, connections, connections.context
         self._loads = LoadTable(fds[0])
         self._inbox, *self._inboxes = (socket.socket(fileno=fd) for fd in fds[1:])
         for inbox in (self._inbox, *self._inboxes):
             inbox.setblocking(False)
         self._connections_max = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS)
-        front.on_connections_changed = lambda: self._loads.set_open(front.worker, len(front.connections))
-        front.on_connections_changed()
-        front.count_sockets = lambda: sum(self._loads.loads())
-        if front.settings.connection_handoff:
-            front.has_room, front.hand_over = self._has_room, self._hand_over
+        connections.watch_count(functools.partial(self._loads.set_open, self._front.worker))
         self._unwatch = poller.watch(self._inbox.fileno(), self._take_sockets)
 
     def close(self) -> None:
@@ -65,12 +59,10 @@ class Inbox:
             elif fds:
                 state = msgspec.msgpack.decode(data, type=ConnectionState)
                 transport = Transport(state.peer, state.local, None, False)
-                Connection(
-                    self._front, transport, functools.partial(ClientSocket, self._poller, fds[0]), state
-                )
+                AmqpConnection(self._connections, self, transport, self._poller, fds[0], state)
 
     def _open(self, fd: int, uses_tls: bool) -> None:
-        if len(self._front.connections) >= self._connections_max:
+        if len(self._connections.by_id) >= self._connections_max:
             log.warning("a connection is refused: the limit on open files allows %d", self._connections_max)
             return os.close(fd)
         # The client may have gone already.
@@ -79,16 +71,17 @@ class Inbox:
             settings = self._front.settings
             tls = served_tls.context(served_tls.AMQP, settings.ssl_options) if uses_tls else None
             transport = Transport.of(accepted, tls, settings.proxy_protocol)
-            Connection(
-                self._front, transport, functools.partial(ClientSocket, self._poller, accepted.detach())
-            )
+            AmqpConnection(self._connections, self, transport, self._poller, accepted.detach())
 
-    def _has_room(self, worker: int) -> bool:
+    def count_sockets(self) -> int:
+        return sum(self._loads.loads())
+
+    def has_room(self, worker: int) -> bool:
         loads = self._loads.loads()
         fair = EXCESS_RATIO_MAX * sum(loads) / len(loads) + EXCESS_ALWAYS_ALLOWED
-        return loads[worker] < min(fair, self._connections_max)
+        return self._front.settings.connection_handoff and loads[worker] < min(fair, self._connections_max)
 
-    def _hand_over(self, worker: int, state: ConnectionState, fd: int) -> bool:
+    def hand_over(self, worker: int, state: msgspec.Struct, fd: int) -> bool:
         data = msgspec.msgpack.encode(state)
         if len(data) > STATE_SIZE_MAX or not self._inboxes:
             return False

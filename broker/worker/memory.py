@@ -4,12 +4,13 @@ import contextlib
 import gc
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
-from broker.front.context import FrontContext
 from broker.native.batch import message_memory, trim_allocator
 from broker.queues.host import QueueHost
+from broker.reports import FrontCounters
 from broker.scheduling import spawn
 
 PAGING_TIME_SHARE: Final = 0.1
@@ -28,7 +29,7 @@ class Pager:
         if message_memory() and time.monotonic() >= self._next_at_s:
             began_s, self._next_at_s = time.process_time(), math.inf
             paging = spawn(self._host.page_out(size))
-            cost_s = max(time.process_time() - began_s, QUEUE_COST_S * len(self._host.queues))
+            cost_s = max(time.process_time() - began_s, QUEUE_COST_S * len(self._host.hosted))
             paging.then(lambda: self._finish(cost_s))
 
     def _finish(self, cost_s: float) -> None:
@@ -51,15 +52,15 @@ class Collector:
     is left out, one collection looks at everything again.
     """
 
-    def __init__(self, front: FrontContext) -> None:
-        self._front = front
+    def __init__(self, counters: FrontCounters, count_open: Callable[[], tuple[int, int]]) -> None:
+        self._counters, self._count_open = counters, count_open
         self._began_s = 0.0
         self._frozen_clients = self._closed_before = 0
 
     def on_collection(self, phase: str, details: dict[str, int]) -> None:
         if details["generation"] < 2:
             return
-        closed = self._front.counters.connections_closed + self._front.counters.channels_closed
+        closed = self._counters.connections_closed + self._counters.channels_closed
         if phase == "start":
             self._began_s = time.process_time()
             if min(self._frozen_clients, closed - self._closed_before) > FROZEN_CLIENTS_MAX:
@@ -67,5 +68,5 @@ class Collector:
                 gc.unfreeze()
         elif time.process_time() - self._began_s > COLLECTION_MAX_S:
             self._closed_before = self._closed_before if self._frozen_clients else closed
-            self._frozen_clients += sum(self._front.own_open())
+            self._frozen_clients += sum(self._count_open())
             gc.freeze()

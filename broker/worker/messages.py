@@ -1,48 +1,96 @@
-"""A worker's side of publish, get, browse, replay and route, for users of the HTTP API."""
+"""A worker's side of what users of the HTTP API do with messages, queues and exchanges."""
 
 import functools
-from collections.abc import Callable, Coroutine
-from typing import Any, Final
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, TypeVar
 
+from broker.access import needs
+from broker.access.principal import StoredUser
 from broker.amqp import tables
-from broker.amqp.errors import (
-    AccessRefused,
-    AmqpError,
-    PreconditionFailed,
-    ResourceError,
-    ResourceLocked,
-    missing,
-)
+from broker.amqp.errors import AccessRefused, AmqpError, PreconditionFailed, ResourceError, missing
 from broker.calls import message_calls as calls
-from broker.definitions import access
-from broker.definitions.records import DELAY
-from broker.front import interceptors, tracing
+from broker.definitions.records import Queue
+from broker.front import publishing
+from broker.front.client import Client
+from broker.front.confirms import Verdict
 from broker.front.context import FrontContext
+from broker.front.faults import as_refusal
+from broker.front.flow import Flow
+from broker.front.parking import Parking
 from broker.front.presenting import visible_properties
-from broker.front.publishing import check_properties, checked_exchange
 from broker.front.routes import routing_keys
 from broker.ipc.control import ControlChannel
 from broker.native.batch import MANDATORY, REDELIVERED, Batch
 from broker.queues import links
 from broker.queues.browsing import browse
 from broker.queues.queue import MessageQueue
-from broker.queues.replay import Collector, Replay
-from broker.queues.shipment import Answer
+from broker.queues.replay import Replay
+from broker.queues.served import ServedQueue
 from broker.scheduling import Future, spawn
+
+T = TypeVar("T")
 
 SHOWN_SIZE_MAX: Final = 32 << 20  # An answer ends with the message that passes this.
 GOT_IN_A_TURN: Final = 100
 
 
 def serve_message_calls(control: ControlChannel, front: FrontContext) -> None:
-    def start(handler: Callable[..., Coroutine[Future[Any], None, Any]], call: object) -> Future[Any]:
-        return spawn(handler(front, call), AmqpError)
+    def start(act: Callable[[Client, Any], Awaitable[T]], call: Any) -> Future[T]:
+        return spawn(_as_client(front, act, call), AmqpError)
 
     control.serve(calls.TryRoute, functools.partial(_try_route, front))
+    control.serve(calls.Browse, lambda call: spawn(_browse(front, call), AmqpError))
     control.serve(calls.Publish, functools.partial(start, _publish))
     control.serve(calls.GetMessages, functools.partial(start, _get))
-    control.serve(calls.Browse, functools.partial(start, _browse))
     control.serve(calls.ReplayDeadLetters, functools.partial(start, _replay))
+    control.serve(calls.Declare, functools.partial(start, _declare))
+    control.serve(calls.Bind, functools.partial(start, _bind))
+
+
+class _Request:
+    """Stands in for a connection. It has no socket, and keeps the answer to its one publish."""
+
+    def __init__(self) -> None:
+        self.verdict: Future[Verdict] = Future()
+        self.is_routed = True
+
+    def confirmed(self, first: int, end: int, verdict: Verdict) -> None:
+        self.verdict.resolve(verdict)
+
+    def unroutable(self, messages: Batch) -> None:
+        self.is_routed = False
+        messages.drop()
+
+    def _ignore(self, *_: object) -> None:
+        pass
+
+    pause = watch_drain = tell_blocked = abort = on_timeout = _ignore
+
+
+def _client(front: FrontContext, vhost: str, user: str) -> Client:
+    catalog, flow = front.routes.catalog, Flow(front, _Request())
+    who, parking = StoredUser(catalog, user), Parking(front, flow)
+    return Client(front, next(front.ids), "HTTP API", who, catalog.vhost(vhost), flow, parking, 2**32)
+
+
+async def _as_client(front: FrontContext, act: Callable[[Client, Any], Awaitable[T]], call: Any) -> T:
+    client = _client(front, call.vhost, call.user)
+    try:
+        return await act(client, call)
+    except Exception as error:
+        raise as_refusal(front, error, client) from None
+    finally:
+        await client.release()
+
+
+async def _declare(client: Client, call: calls.Declare) -> bool:
+    if isinstance(call.wanted, Queue):
+        return (await client.ensure_queue(call.wanted))[1]
+    return await client.declare_exchange(call.wanted)
+
+
+async def _bind(client: Client, call: calls.Bind) -> None:
+    await (client.bind if call.is_bound else client.unbind)(call.binding)
 
 
 def _one_message(exchange: str, key: bytes, properties: bytes, body: bytes) -> Batch:
@@ -59,57 +107,32 @@ def _try_route(front: FrontContext, call: calls.TryRoute) -> list[str]:
     vhost.exchange(call.exchange)
     envelope = _one_message(call.exchange, call.key, call.properties, b"").envelope()
     route = front.routes.route(vhost, call.exchange, envelope, routing_keys(envelope))
-    return sorted(queue.name for queue in route.queues if queue.type != DELAY)
+    return sorted(queue.name for queue in route.queues if not queue.kind.is_hidden)
 
 
-async def _publish(front: FrontContext, call: calls.Publish) -> bool:
-    routes, counters = front.routes, front.past_publishes
-    vhost = routes.catalog.vhost(call.vhost)
-    vhost.exchange(call.exchange)
-    if len(call.body) > (size_max := front.settings.max_message_size):
-        raise PreconditionFailed(
-            f"message size {len(call.body)} is larger than configured max size {size_max}"
-        )
+async def _publish(client: Client, call: calls.Publish) -> bool:
+    front, request = client.context, _Request()
+    client.vhost.exchange(call.exchange)
+    if len(call.body) > front.settings.max_message_size:
+        raise publishing.too_large(len(call.body), front.settings.max_message_size)
     messages = _one_message(call.exchange, call.key, call.properties, call.body)
-    if interceptors.are_configured(front.settings):
-        interceptors.intercept(front, messages, 1)
-    exchange, keys = checked_exchange(vhost, call.user, messages.envelope())
-    envelope = check_properties(messages, front, call.user, exchange)
-    if front.alarms:
+    if front.alarms:  # A connection would wait, and a request cannot.
+        publishing.checked_exchange(client, messages.envelope())
         raise ResourceError(f"publishers are blocked: the node is low on {' and '.join(front.alarms)}")
-    queues = routes.route(vhost, call.exchange, envelope, keys).queues
-    if vhost.record.tracing:
-        tracing.trace_publish(tracing.Client(front, vhost, call.user), messages, keys, queues)
-    counters.published += 1
-    counters.size += messages.size
-    routes.place(routes.scope(vhost.name, call.user), messages, 0, exchange, queues, False)
-    answers = []
-    for target in [routes.targets[number] for number in routes.cache.take_touched()]:
-        if target.link:
-            answers.append(Answer())
-            target.link.enqueue(target.queue_id, target.outbox, answers[-1])
-        else:
-            counters.returned += 1
-            target.outbox.drop()
-    for answer in answers:
-        safe, refused = await answer
-        if not safe:
-            raise ResourceError("a queue could not take the message safely")
-        if refused:
-            raise PreconditionFailed("Unable to publish message. Check queue limits.")
-    return bool(queues)
+    channel = client.open_channel(0, request, request.on_timeout)
+    channel.select_confirms()
+    channel.publisher.publish(messages, 1, messages.size)
+    if (verdict := await request.verdict) is Verdict.IN_DOUBT:
+        raise ResourceError("a queue could not take the message safely")
+    if verdict is Verdict.REFUSED:
+        raise PreconditionFailed("Unable to publish message. Check queue limits.")
+    return request.is_routed
 
 
-def _readable_queue(front: FrontContext, vhost_name: str, user: str | None, name: str) -> MessageQueue:
-    vhost = front.routes.catalog.vhost(vhost_name)
-    if user is not None:
-        access.require(vhost, user, "read", "queue", name)
-    record = vhost.queue(name)
-    if user is not None and record.exclusive_to:
-        raise ResourceLocked(f"cannot obtain exclusive access to locked {record}")
-    if not (queue := front.host.queues.get(record.id)):
-        raise missing("queue", name, vhost_name)
-    return queue
+def _hosted(front: FrontContext, record: Queue) -> MessageQueue:
+    if not isinstance(queue := front.host.hosted.get(record.id), ServedQueue):
+        raise missing("queue", record.name, record.vhost)
+    return queue.messages
 
 
 class _Showcase:
@@ -131,44 +154,39 @@ class _Showcase:
         return self._size < SHOWN_SIZE_MAX
 
 
-async def _get(front: FrontContext, call: calls.GetMessages) -> calls.Shown:
-    queue = _readable_queue(front, call.vhost, call.user, call.queue)
-    showcase, sink, has_room = _Showcase(call.truncate), Collector(), True
-    client = tracing.Client(front, front.routes.catalog.vhost(call.vhost), call.user)
-    getters: list[int] = []
-    try:
-        while has_room and len(getters) < call.count:
-            getters.append(next(front.ids))
-            await front.host.request(links.Get(queue.record.id, getters[-1], no_ack=False), sink)
-            has_room = bool(sink.messages) and showcase.add(sink.messages)
-            if client.vhost.record.tracing:
-                tracing.trace_deliveries(client, sink.messages, call.queue)
-            sink.messages.drop()
-            if not len(getters) % GOT_IN_A_TURN:
-                await front.scheduler.next_turn()
-    except links.QueueGone:
-        raise missing("queue", call.queue, call.vhost) from None
-    ready = queue.backlog.count
-    for getter in getters:
-        front.host.settle(getter, 0, 1, call.outcome)
+async def _get(client: Client, call: calls.GetMessages) -> calls.Shown:
+    client.readable_queue(call.queue)  # Even for a count of 0.
+    request, showcase, ready = _Request(), _Showcase(call.truncate), 0
+    consumers = client.open_channel(0, request, request.on_timeout).consumers
+    while len(showcase.messages) < call.count and (got := await consumers.get(call.queue, no_ack=False)):
+        ready = got.ready
+        if not showcase.add(got.message):
+            break
+        if not len(showcase.messages) % GOT_IN_A_TURN:
+            await client.context.scheduler.next_turn()
+    consumers.settle(1, len(showcase.messages), call.outcome)
     return calls.Shown(showcase.messages, ready)
 
 
 async def _browse(front: FrontContext, call: calls.Browse) -> calls.Shown:
-    queue, showcase = _readable_queue(front, call.vhost, call.user, call.queue), _Showcase(call.truncate)
+    if call.user is None:
+        record = front.routes.catalog.vhost(call.vhost).queue(call.queue)
+    else:
+        record = _client(front, call.vhost, call.user).readable_queue(call.queue)
+    queue, showcase = _hosted(front, record), _Showcase(call.truncate)
     await browse(queue, call.offset, call.count, showcase.add)
     return calls.Shown(showcase.messages, queue.backlog.count)
 
 
-async def _replay(front: FrontContext, call: calls.ReplayDeadLetters) -> calls.Replayed:
-    queue = _readable_queue(front, call.vhost, call.user, call.queue)
-    vhost = front.routes.catalog.vhost(call.vhost)
+async def _replay(client: Client, call: calls.ReplayDeadLetters) -> calls.Replayed:
+    front = client.context
+    queue = _hosted(front, client.readable_queue(call.queue))
     # Whoever published a message could have written its x-death, so it may name any queue.
     try:
-        access.require(vhost, call.user, "write", "exchange", "")
+        needs.to_publish(client.principal, client.vhost, "")
     except AccessRefused as refusal:
         raise AccessRefused(f"a replay publishes straight to queues: {refusal.reason}") from None
-    replay = Replay(front.host.context, queue, vhost.queues, next(front.ids))
+    replay = Replay(front.host.context, queue, client.vhost.queues, next(front.ids))
     try:
         await replay.run(call.count)
     except links.QueueGone:

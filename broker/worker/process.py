@@ -15,16 +15,17 @@ from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.queue_settings import QueueSettings, effective_settings
 from broker.definitions.records import Change, Permission, Policy, Queue, User, Vhost
 from broker.front.context import LOCAL_ID_BITS, FrontContext
-from broker.front.relief import Relief
 from broker.front.routes import Routes
 from broker.ipc.store_protocol import ToStore
 from broker.native.batch import tune_allocator
 from broker.process import startup
 from broker.process.turns import TurnLoop
+from broker.protocols.connection import Connections
+from broker.protocols.relief import Relief
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
+from broker.queues.hosted import HostedQueue
 from broker.queues.links import QueueGone
-from broker.queues.queue import MessageQueue
 from broker.scheduling import Future, resolved, spawn
 from broker.worker import log_exchange, reporting
 from broker.worker.inbox import Inbox
@@ -75,21 +76,23 @@ class Worker:
             amend=lambda amendment: control.call(protocol.Amend(amendment)),
             count_usage=lambda vhost, user: control.call(protocol.CountUsage(vhost, user)),
             count_open=lambda: control.call(protocol.CountOpen()),
+            count_sockets=lambda: self._inbox.count_sockets() if self._inbox else 0,
         )
+        self.connections = Connections(self.front)
         self.links = WorkerLinks(self.loop.poller, self.host, self.routes, boot.workers)
         self._inbox: Inbox | None = None
         self._cluster: WorkerCluster | None = None
         self._workers = boot.workers
         self._pager = Pager(self.host, Path(boot.environment.data_dir))
-        gc.callbacks.append(Collector(self.front).on_collection)
-        self._relief = Relief(self.front)
+        gc.callbacks.append(Collector(self.front.counters, self.connections.count_open).on_collection)
+        self._relief = Relief(self.connections)
         self._policed: set[str] = set()  # Vhosts whose policies the present group has changed.
         self._configured = resolved(None)
         self._serve_calls()
         self.loop.poller.watch(connected.fileno(), self._on_control)
 
     def _serve_calls(self) -> None:
-        serve, front = self.control.serve, self.front
+        serve, front, connections = self.control.serve, self.front, self.connections
         serve(protocol.Load, lambda call: spawn(self._load(call, *self.control.fds)))
         serve(cluster_protocol.EnterCluster, self._enter_cluster)
         serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
@@ -104,14 +107,14 @@ class Worker:
         serve(protocol.Drain, lambda _: spawn(self._drain()))
         serve(protocol.Finish, lambda _: spawn(self._finish()))
         serve(protocol.ActOnQueue, lambda call: spawn(self._act_on_queue(call), AmqpError))
-        serve(protocol.CountUsage, lambda call: reporting.count_usage(front, call.vhost, call.user))
-        serve(protocol.CountOpen, lambda _: front.own_open())
+        serve(protocol.CountUsage, lambda call: reporting.count_usage(connections, call.vhost, call.user))
+        serve(protocol.CountOpen, lambda _: connections.count_open())
         serve(protocol.ReportQueues, lambda call: reporting.report_queues(self.host, call.ids))
         serve_message_calls(self.control, front)
-        serve(samples.SampleWorker, Sampler(front, self.links).take)
-        serve(samples.SampleUsage, lambda _: report_usage(front))
+        serve(samples.SampleWorker, Sampler(connections, self.links).take)
+        serve(samples.SampleUsage, lambda _: report_usage(connections))
         serve(protocol.ReportWorker, lambda _: reporting.report_worker(front, self.links))
-        serve(protocol.ReportConnections, lambda _: reporting.report_connections(front))
+        serve(protocol.ReportConnections, lambda _: reporting.report_connections(connections))
 
     def _on_control(self) -> None:
         self.control.receive()
@@ -142,7 +145,7 @@ class Worker:
         log_exchange.publish_records(self.front, self.loop.poller)
         if self._cluster:
             self._cluster.start()
-        self._inbox = Inbox(self.loop.poller, self.front, fds)
+        self._inbox = Inbox(self.loop.poller, self.connections, fds)
 
     async def _stop_serving(self, reason: str) -> None:
         if self._inbox:
@@ -150,7 +153,7 @@ class Worker:
         await self._close_connections(protocol.CloseConnections(reason))
         # A client that has yet to answer may not have read why it is closed.
         for _ in range(GOODBYE_CHECKS):
-            if any(connection.is_writable for connection in self.front.connections.values()):
+            if any(connection.is_writable for connection in self.connections):
                 await self.loop.scheduler.sleep(GOODBYE_CHECK_S)
 
     async def _drain(self) -> tuple[int, bool]:
@@ -164,11 +167,7 @@ class Worker:
 
     async def _finish(self) -> dict[int, int]:
         await self.host.context.persistent.sync()
-        marks: dict[int, int] = {}
-        for queue in self.host.queues.values():
-            if queue.record.stored:
-                marks.update(queue.backlog.delivered_marks())
-        return marks
+        return self.host.delivered_marks()
 
     # Clients
 
@@ -176,11 +175,11 @@ class Worker:
         ids = None if call.ids is None else set(call.ids)
         chosen = [
             connection
-            for connection in self.front.connections.values()
+            for connection in self.connections
             if connection.is_writable
             and (ids is None or connection.id in ids)
             and call.user in (None, connection.user)
-            and call.vhost in (None, connection.vhost and connection.vhost.name)
+            and call.vhost in (None, connection.client and connection.client.vhost.name)
         ]
         for connection in chosen:
             connection.close(ConnectionForced(call.reason))
@@ -190,7 +189,7 @@ class Worker:
 
     def _set_alarms(self, alarms: tuple[str, ...]) -> None:
         self.front.alarms = alarms
-        for connection in list(self.front.connections.values()):
+        for connection in self.connections:
             connection.on_alarms()
         self._relief.watch()
 
@@ -245,21 +244,21 @@ class Worker:
             elif isinstance(record, Vhost) and removed:
                 call = protocol.CloseConnections(f"vhost '{record.name}' is down", vhost=record.name)
                 spawn(self._close_connections(call))
-        for connection in self.front.connections.values() if permitted else ():
-            if connection.vhost and (connection.vhost.name, connection.user) in permitted:
-                for channel in connection.channels.values():
-                    channel.consumers.recheck_permissions()
+        for client in self.connections.clients() if permitted else ():
+            if (client.vhost.name, client.principal.name) in permitted:
+                client.recheck_permissions()
 
     async def _apply_policies(self) -> None:
         policed, self._policed = self._policed, set()
         earlier, self._configured = self._configured, (done := Future[None]())
         await earlier
-        queues = [queue for queue in self.host.queues.values() if queue.record.vhost in policed]
+        queues = [queue for queue in self.host.hosted.values() if queue.record.vhost in policed]
         await self.loop.scheduler.in_turns(queues, BOUNDS.slice_count, self._configure)
         done.resolve(None)
 
-    def _configure(self, queue: MessageQueue) -> None:
+    def _configure(self, queue: HostedQueue) -> None:
         """A vhost whose policies are changing again is left to the next pass."""
         record = queue.record
-        if not (queue.removed or record.vhost in self._policed) and record.id in self.catalog.queues_by_id:
-            self.host.configure(queue, self._settings_of(record))
+        is_current = self.host.hosted.get(record.id) is queue and record.id in self.catalog.queues_by_id
+        if is_current and record.vhost not in self._policed:
+            queue.configure(self._settings_of(record))

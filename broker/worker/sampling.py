@@ -3,55 +3,29 @@
 Each change is noted under the mark of the sample that saw it, so any number of monitors can follow.
 """
 
-import copy
 from collections import deque
 from typing import Final, NamedTuple
 
 from broker.calls.samples import QueueSample, SampleWorker, WorkerSample
-from broker.front.connection import Connection
-from broker.front.context import FrontContext
-from broker.queues.queue import MessageQueue
+from broker.protocols.connection import Connection, Connections
+from broker.queues.hosted import HostedQueue
 from broker.reports import ConnectionReport
 from broker.scheduling import Future, spawn
 from broker.worker import reporting
 from broker.worker.links import WorkerLinks
-from broker.worker.reporting import count_letters, count_ready_in_memory
 
 GONE_MAX: Final = 4096  # A monitor that has missed more gets a complete sample.
-WATCHED_MEMORY_MIN: Final = 1 << 20  # Below it, a fall that moves no count is not worth looking for.
 
 
 class _Seen(NamedTuple):
     mark: int
     sample: QueueSample
-    next_index: int
-
-
-def _may_differ(queue: MessageQueue, seen: _Seen) -> bool:
-    """Much cheaper than a report. A recovery, a requeue, a purge and a page-out move no counter."""
-    last, backlog, consumers = seen.sample.report, queue.backlog, queue.consumers
-    if last.counters != queue.counters or last.consumers != len(consumers.members):
-        return True
-    if seen.next_index != backlog.lanes[0].next_index:
-        return True
-    if consumers.active and consumers.active.id != last.active_consumer:
-        return True
-    if last.consumers and last.utilisation != queue.utilisation():
-        return True
-    letters = queue.dead_letters
-    if letters and (last.dead_letters, last.obstacle) != (count_letters(queue), letters.obstacle):
-        return True
-    if last.memory >= WATCHED_MEMORY_MIN and last.memory != queue.memory():
-        return True
-    if not (last.ready or last.unacknowledged or queue.storage.replication or len(backlog.lanes) > 1):
-        return False
-    return (last.ready, last.ready_in_memory) != (queue.dropping.ready_count(), count_ready_in_memory(queue))
 
 
 class Sampler:
-    def __init__(self, front: FrontContext, links: WorkerLinks) -> None:
-        self._front, self._links = front, links
-        self._mark = self._followable_from = next(front.ids)
+    def __init__(self, connections: Connections, links: WorkerLinks) -> None:
+        self._open, self._front, self._links = connections, connections.context, links
+        self._mark = self._followable_from = next(self._front.ids)
         self._queues: dict[int, _Seen] = {}
         self._connections: dict[int, tuple[int, object]] = {}
         self._gone: deque[tuple[int, int, bool]] = deque()  # The mark, the id, and whether it is a queue's.
@@ -68,9 +42,9 @@ class Sampler:
         self._mark = next(front.ids)
         follows = next((mark for mark in call.marks if self._followable_from <= mark <= previous), None)
         after = follows or 0
-        await reporting.in_turns(front.scheduler, front.host.queues.values(), self._look_at_queue)
+        await reporting.in_turns(front.scheduler, front.host.hosted.values(), self._look_at_queue)
         connections = await reporting.in_turns(
-            front.scheduler, front.connections.values(), lambda one: self._look_at_connection(one, after)
+            front.scheduler, self._open, lambda one: self._look_at_connection(one, after)
         )
         # The rest is of one moment, or what went meanwhile would be counted both alive and in the past.
         self._note_gone()
@@ -89,15 +63,13 @@ class Sampler:
             departed=list(front.departed),
         )
 
-    def _look_at_queue(self, queue: MessageQueue) -> None:
+    def _look_at_queue(self, queue: HostedQueue) -> None:
         seen = self._queues.get(queue.record.id)
-        if not queue.removed and (not seen or _may_differ(queue, seen)):
-            self._queues[queue.record.id] = _Seen(
-                self._mark, _sample_queue(queue), queue.backlog.lanes[0].next_index
-            )
+        if sample := queue.sample(seen.sample if seen else None):
+            self._queues[queue.record.id] = _Seen(self._mark, sample)
 
     def _look_at_connection(self, connection: Connection, after: int) -> ConnectionReport | None:
-        if not (connection.is_writable and connection.vhost):
+        if not (connection.is_writable and connection.client):
             return None
         signs, last = (
             (connection.socket.traffic(), connection.flow.state, connection.memory()),
@@ -108,27 +80,17 @@ class Sampler:
         return reporting.report_connection(connection) if last[0] > after else None
 
     def _current(self, report: ConnectionReport) -> ConnectionReport:
-        connection = self._front.connections[report.id]
+        connection = self._open.by_id[report.id]
         for one in report.channels:
-            channel = connection.channels.get(one.number)
+            channel = connection.client and connection.client.channels.get(one.number)
             if not channel or channel.publisher.counters is not one.publishes:
                 return reporting.report_connection(connection)
         return report
 
     def _note_gone(self) -> None:
-        for queue_id in self._queues.keys() - self._front.host.queues.keys():
+        for queue_id in self._queues.keys() - self._front.host.hosted.keys():
             del self._queues[queue_id]
             self._gone.append((self._mark, queue_id, True))
-        for which in self._connections.keys() - {
-            one.id for one in self._front.connections.values() if one.is_writable
-        }:
+        for which in self._connections.keys() - {one.id for one in self._open if one.is_writable}:
             del self._connections[which]
             self._gone.append((self._mark, which, False))
-
-
-def _sample_queue(queue: MessageQueue) -> QueueSample:
-    record, settings, report = queue.record, queue.settings, reporting.report_queue(queue)
-    report.counters = copy.copy(report.counters)
-    limited = settings.max_length is not None or settings.max_length_bytes is not None
-    waiting_room = queue.backlog.may_expire and settings.dead_letter_exchange is not None
-    return QueueSample(record.vhost, record.name, record.type, report, limited, waiting_room)

@@ -15,7 +15,7 @@ from broker.config.reference import with_reference
 from broker.config.render import get_all_env, get_env, render_environment
 from broker.config.settings import DefaultUser, HttpListener, Listener, Permissions, Settings
 from broker.config.table import TABLE
-from broker.front import handshake
+from broker.protocols.amqp091 import handshake
 
 BOTH_PLUGINS = {"RABBITMQ_ENABLED_PLUGINS": "rabbitmq_management,rabbitmq_prometheus"}
 

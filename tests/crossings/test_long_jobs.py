@@ -31,8 +31,8 @@ def test_after_a_slow_collection_the_next_are_short_until_many_clients_have_clos
     monkeypatch.setattr(memory, "time", SimpleNamespace(process_time=lambda: clock.now_s))
     for name in ("freeze", "unfreeze"):
         monkeypatch.setattr(gc, name, lambda name=name: calls.append(name))
-    front = SimpleNamespace(counters=FrontCounters(), own_open=lambda: (6000, 6000))
-    collector = memory.Collector(front)
+    counters = FrontCounters()
+    collector = memory.Collector(counters, lambda: (6000, 6000))
 
     def collect(duration_s):
         calls.clear()
@@ -44,7 +44,7 @@ def test_after_a_slow_collection_the_next_are_short_until_many_clients_have_clos
     assert collect(0.001) == []
     assert collect(0.05) == ["freeze"]
     assert collect(0.001) == []
-    front.counters.connections_closed = front.counters.channels_closed = 6000
+    counters.connections_closed = counters.channels_closed = 6000
     assert collect(0.05) == ["unfreeze", "freeze"]
     assert collect(0.001) == []
 

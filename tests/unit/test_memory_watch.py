@@ -70,7 +70,7 @@ def test_paging_that_frees_nothing_leaves_a_worker_with_many_queues_most_of_its_
         clock.now_s += passes[-1]
 
     monkeypatch.setattr(memory, "message_memory", lambda: MB)
-    host = SimpleNamespace(queues={}, page_out=look_at_every_queue)
+    host = SimpleNamespace(hosted={}, page_out=look_at_every_queue)
     pager = memory.Pager(host, None)
     began_s = clock.now_s
     while clock.now_s < began_s + 60:

@@ -86,22 +86,18 @@ async def get_binding(call: Call, key: str, **ends: str) -> Row:
 
 
 async def _change_binding(
-    call: Call, operation: str, new: _NewBinding, vhost: str, source: str, kind: str, destination: str
+    call: Call, new: _NewBinding, *, is_bound: bool, vhost: str, source: str, kind: str, destination: str
 ) -> None:
     (kind, destination), source = _destination(kind, destination), exchange_named(source)
-    await call.require(
-        vhost, ("write", kind, destination), ("read", "exchange", source), topic=(source, new.routing_key)
-    )
     ends = {"source": source, "destination_type": kind, "destination": destination}
-    await call.perform(
-        operation, vhost=vhost, routing_key=new.routing_key, arguments=dict(new.arguments), **ends
-    )
+    rest = {"routing_key": new.routing_key, "arguments": dict(new.arguments), "is_bound": is_bound}
+    await call.perform_as_user("bind_as", vhost=vhost, **ends, **rest)
 
 
 @endpoint("POST", _BETWEEN)
 async def bind(call: Call, **ends: str) -> Response:
     new = await call.body(_NewBinding)
-    await _change_binding(call, "bind", new, **ends)
+    await _change_binding(call, new, is_bound=True, **ends)
     key = _properties_key(new.routing_key, dict(new.arguments))
     return Response(
         status_code=201, headers={"location": f"{quote(ends['destination'], safe='')}/{quote(key, safe='')}"}
@@ -111,4 +107,4 @@ async def bind(call: Call, **ends: str) -> Response:
 @endpoint("DELETE", _BETWEEN + "/{key}")
 async def unbind(call: Call, key: str, **ends: str) -> None:
     row = await get_binding(call, key, **ends)
-    await _change_binding(call, "unbind", _NewBinding(row["routing_key"], row["arguments"]), **ends)
+    await _change_binding(call, _NewBinding(row["routing_key"], row["arguments"]), is_bound=False, **ends)

@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from broker.config.settings import Management, Settings
-from broker.definitions.access import Right
 from broker.management.answering import Refusal, not_found
 from broker.management.api.attempts import Attempts
 from broker.management.api.sessions import Sessions
@@ -126,10 +125,8 @@ class Call:
         fields = parse_object(await self.raw_body())
         return converted({name: value for name, value in fields.items() if value is not None}, shape)
 
-    async def require(
-        self, vhost: str, *needs: tuple[Right, str, str], topic: tuple[str, str] | None = None
-    ) -> None:
-        await self.perform("require_access", vhost=vhost, user=self.user.name, needs=needs, topic=topic)
+    async def perform_as_user(self, operation: str, **arguments: Any) -> Any:
+        return await self.perform(operation, user=self.user.name, **arguments)
 
     def visible(self, rows: list[Row]) -> list[Row]:
         return [row for row in rows if self.user.sees(row["vhost"])]

@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from broker.definitions.access import Right
 from broker.management.answering import Refusal
 from broker.management.api.call import Call
 
@@ -18,14 +17,6 @@ class Conditions(msgspec.Struct, rename="kebab"):
 
 def exchange_named(name: str) -> str:
     return "" if name == "amq.default" else name
-
-
-def needs_to_declare(kind: str, name: str, onward_exchange: Any) -> list[tuple[Right, str, str]]:
-    """Whoever has messages passed on must be able to read them here and write them there."""
-    needs: list[tuple[Right, str, str]] = [("configure", kind, name)]
-    if isinstance(onward_exchange, str):
-        needs += [("read", kind, name), ("write", "exchange", onward_exchange)]
-    return needs
 
 
 async def require_existing(call: Call, vhost: str, kind: str, name: str) -> None:

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from broker.management.api import details
 from broker.management.api.call import Call, Row, made
-from broker.management.api.declaring import Conditions, Table, exchange_named, needs_to_declare
+from broker.management.api.declaring import Conditions, Table, exchange_named
 from broker.management.api.details import Details
 from broker.management.api.routes import endpoint
 from broker.management.mirror import Name
@@ -46,13 +46,13 @@ async def get_exchange(call: Call, vhost: str, name: str) -> Row:
 async def put_exchange(call: Call, vhost: str, name: str) -> Response:
     new, name = await call.body(_NewExchange), exchange_named(name)
     new.arguments = dict(new.arguments)
-    await call.require(vhost, *needs_to_declare("exchange", name, new.arguments.get("alternate-exchange")))
-    return made(await call.perform("declare_exchange", vhost=vhost, name=name, **msgspec.structs.asdict(new)))
+    fields = msgspec.structs.asdict(new)
+    return made(await call.perform_as_user("declare_exchange_as", vhost=vhost, name=name, **fields))
 
 
 @endpoint("DELETE", "exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call, vhost: str, name: str) -> None:
     await call.perform("list_exchanges", vhost=vhost, name=exchange_named(name))
-    await call.require(vhost, ("configure", "exchange", name))
+    await call.perform_as_user("require_may_delete", vhost=vhost, kind="exchange", name=name)
     if_unused = call.query(Conditions).if_unused
     await call.perform("delete_exchange", vhost=vhost, name=exchange_named(name), if_unused=if_unused)

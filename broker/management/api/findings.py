@@ -14,9 +14,9 @@ async def _may_read(call: Call, messages: OfMessages) -> bool:
     source = messages.source
     if call.user.has(ADMINISTRATOR) or messages.sender == call.user.name:
         return True
-    topic = (source.name, messages.key) if source.type == "exchange" else None
+    place = {"vhost": source.vhost or "", "kind": source.type, "name": source.name}
     try:
-        await call.require(source.vhost or "", ("read", source.type, source.name), topic=topic)
+        await call.perform_as_user("require_may_read", key=messages.key, **place)
     except (AccessRefused, NotFound):
         return False
     return True

@@ -15,7 +15,7 @@ from broker.definitions import plain
 from broker.management.api import details, listing
 from broker.management.api.call import ADMINISTRATOR, Call, Row, made
 from broker.management.api.clients import consumer_rows, current
-from broker.management.api.declaring import Conditions, Table, needs_to_declare, require_existing
+from broker.management.api.declaring import Conditions, Table, require_existing
 from broker.management.api.details import Details
 from broker.management.api.routes import endpoint
 from broker.management.mirror import Mirror, Name
@@ -153,15 +153,13 @@ async def get_queue(call: Call, vhost: str, name: str) -> Row:
 async def put_queue(call: Call, vhost: str, name: str) -> Response:
     new = await call.body(_NewQueue)
     arguments = ({"x-queue-type": new.type} if new.type else {}) | dict(new.arguments)
-    await call.require(vhost, *needs_to_declare("queue", name, arguments.get("x-dead-letter-exchange")))
-    flags = {"durable": new.durable, "auto_delete": new.auto_delete, "node": new.node}
-    return made(await call.perform("declare_queue", vhost=vhost, name=name, arguments=arguments, **flags))
+    flags = {"durable": new.durable, "auto_delete": new.auto_delete, "node": new.node, "arguments": arguments}
+    return made(await call.perform_as_user("declare_queue_as", vhost=vhost, name=name, **flags))
 
 
 @endpoint("DELETE", "queues/{vhost}/{name}")
 async def delete_queue(call: Call, vhost: str, name: str) -> None:
-    await call.perform("require_unlocked", vhost=vhost, name=name)
-    await call.require(vhost, ("configure", "queue", name))
+    await call.perform_as_user("require_may_delete", vhost=vhost, kind="queue", name=name)
     await call.perform(
         "delete_queue", vhost=vhost, name=name, **msgspec.structs.asdict(call.query(Conditions))
     )
@@ -169,8 +167,7 @@ async def delete_queue(call: Call, vhost: str, name: str) -> None:
 
 @endpoint("DELETE", "queues/{vhost}/{name}/contents")
 async def purge_queue(call: Call, vhost: str, name: str) -> None:
-    await call.perform("require_unlocked", vhost=vhost, name=name)
-    await call.require(vhost, ("read", "queue", name))
+    await call.perform_as_user("require_may_purge", vhost=vhost, name=name)
     await call.perform("purge_queue", vhost=vhost, name=name)
 
 

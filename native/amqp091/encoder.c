@@ -1,6 +1,12 @@
 #include "encoder.h"
 
 #include "frames.h"
+#include "scanner.h"
+
+typedef struct {
+    uint16_t channel;
+    uint32_t frame_max;
+} framing;
 
 static inline uint8_t *frame_prefix(uint8_t *at, uint8_t type, uint16_t channel, size_t size) {
     *at = type;
@@ -30,10 +36,24 @@ static void header_and_body(output *out, framing to, message *m) {
     }
 }
 
-uint64_t encode_deliveries(output *out, framing to, const char *consumer_tag, uint8_t consumer_tag_size,
-                           uint64_t first_tag, batch *entries) {
-    uint64_t redelivered = 0;
+static int64_t obstacle(batch *entries, uint32_t frame_max, bool as_they_are) {
+    bool are_presentable = true;
+    for (uint64_t i = entries->count; i--;) {
+        const message *m = batch_slot(entries, i)->message;
+        if (!m) return SEND_NOT_IN_MEMORY;
+        are_presentable &= !(m->head.flags & MESSAGE_BLIND_KEYS) &&
+                           m->head.properties_size + CONTENT_PREFIX_SIZE + FRAME_OVERHEAD <= frame_max;
+    }
+    return are_presentable || as_they_are ? 0 : SEND_NOT_PRESENTABLE;
+}
+
+int64_t amqp091_deliver(client *c, uint16_t channel, const char *consumer_tag, uint8_t consumer_tag_size,
+                        uint64_t first_tag, batch *entries, bool as_they_are) {
+    framing to = {channel, amqp091_frame_max(c->scanner)};
     batch_squeeze(entries);
+    int64_t refusal = obstacle(entries, to.frame_max, as_they_are), redelivered = 0;
+    if (refusal) return refusal;
+    output *out = client_output(c);
     for (uint64_t i = 0; i < entries->count; i++) {
         const entry *e = batch_slot(entries, i);
         message *m = e->message;
@@ -50,13 +70,16 @@ uint64_t encode_deliveries(output *out, framing to, const char *consumer_tag, ui
     return redelivered;
 }
 
-void encode_content(output *out, framing to, const char *before, size_t before_size, const char *after,
-                    size_t after_size, batch *entries) {
+int64_t amqp091_send_content(client *c, uint16_t channel, const char *before, size_t before_size,
+                             const char *after, size_t after_size, batch *entries) {
     const entry *e = batch_at(entries, 0);
-    if (!e || !e->message) return;
+    if (!e || !e->message) return SEND_NOT_IN_MEMORY;
+    framing to = {channel, amqp091_frame_max(c->scanner)};
+    output *out = client_output(c);
     message *m = e->message;
     uint8_t *at = claim_frame(out, FRAME_METHOD, to.channel, before_size + m->head.route_size + after_size);
     store_bytes(store_bytes(store_bytes(at, before, before_size), m->bytes, m->head.route_size), after, after_size);
     header_and_body(out, to, m);
     batch_drop(entries, 1);
+    return 0;
 }

@@ -1,11 +1,8 @@
 """Keeps a quiet connection alive, and notices a dead one."""
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from broker.amqp.methods import HEARTBEAT
-
-if TYPE_CHECKING:
-    from broker.front.connection import Connection
+from broker.protocols.connection import Connection
 
 SILENT_CHECKS_MAX: Final = 4  # Two checks to an interval, and two intervals of silence.
 
@@ -13,10 +10,10 @@ SILENT_CHECKS_MAX: Final = 4  # Two checks to an interval, and two intervals of 
 class Heartbeats:
     __slots__ = ("_bytes_in", "_bytes_out", "_connection", "_silent_checks")
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._bytes_in = self._bytes_out = self._silent_checks = 0
-        connection.set_timer(connection.heartbeat / 2, self._check)
+        connection.set_timer(connection.terms.heartbeat / 2, self._check)
 
     def _check(self) -> None:
         connection = self._connection
@@ -27,13 +24,13 @@ class Heartbeats:
         )
         self._silent_checks = 0 if traffic.bytes_in > self._bytes_in or excused else self._silent_checks + 1
         if self._silent_checks >= SILENT_CHECKS_MAX:
-            return connection.abort(f"missed heartbeats from client, timeout: {connection.heartbeat}s")
+            return connection.abort(f"missed heartbeats from client, timeout: {connection.terms.heartbeat}s")
         self._bytes_in, idle, self._bytes_out = (
             traffic.bytes_in,
             traffic.bytes_out == self._bytes_out,
             traffic.bytes_out,
         )
         if idle and not connection.socket.backlog:
-            connection.socket.write(HEARTBEAT)
-            self._bytes_out += len(HEARTBEAT)
-        return connection.set_timer(connection.heartbeat / 2, self._check)
+            connection.socket.write(connection.KEEP_ALIVE)
+            self._bytes_out += len(connection.KEEP_ALIVE)
+        return connection.set_timer(connection.terms.heartbeat / 2, self._check)

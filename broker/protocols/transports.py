@@ -1,6 +1,5 @@
-"""What may lie between a socket and AMQP: a PROXY protocol header, and then TLS."""
+"""What may lie between a socket and its protocol: a PROXY protocol header, and then TLS."""
 
-import contextlib
 import functools
 import ipaddress
 import socket
@@ -9,7 +8,8 @@ import struct
 from typing import Any, Final, NamedTuple
 
 from broker.config.certificates import Certificate
-from broker.native.client import ClientSocket
+from broker.native.client import ScannedSocket
+from broker.process.tls_session import TlsSession
 from broker.reports import TlsReport
 
 _V2_SIGNATURE: Final = b"\r\n\r\n\0\r\nQUIT\n"
@@ -44,18 +44,14 @@ class Transport:
     def __init__(self, peer: Address, local: Address, tls: ssl.SSLContext | None, proxied: bool) -> None:
         self.peer, self.local = peer, local
         self.is_filtered = proxied or tls is not None
-        self.tls: ssl.SSLObject | None = None
-        self.is_secured = False
+        self.tls = TlsSession(tls, server=True) if tls else None
         self._proxy_header = b"" if proxied else None
-        if tls:
-            self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-            self.tls = tls.wrap_bio(self._incoming, self._outgoing, server_side=True)
 
     @classmethod
     def of(cls, accepted: socket.socket, tls: ssl.SSLContext | None, proxied: bool) -> "Transport":
         return cls(Address.of(*accepted.getpeername()), Address.of(*accepted.getsockname()), tls, proxied)
 
-    def receive(self, client: ClientSocket, data: bytes) -> None:
+    def receive(self, client: ScannedSocket, data: bytes) -> None:
         """Raises TransportError."""
         if self._proxy_header is not None:
             self._proxy_header += data
@@ -67,37 +63,22 @@ class Transport:
                 return None
             data, self._proxy_header = self._proxy_header[size:], None
             client.set_filtered(self.tls is not None)
-        if not self.tls:
-            return client.feed(data)
-        self._incoming.write(data)
-        pieces = []
         try:
-            if not self.is_secured:
-                self.tls.do_handshake()
-                self.is_secured = True
-            while piece := self.tls.read(1 << 14):
-                pieces.append(piece)
-        except (ssl.SSLWantReadError, ssl.SSLZeroReturnError):
-            pass
+            return client.feed(self.tls.receive(client, data) if self.tls else data)
         except ssl.SSLError as error:
             raise TransportError(f"TLS failed: {error}") from error
-        finally:
-            if self._outgoing.pending:
-                client.write_wire(self._outgoing.read())
-        return client.feed(b"".join(pieces))
 
-    def send(self, client: ClientSocket, data: bytes) -> None:
-        if self.tls and self.is_secured:
-            # It fails only once the client has ended the session, which reading will report.
-            with contextlib.suppress(ssl.SSLError):
-                self.tls.write(data)
-            client.write_wire(self._outgoing.read())
+    def send(self, client: ScannedSocket, data: bytes) -> None:
+        if self.tls:
+            self.tls.send(client, data)
 
-    def say_goodbye(self, client: ClientSocket) -> None:
-        if self.tls and self.is_secured:
-            with contextlib.suppress(ssl.SSLError):
-                self.tls.unwrap()
-            client.write_wire(self._outgoing.read())
+    def say_goodbye(self, client: ScannedSocket) -> None:
+        if self.tls:
+            self.tls.say_goodbye(client)
+
+    @property
+    def is_secured(self) -> bool:
+        return self.tls is not None and self.tls.is_secured
 
     def _read_proxy_header(self, data: bytes) -> int:
         """Returns its size, or 0 if more must come."""
@@ -125,7 +106,7 @@ class Transport:
     @property
     def certificate(self) -> Certificate | None:
         """The client's. One is asked for only where it is verified."""
-        der = self.tls.getpeercert(binary_form=True) if self.tls and self.is_secured else None
+        der = self.tls.ssl.getpeercert(binary_form=True) if self.tls and self.is_secured else None
         try:
             return Certificate(der) if der else None
         except ValueError:
@@ -134,8 +115,8 @@ class Transport:
     def tls_report(self) -> TlsReport | None:
         if not (self.tls and self.is_secured):
             return None
-        protocol, suite = (self.tls.version() or "").lower(), (self.tls.cipher() or [""])[0]
-        key_exchange, mac = _suites(self.tls.context).get(suite, ("", ""))
+        protocol, suite = (self.tls.ssl.version() or "").lower(), (self.tls.ssl.cipher() or [""])[0]
+        key_exchange, mac = _suites(self.tls.ssl.context).get(suite, ("", ""))
         return TlsReport(protocol, suite, key_exchange, mac, *_description(self.certificate))
 
 

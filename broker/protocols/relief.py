@@ -3,10 +3,8 @@
 from typing import Final
 
 from broker.amqp.errors import ResourceError
-from broker.amqp.methods import HEARTBEAT
 from broker.bounds import BOUNDS
-from broker.front.connection import Connection
-from broker.front.context import FrontContext
+from broker.protocols.connection import Connection, Connections
 
 CHECK_S: Final = 0.25
 CHECKS_BETWEEN_PROBES: Final = 4
@@ -16,8 +14,8 @@ UNREAD_SHARE_MIN: Final = 1 / 8
 
 
 class Relief:
-    def __init__(self, context: FrontContext) -> None:
-        self._context = context
+    def __init__(self, connections: Connections) -> None:
+        self._connections, self._context = connections, connections.context
         self._is_watching = False
         self._checks = 0
         self._holders: dict[int, tuple[tuple[int, int], float]] = {}  # What each held, and since when.
@@ -37,10 +35,10 @@ class Relief:
         self._is_watching, self._checks = False, self._checks + 1
         self.watch()
         earlier, self._holders = self._holders, {}
-        for connection in list(self._context.connections.values()) if self._is_watching else ():
-            if connection.flow.parked_large:
+        for connection in self._connections if self._is_watching else ():
+            if connection.parking.large_count:
                 # It began before the alarm, and only in a queue can it be paged out.
-                connection.take_parked_publishes()
+                connection.parking.take_publishes()
             if connection.is_open and connection.flow.paused:
                 self._probe(connection)
             if connection.is_open:
@@ -50,7 +48,7 @@ class Relief:
         """A client's hang-up waits behind what we do not read. Anything sent to it then brings a reset."""
         is_due = self._checks % CHECKS_BETWEEN_PROBES == 0
         if is_due and not connection.socket.backlog and connection.memory() >= HOLDER_SIZE_MIN:
-            connection.socket.write(HEARTBEAT)
+            connection.socket.write(connection.KEEP_ALIVE)
 
     def _close_if_stalled(
         self, connection: Connection, earlier: tuple[tuple[int, int], float] | None
