@@ -102,7 +102,9 @@ async def require_may_purge(app: Application, *, user: str, vhost: str, name: st
 
 
 @operation
-async def require_may_read(app: Application, *, user: str, vhost: str, kind: str, name: str, key: str) -> None:
+async def require_may_read(
+    app: Application, *, user: str, vhost: str, kind: str, name: str, key: str
+) -> None:
     """The messages of a queue, or those that an exchange gets under this key."""
     who, found = StoredUser(app.registry.catalog, user), app.registry.catalog.vhost(vhost)
     if kind == "queue":
