@@ -64,6 +64,16 @@ class Consumers(Deliveries):
             raise Released
         return result
 
+    def subscriptions(self) -> list[Subscription]:
+        """Those that are active, and those that still hold something."""
+        out = [*self.ledger, *(held for held, _ in self.uncommitted or ())]
+        found = [*(held.subscription for held in out), *self.by_tag.values(), self._getter]
+        return list(dict.fromkeys(filter(None, found)))
+
+    def is_active(self, subscription: Subscription) -> bool:
+        """It may be given more."""
+        return subscription in (self._getter, self.by_tag.get(subscription.options.tag))
+
     # Settling
 
     def settle(self, first: int, last: int, outcome: int, with_earlier: bool = False) -> None:
@@ -155,7 +165,7 @@ class Consumers(Deliveries):
             bool(self.shared_prefetch),
             options.exclusive,
             priority,
-            tables.plain(arguments).get("x-cancel-on-ha-failover") is True,
+            options.cancels_on_failover,
         )
         await self.caller.ask(queue, request, consumer)
 
@@ -219,10 +229,10 @@ class Consumers(Deliveries):
         if self.uncommitted:
             self.roll_back()
         consumers = list(self.by_tag.values())
-        holders = [held.subscription for held in self.ledger.take_through(0)]
         ids: defaultdict[QueueLink, list[int]] = defaultdict(list)
-        for subscription in dict.fromkeys(filter(None, [*holders, *consumers, self._getter])):
+        for subscription in self.subscriptions():
             ids[subscription.link].append(subscription.id)
+        self.ledger.take_through(0)
         released = [link.request(links.Release(consumer_ids)) for link, consumer_ids in ids.items()]
         for consumer in consumers:
             self._remove(consumer)

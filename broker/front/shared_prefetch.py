@@ -33,6 +33,10 @@ class SharedPrefetch:
         self._wanting[consumer_id] = link
         self._grant_soon()
 
+    def relink(self, consumer_id: int, link: QueueLink) -> None:
+        if consumer_id in self._wanting:
+            self._wanting[consumer_id] = link
+
     def end_grant(self, consumer_id: int) -> None:
         self.note_settled(self._granted.pop(consumer_id, 0))
 

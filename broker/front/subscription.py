@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Final, NamedTuple, Protocol
 
+from broker.amqp import tables
 from broker.amqp.errors import AmqpError, PreconditionFailed
 from broker.bounds import BOUNDS
 from broker.definitions.records import Queue
@@ -12,7 +13,7 @@ from broker.front.ledger import Held, Ledger
 from broker.front.shared_prefetch import SharedPrefetch
 from broker.native.batch import REDELIVERED, Batch
 from broker.native.client import ACK
-from broker.queues.links import Notice, SetPrefetch
+from broker.queues.links import Notice, QueueLink, SetPrefetch
 from broker.reports import DeliveryCounters
 from broker.scheduling import Timer
 
@@ -36,6 +37,10 @@ class ConsumeOptions(NamedTuple):
     no_ack: bool = False
     exclusive: bool = False
     arguments: bytes = b""
+
+    @property
+    def cancels_on_failover(self) -> bool:
+        return tables.plain(tables.decode(self.arguments)).get("x-cancel-on-ha-failover") is True
 
 
 class Deliveries:
@@ -112,6 +117,12 @@ class Subscription:
         self.prefetch = self.settled = self._delivered = 0
         self._deliveries, self._counters = deliveries, deliveries.counters_of(queue)
         self._postponed = 0  # Settled by the client, and not yet at the queue.
+
+    def relink(self, link: QueueLink) -> None:
+        """That link knows it by the same id, and its deliveries by the same numbers."""
+        self.link = link
+        if self._deliveries.shared:
+            self._deliveries.shared.relink(self.id, link)
 
     def _assign_tags(self, count: int) -> int:
         """Returns the first."""

@@ -52,11 +52,14 @@ def _deliveries_that_can_move(
 async def _publish(publisher: Publisher, consumers: Consumers) -> None:
     assert publisher.uncommitted
     published = publisher.uncommitted.by_queue_id.values()
+    routes = consumers.caller.context.routes
     finished: Future[Run] = Future()
     run = Run(0, 0, 0, len(published) + 1, finished.resolve)
     for target, messages in published:
         if target.link:
-            target.link.enqueue(target.queue_id, messages, run)
+            # The node may have founded a cluster since, and the target's link would not follow the queue.
+            queue = routes.catalog.queues_by_id.get(target.queue_id)
+            (routes.link_to(queue) if queue else target.link).enqueue(target.queue_id, messages, run)
         else:
             publisher.return_or_drop(messages)
             run.part_done(True)
