@@ -14,6 +14,7 @@ from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement, require_encodable
 from broker.definitions.records import Change, Policy
 from broker.definitions.storage import DefinitionStorage, StorageError
+from broker.ipc.faults import as_refusal
 from broker.ipc.trio_control import wait_for
 from broker.scheduling import Future, resolved
 
@@ -47,7 +48,6 @@ class BaseRegistry(abc.ABC):
         self.catalog = Catalog()
         self.settings = Settings()
         self.watchers: list[Watcher] = []
-        # A watcher may leave the queues to take up policies after it returns, so that declares go on.
         self.policies_in_force: Future[Any] = resolved(None)
         # Held from a group's first change until the watchers have it: a snapshot needs it.
         self.settled = trio.Lock()
@@ -66,8 +66,18 @@ class BaseRegistry(abc.ABC):
         the changes are stored and in force everywhere. In a cluster a rule is run again if another
         node's change came first, so it must act on nothing but its Edit."""
         proposal = Proposal(rule)
-        self._propose.send_nowait(proposal)
+        self.submit(proposal)
         return proposal.outcome
+
+    def submit(self, proposal: Proposal) -> None:
+        self._propose.send_nowait(proposal)
+
+    def note_policies(self, in_force: Future[Any]) -> None:
+        """A watcher may leave the queues to take up policies after it returns, so that declares go on."""
+        self.policies_in_force = in_force
+
+    def use_settings(self, settings: Settings) -> None:
+        self.settings = settings
 
     async def change(self, rule: Callable[[Edit], T]) -> T:
         return await wait_for(self.propose(rule))
@@ -85,7 +95,7 @@ class BaseRegistry(abc.ABC):
             proposal.changes_policies = any(isinstance(one.record, Policy) for one in edit.changes)
         except Exception as error:
             edit.roll_back()
-            proposal.error = error
+            proposal.error = as_refusal(error, "a change of definitions")
         return edit
 
 
@@ -93,6 +103,9 @@ class Registry(BaseRegistry):
     def __init__(self, storage: DefinitionStorage, workers: int) -> None:
         super().__init__(Placement(workers))
         self._storage = storage
+        self._group: list[Proposal] = []  # The next.
+        self._has_group = trio.Event()
+        self._successor: BaseRegistry | None = None
         self._revision, records = storage.snapshot()
         loading = Edit(self.catalog, self._placement)
         for record in records:
@@ -102,19 +115,41 @@ class Registry(BaseRegistry):
     def is_blank(self) -> bool:
         return self._revision == 0
 
-    async def run(self) -> None:
-        """A group is whatever was proposed during the last commit."""
-        async for first in self._proposals:
-            async with self.settled:
-                group = [first, *self._waiting()]
-                await self._commit(group)
-            for proposal in group:
-                if proposal.changes_policies:
-                    self.policies_in_force.then(proposal.finish)
-                else:
-                    proposal.finish()
+    def forward_to(self, successor: BaseRegistry) -> None:
+        """With `settled` held. Every proposal not yet tried, and every later one, goes there, in order."""
+        self._successor = successor
+        for proposal in self._take_group():
+            successor.submit(proposal)
 
-    async def _commit(self, group: list[Proposal]) -> None:
+    def submit(self, proposal: Proposal) -> None:
+        if self._successor:
+            return self._successor.submit(proposal)
+        self._group.append(proposal)
+        return self._has_group.set()
+
+    def _take_group(self) -> list[Proposal]:
+        group, self._group, self._has_group = self._group, [], trio.Event()
+        return group
+
+    async def run(self) -> None:
+        while True:
+            await self._has_group.wait()
+            async with self.settled:
+                await self._commit_groups()
+
+    async def _commit_groups(self) -> None:
+        """A group is whatever was proposed during the last sync. It is synced while the watchers are
+        told of the one before, unless somebody waits for the catalog to be settled."""
+        group = self._take_group()
+        changes = await self._store(group)
+        while self._group and not self.settled.statistics().tasks_waiting:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._announce, group, changes)
+                group = self._take_group()
+                changes = await self._store(group)
+        await self._announce(group, changes)
+
+    async def _store(self, group: list[Proposal]) -> list[Change]:
         edits = [self._try(proposal) for proposal in group]
         changes = [change for edit in edits for change in edit.changes]
         if stored := [change for change in changes if change.record.stored]:
@@ -124,21 +159,28 @@ class Registry(BaseRegistry):
                 )
             except StorageError as error:
                 return await self._after_failure(group, edits, error)
-        if changes:
-            for watcher in self.watchers:
-                await watcher(changes)
-        return None
+        return changes
 
-    async def _after_failure(self, group: list[Proposal], edits: list[Edit], error: StorageError) -> None:
+    async def _after_failure(
+        self, group: list[Proposal], edits: list[Edit], error: StorageError
+    ) -> list[Change]:
         for edit in reversed(edits):
             edit.roll_back()
         if len(group) == 1:
             log.error("a definition change was refused: %s", error)
             group[0].error = ResourceError(f"definitions cannot be stored: {error.__cause__ or error}")
-            return
+            return []
         # Those that need no disk, such as exclusive queues, must not fail with the rest.
+        return [change for proposal in group for change in await self._store([proposal])]
+
+    async def _announce(self, group: list[Proposal], changes: list[Change]) -> None:
+        for watcher in self.watchers if changes else ():
+            await watcher(changes)
         for proposal in group:
-            await self._commit([proposal])
+            if proposal.changes_policies:
+                self.policies_in_force.then(proposal.finish)
+            else:
+                proposal.finish()
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
