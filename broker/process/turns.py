@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Final
 
 import trio
@@ -25,7 +26,12 @@ class TurnLoop:
         self.scheduler = Scheduler()
         self.stopped = False
         self._trimmed_at_work_s = 0.0  # Infinite while a trim is planned.
+        self._after_poll: Callable[[], None] | None = None
         self._read_clocks()
+
+    def after_each_poll(self, callback: Callable[[], None]) -> None:
+        """It runs once the sockets and rings are read, and before any event or timer is handled."""
+        self._after_poll = callback
 
     def _read_clocks(self) -> None:
         self.scheduler.elapsed_s = time.monotonic()
@@ -64,6 +70,8 @@ class TurnLoop:
             found = poller.poll(timeout_ms)
             now = scheduler.elapsed_s = monotonic()
             scheduler.unix_ms = time_ns() // 1_000_000
+            if self._after_poll:
+                self._after_poll()
             if found:
                 poller.handle_events()
             next_s = scheduler.run_due() - now
