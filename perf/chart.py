@@ -26,15 +26,16 @@ def _x(ratio: float) -> float:
 def draw(comparison: Comparison) -> str:
     ours, theirs = (comparison.brokers[name].medians for name in ("leveret", "rabbitmq"))
     rows = [
-        (workload.name, ours[workload.name].rate / theirs[workload.name].rate, workload.target)
+        (workload.name, ours[workload.name].rate / theirs[workload.name].rate, goal.bound)
         for workload in GROUPS["all"]
-        if workload.target and workload.name in ours.keys() & theirs.keys()
+        for goal in workload.goals
+        if (goal.peer, goal.measure) == ("rabbitmq", "rate") and workload.name in ours.keys() & theirs.keys()
     ]
     bottom = TOP + len(rows) * ROW_HEIGHT
     parts = [
         f'<rect width="{WIDTH}" height="{bottom + 12}" fill="white"/>',
         '<text x="10" y="20" font-weight="bold">Leveret\'s rate as a multiple of RabbitMQ\'s. '
-        "The black mark is the target.</text>",
+        "The black mark is the goal.</text>",
     ]
     for tick in TICKS:
         parts.append(f'<path d="M{_x(tick)} {TOP - 6}V{bottom}" stroke="{RULE}"/>')

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +15,7 @@ import msgspec
 from click.core import ParameterSource
 from pamqp.common import FieldTable, FieldValue
 
-from perf import compare, failover, generate, hop, jobs, scale, soak, stalls, workloads
+from perf import compare, comparison_tables, failover, generate, hop, jobs, scale, soak, stalls, workloads
 from perf.address import Address
 from perf.errors import PerfError
 from perf.nodes import BROKERS, Setup
@@ -24,6 +25,7 @@ CLIENTS = click.IntRange(0, 10_000)
 WINDOW = click.IntRange(0, 10_000_000)
 COUNT = click.IntRange(0, 2**62)
 DIRECTORY = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path)
 Command = Callable[..., None]
 
 
@@ -166,6 +168,7 @@ def _write_json(file: IO[bytes] | None, results: object) -> None:
 @click.option(
     "--nodes", type=click.IntRange(1, 5), default=1, help="Run each broker as a cluster this large."
 )
+@click.option("--nats", type=PROGRAM, help="The nats-server program, to run the plain workloads on too.")
 @_json_option
 @_starts_brokers
 def compare_command(
@@ -174,12 +177,15 @@ def compare_command(
     seconds: float,
     repeats: int,
     nodes: int,
+    nats: Path | None,
     json_file: IO[bytes] | None,
 ) -> None:
-    """Run workloads (by default the main group) on Leveret and RabbitMQ in turn."""
+    """Run workloads (by default the main group) on Leveret and its peers in turn."""
+    if nats and nodes > 1:
+        raise click.UsageError("--nats is for single nodes")
     chosen = workloads.select(names or ("main",))
-    comparison = compare.compare(setup, chosen, seconds, repeats, nodes, _progress)
-    click.echo(compare.render(comparison, chosen))
+    comparison = compare.compare(replace(setup, nats_server=nats), chosen, seconds, repeats, nodes, _progress)
+    click.echo(comparison_tables.render(comparison, chosen))
     _write_json(json_file, comparison)
     if failed := sum(len(results.failures) for results in comparison.brokers.values()):
         raise PerfError(f"{failed} of the workloads failed")

@@ -9,11 +9,16 @@ from perf.nodes import Node, Setup, temporary_node
 
 
 @contextmanager
-def running_cluster(setup: Setup, broker: str, size: int, *, tls: bool = False) -> Iterator[list[Node]]:
+def running_cluster(
+    setup: Setup, broker: str, size: int, *, tls: bool = False, management: bool = False
+) -> Iterator[list[Node]]:
     """Each is a disc node. The first founds the cluster. Nothing of them remains afterwards."""
     cookie = secrets.token_hex(16)
     with ExitStack() as stack:
-        nodes = [stack.enter_context(temporary_node(setup, broker, tls=tls)) for _ in range(size)]
+        nodes = [
+            stack.enter_context(temporary_node(setup, broker, tls=tls, management=management))
+            for _ in range(size)
+        ]
         for node in nodes if size > 1 else ():
             node.prepare_to_join(nodes[0], cookie)
         nodes[0].start()

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import socket
 import ssl
 import time
 from dataclasses import fields
-from typing import Any
+from typing import Any, Protocol
 
 from perf._c import ffi, lib
-from perf.client import Client, decode, explain
+from perf.client import decode, explain
 from perf.errors import PerfError
 from perf.load import Load
 from perf.templates import Template, body_size
@@ -17,6 +18,13 @@ from perf.totals import Histogram, Totals
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 TLS_RECORD_SIZE = 16384
 COUNTERS = [field.name for field in fields(Totals) if field.type is int]
+
+
+class Opened(Protocol):
+    """A connection that is ready for traffic."""
+
+    socket: socket.socket
+    unread: bytes
 
 
 class Engine:
@@ -34,6 +42,8 @@ class Engine:
             "window": load.window,
             "confirm_window": load.confirm_window,
             "ack_every": load.ack_every,
+            "turn_count": load.turn_count,
+            "commit_every": load.commit_every,
             "publish_limit": load.publish_limit,
             "consume_limit": load.consume_limit,
             "publish_gap_ns": 1e9 / load.publish_rate if load.publish_rate else 0,
@@ -48,8 +58,8 @@ class Engine:
         self._lent: list[object] = [shapes]  # Memory that C points into.
         self._seconds = self._cpu_seconds = 0.0
 
-    def add(self, client: Client, templates: list[Template], **role: bool) -> None:
-        """Take over a client's socket in a role made of `publishes`, `consumes` and `responds`."""
+    def add(self, client: Opened, templates: list[Template], **role: bool) -> None:
+        """Take over a client's socket in a role made of the flags of `perf_role`."""
         client.socket.setblocking(False)
         tls = ffi.new_handle(client.socket) if isinstance(client.socket, ssl.SSLSocket) else ffi.NULL
         array = ffi.new("perf_template[]", [_template_fields(template) for template in templates])
@@ -122,6 +132,7 @@ def _template_fields(template: Template) -> dict[str, object]:
         "tail_size": len(template.tail),
         "id_count": len(template.id_offsets),
         "id_at": template.id_offsets,
+        "turn_at": template.turn_offset,
     }
 
 

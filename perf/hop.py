@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from perf import compare, report, workloads
+from perf import report, runs, workloads
 from perf.client import Client, close_all
 from perf.load import declare, delete_queues
 from perf.nodes import Node, Setup, temporary_node
@@ -19,8 +19,8 @@ IDLE_CONNECTIONS = 16
 @dataclass(frozen=True)
 class Cost:
     workload: str
-    near: compare.Result
-    far: compare.Result
+    near: runs.Result
+    far: runs.Result
 
 
 def measure(setup: Setup, seconds: float, repeats: int, say: Callable[[str], None]) -> list[Cost]:
@@ -29,17 +29,17 @@ def measure(setup: Setup, seconds: float, repeats: int, say: Callable[[str], Non
         node.start()
         for workload in workloads.select(WORKLOADS):
             rounds = [[_run(node, workload, seconds, near) for near in (True, False)] for _ in range(repeats)]
-            costs.append(Cost(workload.name, *map(compare.median_of, zip(*rounds, strict=True))))
+            costs.append(Cost(workload.name, *map(runs.median_of, zip(*rounds, strict=True))))
             say(f"{workload.name}: {costs[-1].near.rate:,.0f} msg/s, and {costs[-1].far.rate:,.0f} by ring")
     return costs
 
 
-def _run(node: Node, workload: Workload, seconds: float, near: bool) -> compare.Result:
+def _run(node: Node, workload: Workload, seconds: float, near: bool) -> runs.Result:
     with Client(node.address) as admin:
         declare(admin, workload.load)
         owner = int(node.control("list_queues", "--silent", "worker"))
         with _steered_to(node, owner if near else 1 - owner):
-            result = compare.sample([node], admin, workload, seconds)
+            result = runs.sample([node], admin, workload, seconds)
         delete_queues(admin, workload.load)
     return result
 

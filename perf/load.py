@@ -10,6 +10,8 @@ from perf.client import Client
 
 # In a routing key or a property, this is replaced by each message's own id, which is as long.
 OWN_ID = "{message-id}"
+# In a routing key, this is replaced by a number as long, which goes round `Load.turn_count` values.
+TURN = "{-turn-}"
 DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 
 
@@ -22,6 +24,7 @@ class Shape:
     priority: int | None = None
     ttl_ms: int | None = None
     headers: FieldTable | None = None
+    user_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Queue:
     durable: bool = True
     auto_delete: bool = False
     arguments: FieldTable = field(default_factory=dict)
+    binding_arguments: FieldTable = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +44,18 @@ class Load:
     shapes: tuple[Shape, ...]
     publishers: tuple[tuple[str, ...], ...] = ()  # For each, the routing keys it uses in turn.
     consumers: tuple[str, ...] = ()  # For each, its queue.
+    rejecters: tuple[str, ...] = ()  # Likewise. They reject all, and what they get is not counted.
     queues: tuple[Queue, ...] = ()
     exchange: str = ""
     exchange_type: str = "direct"
+    exchange_arguments: FieldTable = field(default_factory=dict)
+    turn_count: int = 1
     copies: int = 1  # Deliveries expected of each message; zero when that is not known.
     request_reply: bool = False  # Consumers answer, and the answer is what counts as delivered.
     mandatory: bool = False
     window: int = 0
     confirm_window: int = 0
+    commit_every: int = 0  # Publishes in a transaction.
     prefetch: int = 0
     ack_every: int = 0  # Zero for auto-ack.
     publish_rate: float = 0
@@ -60,7 +68,9 @@ class Load:
 
 def declare(client: Client, load: Load) -> None:
     if load.exchange and not load.exchange.startswith("amq."):
-        exchange = commands.Exchange.Declare(0, load.exchange, load.exchange_type, durable=True)
+        exchange = commands.Exchange.Declare(
+            0, load.exchange, load.exchange_type, durable=True, arguments=load.exchange_arguments
+        )
         client.call(exchange, commands.Exchange.DeclareOk)
     for queue in load.queues:
         declare_queue(client, queue, load.exchange)
@@ -72,7 +82,8 @@ def declare_queue(client: Client, queue: Queue, exchange: str) -> None:
     )
     client.call(method, commands.Queue.DeclareOk)
     for key in queue.binding_keys:
-        client.call(commands.Queue.Bind(0, queue.name, exchange, key), commands.Queue.BindOk)
+        binding = commands.Queue.Bind(0, queue.name, exchange, key, arguments=queue.binding_arguments)
+        client.call(binding, commands.Queue.BindOk)
 
 
 def count_queued(client: Client, load: Load) -> int:

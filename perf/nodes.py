@@ -43,6 +43,7 @@ class Setup:
     parent_directory: Path | None = None
     handoff: bool = True
     leveret_home: Path | None = None
+    nats_server: Path | None = None
 
 
 class Node(ABC):
@@ -98,6 +99,10 @@ class Node(ABC):
             raise PerfError(f"{method} /api/{path} gave {response.status}: {answer.decode(errors='replace')}")
         return answer
 
+    def syncs(self) -> int:
+        """Leveret's, so far. It needs management."""
+        return int(json.loads(self.request("GET", f"nodes/{self.name}"))["io_sync_count"])
+
     def workers_by_client_port(self) -> dict[int, int]:
         rows = self.control("list_connections", "--silent", "peer_port", "worker").splitlines()
         return {int(port): int(number) for port, number in map(str.split, rows)}
@@ -118,11 +123,16 @@ class Node(ABC):
         began = time.monotonic()
         self._server = server = self._launch()
         while server.poll() is None and time.monotonic() - began < START_TIMEOUT_S:
-            with suppress(PerfError), Client(self.address) as client:
-                self.product = client.product
+            with suppress(PerfError):
+                self.product = self._greet()
                 return time.monotonic() - began
             time.sleep(0.01)
         raise self._failure("did not start")
+
+    def _greet(self) -> str:
+        """Returns the product's name."""
+        with Client(self.address) as client:
+            return client.product
 
     def stop(self) -> None:
         processes = self.processes()
@@ -300,11 +310,12 @@ BROKERS: dict[str, type[Leveret] | type[RabbitMQ]] = {"leveret": Leveret, "rabbi
 
 @contextmanager
 def temporary_node(
-    setup: Setup, broker: str, *, tls: bool = False, management: bool = False
+    setup: Setup, broker: str | type[Node], *, tls: bool = False, management: bool = False
 ) -> Iterator[Node]:
     """A node that is ready to start. Nothing of it remains afterwards."""
     with tempfile.TemporaryDirectory(prefix="leveret-perf-", dir=setup.parent_directory) as directory:
-        node = BROKERS[broker](setup, Path(directory), tls=tls, management=management)
+        kind = BROKERS[broker] if isinstance(broker, str) else broker
+        node = kind(setup, Path(directory), tls=tls, management=management)
         try:
             yield node
         finally:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,7 +12,7 @@ from pamqp.header import ContentHeader
 
 from perf._c import lib
 from perf.client import CHANNEL, FRAME_OVERHEAD, FRAME_PREFIX
-from perf.load import DIRECT_REPLY_TO, OWN_ID, Load, Shape
+from perf.load import DIRECT_REPLY_TO, OWN_ID, TURN, Load, Shape
 
 STAMP_SIZE: int = lib.PERF_STAMP_SIZE
 FRAME_BODY = 3
@@ -25,6 +26,7 @@ class Template:
     head: bytes
     tail: bytes
     id_offsets: tuple[int, ...]
+    turn_offset: int  # 0 for none.
 
 
 def body_size(shape: Shape) -> int:
@@ -57,12 +59,26 @@ def _template(method: bytes, load: Load, shape: Shape, reply_to: str | None, fra
         priority=shape.priority,
         expiration=None if shape.ttl_ms is None else str(shape.ttl_ms),
         headers=shape.headers,
+        user_id=shape.user_id,
     )
     header = frame.marshal(ContentHeader(0, body_size(shape), properties), CHANNEL)
     body_start, tail = _body_frames(body_size(shape), frame_max)
-    head = method + header + body_start
-    marker = OWN_ID.encode()
-    return Template(head, tail, tuple(at for at in range(len(head)) if head.startswith(marker, at)))
+    return _marked(method + header + body_start, tail)
+
+
+def for_nats(subject: str, shape: Shape) -> Template:
+    size = body_size(shape)
+    return _marked(f"PUB {subject} {size}\r\n".encode() + bytes(STAMP_SIZE), _nats_tail(size))
+
+
+def _marked(head: bytes, tail: bytes) -> Template:
+    id_offsets = tuple(found.start() for found in re.finditer(re.escape(OWN_ID.encode()), head))
+    return Template(head, tail, id_offsets, max(0, head.find(TURN.encode())))
+
+
+@lru_cache(maxsize=64)
+def _nats_tail(size: int) -> bytes:
+    return random.Random(size).randbytes(size - STAMP_SIZE) + b"\r\n"
 
 
 @lru_cache(maxsize=64)

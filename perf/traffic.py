@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Self
 
-from pamqp.commands import Basic, Confirm
+from pamqp.commands import Basic, Confirm, Tx
 
 from perf import templates
 from perf.address import Address
@@ -37,6 +37,8 @@ class Traffic:
         try:
             for queue in self._load.consumers:
                 self._add_consumer(queue)
+            for queue in self._load.rejecters:
+                self._engine.add(self._consume(queue), [], rejects=True)
             for keys in self._load.publishers:
                 self._add_publisher(keys)
         except BaseException:
@@ -89,11 +91,15 @@ class Traffic:
         self._clients.append(Client(self._address))
         return self._clients[-1]
 
-    def _add_consumer(self, queue: str) -> None:
+    def _consume(self, queue: str) -> Client:
         load, client = self._load, self._connect()
         if load.prefetch:
             client.call(Basic.Qos(prefetch_count=load.prefetch), Basic.QosOk)
         client.call(Basic.Consume(queue=queue, no_ack=not load.ack_every), Basic.ConsumeOk)
+        return client
+
+    def _add_consumer(self, queue: str) -> None:
+        load, client = self._load, self._consume(queue)
         if load.request_reply:
             self._engine.add(client, templates.replies(load, client.frame_max), responds=True)
         else:
@@ -103,6 +109,8 @@ class Traffic:
         load, client = self._load, self._connect()
         if load.confirm_window:
             client.call(Confirm.Select(), Confirm.SelectOk)
+        if load.commit_every:
+            client.call(Tx.Select(), Tx.SelectOk)
         if load.request_reply:
             client.call(Basic.Consume(queue=DIRECT_REPLY_TO, no_ack=True), Basic.ConsumeOk)
         messages = templates.publishes(load, keys, client.frame_max)

@@ -2,27 +2,51 @@
 
 import random
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from pamqp.common import FieldTable
 
-from perf.load import OWN_ID, Load, Queue, Shape
+from perf.load import OWN_ID, TURN, Load, Queue, Shape
 
 KIB = 1024
 MIB = 1024 * KIB
+DELAY_MS = 2
+LONG_TTL_MS = 300_000
 SMALL = (Shape(100),)
 PERSISTENT = (Shape(KIB, persistent=True),)
+
+
+class Goal(NamedTuple):
+    """The least for a rate and the most for the others, as a multiple of the peer's figure."""
+
+    bound: float
+    peer: str = "rabbitmq"  # Or "nats" or "baseline". With "leveret", the bound is on the figure itself.
+    measure: Literal["rate", "broker_cpu_us", "p99_us", "syncs_per_1000"] = "rate"
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    load: Load
-    floor: float | None = None  # Both are multiples of RabbitMQ's rate.
-    target: float | None = None
-    cluster_target: float | None = None
-    p99_target_us: float | None = None
+    load: Load  # Without publishers, the declares are what is timed.
+    goals: tuple[Goal, ...] = ()
+    is_plain: bool = False  # NATS can run it, without the acks.
     tls: bool = False
     beside: Load | None = None  # Runs at the same time, unmeasured.
+    churn_rate: float = 0  # Queues a second that another client declares, binds and deletes.
+    nodes: int = 1
+    workers: int | None = None  # It is then for Leveret alone, and counts its syncs.
+    baseline: "Workload | None" = None  # Runs on Leveret, in turn with it.
+    stand_in: Load | None = None  # For RabbitMQ, which lacks the feature.
+
+    @property
+    def counts_syncs(self) -> bool:
+        return self.workers is not None
+
+    def runs_on(self, broker: str) -> bool:
+        return broker == "leveret" or self.workers is None
+
+    def on(self, broker: str) -> "Workload":
+        return replace(self, load=self.stand_in) if self.stand_in and broker == "rabbitmq" else self
 
 
 def pairs(name: str, shapes: tuple[Shape, ...], count: int = 1, arguments: FieldTable | None = None) -> Load:
@@ -96,35 +120,148 @@ def _confirms() -> Load:
     return replace(pairs("confirms", PERSISTENT, 100), consumers=(), copies=0, confirm_window=1)
 
 
+def _cycling(name: str, key_count: int) -> Load:
+    keys = tuple(f"region{number}.{TURN}.event" for number in range(10))
+    return replace(_topic(name, keys, _REGIONS), turn_count=key_count)
+
+
+def _headers() -> Load:
+    load = _topic("headers", _KEYS, [""] * 10)
+    wanted: list[FieldTable] = [{"region": f"region{number}"} for number in range(10)]
+    return replace(
+        load,
+        exchange_type="headers",
+        shapes=tuple(Shape(100, headers=one) for one in wanted),
+        queues=tuple(replace(q, binding_arguments=one) for q, one in zip(load.queues, wanted, strict=True)),
+    )
+
+
+def _declares() -> Load:
+    queues = tuple(Queue(f"perf.declares.{number}", (f"key.{number}",)) for number in range(2000))
+    return Load(shapes=(), exchange="perf.declares", queues=queues)
+
+
+def _churn() -> Workload:
+    calm = Workload("churn", _cycling("churn", 5000))
+    return replace(calm, goals=(Goal(0.8, "baseline"),), churn_rate=20, baseline=calm)
+
+
+def _workers() -> Workload:
+    few = Workload("workers", _durable("workers"), workers=2)
+    goals = (Goal(0.85, "baseline"), Goal(1.5, "baseline", "syncs_per_1000"))
+    return replace(few, goals=goals, workers=16, baseline=few)
+
+
+def _feature(name: str, *shapes: Shape, arguments: FieldTable | None = None) -> Load:
+    return acked(pairs(name, shapes or SMALL, arguments=arguments))
+
+
+def _copied(header: str) -> Load:
+    """To a second queue, by CC or BCC."""
+    name = header.lower()
+    load = acked(pairs(name, (Shape(100, headers={header: [f"perf.{name}.1"]}),), 2))
+    return replace(load, publishers=load.publishers[:1], copies=2)
+
+
+def _passed_on(name: str, arguments: FieldTable) -> Load:
+    """Published to one queue, and consumed from the one that has its dead letters."""
+    load = acked(pairs(name, SMALL, 2))
+    first, second = load.queues
+    arguments = arguments | {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": second.name}
+    queues = (replace(first, arguments=arguments), second)
+    return replace(load, queues=queues, publishers=load.publishers[:1], consumers=(second.name,))
+
+
+def _delayed() -> Workload:
+    load = _feature("delayed", Shape(100, headers={"x-delay": DELAY_MS}))
+    load = replace(
+        load,
+        queues=tuple(replace(queue, binding_keys=(queue.name,)) for queue in load.queues),
+        exchange="perf.delayed",
+        exchange_type="x-delayed-message",
+        exchange_arguments={"x-delayed-type": "direct"},
+    )
+    return Workload("delayed", load, _FIVE_TIMES, stand_in=_passed_on("delayed", {"x-message-ttl": DELAY_MS}))
+
+
 _REGIONS = [f"region{number}.#" if number % 2 else f"region{number}.*.event" for number in range(10)]
 _KEYS = tuple(f"region{number % 10}.device{number}.event" for number in range(1000))
 _FRESH_KEYS = tuple(f"region{number}.{OWN_ID}.event" for number in range(10))
+_QUORUM: FieldTable = {"x-queue-type": "quorum"}
+_THRICE, _FIVE_TIMES = (Goal(3),), (Goal(5),)
 
 MAIN = (
-    Workload("transient", firehose("transient"), 10, 25),
-    Workload("acked", acked(pairs("acked", SMALL)), 10, 25),
-    Workload("durable", _durable("durable"), 3, 7),
-    Workload("topic", _topic("topic", _KEYS, _REGIONS), 10, 35),
-    Workload("fanout", _fanout(), 6, 20),
-    Workload("chatty", acked(pairs("chatty", (Shape(256),), 200), window=1, prefetch=1), 2, 4),
-    Workload("pingpong", replace(pairs("pingpong", SMALL), window=1), 1, 3),
-    Workload("large", acked(pairs("large", (Shape(MIB),)), window=16), 0.7, 1.3),
-    Workload("quorum", _durable("quorum", {"x-queue-type": "quorum"}), target=6, cluster_target=3),
+    Workload("transient", firehose("transient"), (Goal(35),), is_plain=True),
+    Workload("acked", acked(pairs("acked", SMALL)), (Goal(50),)),
+    Workload("durable", _durable("durable"), (Goal(15),)),
+    Workload("topic", _topic("topic", _KEYS, _REGIONS), (Goal(70),), is_plain=True),
+    Workload("fanout", _fanout(), (Goal(22),), is_plain=True),
+    Workload(
+        "chatty",
+        acked(pairs("chatty", (Shape(256),), 200), window=1, prefetch=1),
+        (Goal(4.2), Goal(1, "nats")),
+        is_plain=True,
+    ),
+    Workload("pingpong", replace(pairs("pingpong", SMALL), window=1), (Goal(2.7),), is_plain=True),
+    Workload("large", acked(pairs("large", (Shape(MIB),)), window=16), (Goal(1.3),), is_plain=True),
+    Workload("quorum", _durable("quorum", _QUORUM), (Goal(12),)),
 )
 UNTIDY = (
-    Workload("mixed", _mixed(), target=3),
-    Workload("fresh-keys", _topic("fresh-keys", _FRESH_KEYS, _REGIONS), target=3),
-    Workload("competing", _competing(), target=3),
-    Workload("rpc", _rpc(), target=3),
-    Workload("confirms", _confirms(), target=1),
-    Workload("tls", firehose("tls"), target=3, tls=True),
-    Workload("paced", replace(pairs("paced", SMALL), publish_rate=10_000)),
+    Workload("mixed", _mixed(), _THRICE),
+    Workload("headers", _headers(), (Goal(20),)),
+    Workload("many-keys", _cycling("many-keys", 200_000), (Goal(30),), is_plain=True),
+    Workload("fresh-keys", _topic("fresh-keys", _FRESH_KEYS, _REGIONS), (Goal(30),), is_plain=True),
+    _churn(),
+    Workload("competing", _competing(), _THRICE),
+    Workload("rpc", _rpc(), _THRICE),
+    Workload("confirms", _confirms(), (Goal(1),)),
+    Workload("tls", firehose("tls"), _THRICE, tls=True),
     Workload(
-        "quiet", replace(pairs("quiet", SMALL), publish_rate=500), p99_target_us=5000, beside=firehose("loud")
+        "paced",
+        replace(acked(pairs("paced", (Shape(256),))), publish_rate=10_000),
+        (Goal(1 / 2.4, measure="broker_cpu_us"), Goal(1, measure="p99_us")),
+        is_plain=True,
+    ),
+    Workload(
+        "quiet",
+        replace(pairs("quiet", SMALL), publish_rate=500),
+        (Goal(5000, "leveret", "p99_us"),),
+        beside=firehose("loud"),
     ),
 )
-GROUPS = {"main": MAIN, "untidy": UNTIDY, "all": MAIN + UNTIDY}
-BY_NAME = GROUPS | {workload.name: (workload,) for workload in MAIN + UNTIDY}
+_FEATURES = {
+    "expiration": _feature("expiration", Shape(100, ttl_ms=LONG_TTL_MS)),
+    "queue-ttl": _feature("queue-ttl", arguments={"x-message-ttl": LONG_TTL_MS}),
+    "priorities": _feature(
+        "priorities", *(Shape(100, priority=level) for level in range(5)), arguments={"x-max-priority": 4}
+    ),
+    "user-id": _feature("user-id", Shape(100, user_id="guest")),
+    "cc": _copied("CC"),
+    "bcc": _copied("BCC"),
+    # RabbitMQ ignores the argument, so it runs this without the feature.
+    "deduplication": _feature(
+        "deduplication",
+        Shape(100, headers={"x-deduplication-header": OWN_ID}),
+        arguments={"x-message-deduplication": True},
+    ),
+    "mandatory": replace(_feature("mandatory"), mandatory=True),
+    "transaction": replace(_feature("transaction"), commit_every=100),
+    "dead-letter": replace(_passed_on("dead-letter", {}), rejecters=("perf.dead-letter.0",)),
+}
+FEATURES = (*(Workload(name, load, _FIVE_TIMES) for name, load in _FEATURES.items()), _delayed())
+LARGER = (
+    Workload("declares", _declares(), (Goal(2.5),)),
+    _workers(),
+    Workload("quorum-3", _durable("quorum", _QUORUM), (Goal(12),), nodes=3),
+)
+GROUPS: dict[str, tuple[Workload, ...]] = {
+    "main": MAIN,
+    "untidy": UNTIDY,
+    "features": FEATURES,
+    "larger": LARGER,
+}
+GROUPS["all"] = MAIN + UNTIDY + FEATURES + LARGER
+BY_NAME = GROUPS | {workload.name: (workload,) for workload in GROUPS["all"]}
 
 
 def select(names: tuple[str, ...]) -> list[Workload]:

@@ -1,5 +1,5 @@
-/* The traffic loop of the load generator: one thread, one epoll set, any number of AMQP connections
- * that Python has already opened. It shares no code with the broker, so a fault cannot hide in both.
+/* The traffic loop of the load generator: one thread, one epoll set, any number of AMQP (or NATS)
+ * connections that Python has already opened. It shares no code with the broker, so a fault cannot hide in both.
  *
  * Every body starts with a stamp, from which a consumer checks order, size and count:
  *     | run id: 2 | publisher: 2 | sequence: 4 | send time in ns: 8 |
@@ -24,6 +24,7 @@ typedef struct {
     const uint8_t *head, *tail;
     size_t head_size, tail_size;
     size_t id_count, id_at[3]; /* Where in the head the message's own id is written, in hex. */
+    size_t turn_at;            /* Unless 0, where its sequence % turn_count is, in eight hex digits. */
 } perf_template;
 
 /* Message n has shape n % shape_count. Order is promised within a lane, that is, a priority. */
@@ -39,6 +40,8 @@ typedef struct {
     uint32_t copies; /* Deliveries expected of each message. */
     uint32_t window, confirm_window;
     uint32_t ack_every; /* Zero for auto-ack. */
+    uint32_t turn_count;
+    uint32_t commit_every; /* The publisher then waits for tx.commit-ok. */
     uint64_t publish_limit, consume_limit;
     double publish_gap_ns, consume_gap_ns;
     /* TLS is Python's. These return the bytes moved, 0 to wait, or -1 when the stream has ended. */
@@ -51,6 +54,8 @@ typedef struct {
     void *tls;
     bool publishes, consumes;
     bool responds; /* Answers each delivery at its reply-to, from a template without a method frame. */
+    bool rejects;  /* Rejects each delivery for good, and does not count it. */
+    bool speaks_nats;
     const perf_template *templates;
     uint32_t template_count;
 } perf_role;

@@ -134,7 +134,7 @@ static void start(perf_engine *engine) {
             p->first_due_ns = now_ns + (uint64_t)(share * engine->plan.publish_gap_ns);
             perf_wake(engine, p);
         }
-        if (p->role.consumes || p->role.responds) perf_receive(engine, p);
+        if (receives(p)) perf_receive(engine, p);
     }
 }
 
@@ -226,8 +226,10 @@ perf_status perf_run(perf_engine *engine, uint64_t until_ns) {
 }
 
 void perf_stop(perf_engine *engine) {
+    bool commits = engine->plan.commit_every && !engine->stopped;
     engine->stopped = true;
     for (peer *p = engine->peers; p; p = p->next) {
+        if (commits && p->published % engine->plan.commit_every) perf_commit(engine, p);
         if (p->unacked) perf_ack(engine, p);
         perf_wake(engine, p);
     }

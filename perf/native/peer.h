@@ -55,6 +55,7 @@ typedef struct peer {
     uint32_t *copies_seen;      /* By sequence % window, when a message has several copies. */
     uint64_t *unconfirmed_ns;   /* Send times by sequence & confirm_mask; zero once confirmed. */
     uint64_t confirmed_below, confirm_count;
+    uint64_t commits_done;
 
     buffer unread;
     arrival arrival;
@@ -86,11 +87,15 @@ uint8_t *perf_extend(perf_engine *engine, buffer *b, size_t size); /* NULL after
 void perf_send(perf_engine *engine, peer *p);
 void perf_flush(perf_engine *engine, peer *p);
 void perf_ack(perf_engine *engine, peer *p);
+void perf_reject(perf_engine *engine, peer *p);
+void perf_commit(perf_engine *engine, peer *p);
 void perf_reply(perf_engine *engine, peer *p);
 uint64_t perf_next_due_ns(const perf_engine *engine, const peer *p);
 
 /* receive.c */
 void perf_receive(perf_engine *engine, peer *p);
+
+static inline bool receives(const peer *p) { return p->role.consumes || p->role.responds || p->role.rejects; }
 
 static inline uint64_t clock_ns(void) {
     struct timespec now;

@@ -74,6 +74,10 @@ static void on_message(perf_engine *engine, peer *p, uint64_t now_ns) {
         engine->totals.returned++;
         return;
     }
+    if (p->role.rejects) {
+        perf_reject(engine, p);
+        return;
+    }
     if (p->role.responds) {
         perf_reply(engine, p);
     } else {
@@ -117,13 +121,17 @@ static bool on_method(perf_engine *engine, peer *p, const uint8_t *payload, size
         if (size < 5 || size < 14u + payload[4]) return false;
         a->tag = get64(payload + 5 + payload[4]);
         a->redelivered = payload[13 + payload[4]] & 1;
-        return p->role.consumes || p->role.responds;
+        return receives(p);
     }
     switch (method) {
     case METHOD(60, 80): /* basic.ack */
         return size >= 13 && on_confirm(engine, p, payload + 4, &engine->totals.confirmed, now_ns);
     case METHOD(60, 120): /* basic.nack */
         return size >= 13 && on_confirm(engine, p, payload + 4, &engine->totals.nacked, now_ns);
+    case METHOD(90, 21): /* tx.commit-ok */
+        p->commits_done++;
+        if (!p->unflushed) perf_wake(engine, p);
+        return engine->plan.commit_every;
     case METHOD(10, 60): /* connection.blocked */
         engine->totals.blocked++;
         return true;
@@ -178,11 +186,36 @@ static size_t pass_body(perf_engine *engine, peer *p, const uint8_t *at, size_t 
     a->frame_left -= size;
     if (size == available) return size;
     a->frame_left = 0;
-    if (at[size] != FRAME_END)
+    if (at[size] != (p->role.speaks_nats ? '\r' : FRAME_END))
         perf_fail(engine, PERF_MALFORMED);
     else if (a->size_seen == a->size)
         on_message(engine, p, now_ns);
     return size + 1;
+}
+
+/* Returns the size of the line, or 0 if it is not whole yet. The \n behind a body is an empty line. */
+static size_t on_nats_line(perf_engine *engine, peer *p, const uint8_t *line, size_t available) {
+    enum { LINE_MAX_SIZE = 4096 };
+    const uint8_t *end = memchr(line, '\n', available);
+    if (!end && available > LINE_MAX_SIZE) perf_fail(engine, PERF_MALFORMED);
+    if (!end) return 0;
+    size_t size = (size_t)(end - line) + 1;
+    arrival *a = &p->arrival;
+    if (size > 6 && !memcmp(line, "MSG ", 4)) {
+        a->size = a->size_seen = 0;
+        for (const uint8_t *at = (const uint8_t *)memrchr(line, ' ', size) + 1; *at >= '0' && *at <= '9'; at++)
+            a->size = a->size * 10 + (uint64_t)(*at - '0');
+        a->frame_left = a->size + 1;
+        a->bulky = a->size >= BULKY_FRAME_SIZE;
+        if (!p->role.consumes) perf_fail(engine, PERF_MALFORMED);
+    } else if (size == 6 && !memcmp(line, "PING", 4)) {
+        /* Not into the middle of a large body. The server asks again before it gives up. */
+        uint8_t *at = p->tail_size ? NULL : perf_extend(engine, &p->output, 6);
+        if (at) memcpy(at, "PONG\r\n", 6);
+    } else if (*line == '-') {
+        perf_fail(engine, PERF_HUNG_UP);
+    }
+    return size;
 }
 
 /* Returns how many bytes it used. What remains is less than a frame, unless the peer has paused. */
@@ -195,6 +228,12 @@ static size_t parse(perf_engine *engine, peer *p, const uint8_t *input, size_t i
         size_t available = input_size - used;
         if (a->frame_left) {
             used += pass_body(engine, p, frame, available, now_ns);
+            continue;
+        }
+        if (p->role.speaks_nats) {
+            size_t line_size = on_nats_line(engine, p, frame, available);
+            if (!line_size) break;
+            used += line_size;
             continue;
         }
         if (available < FRAME_PREFIX) break;

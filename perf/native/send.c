@@ -28,7 +28,7 @@ static uint64_t hex_digits(uint32_t value) {
 }
 
 static void put_message(perf_engine *engine, peer *p, const perf_template *template, const stamp *s) {
-    bool copies_tail = template->tail_size <= TAIL_COPY_MAX || p->role.consumes || p->role.responds;
+    bool copies_tail = template->tail_size <= TAIL_COPY_MAX || receives(p) || engine->plan.commit_every;
     uint8_t *at = perf_extend(engine, &p->output, template->head_size + (copies_tail ? template->tail_size : 0));
     if (!at) return;
     uint8_t *head_end = put(at, template->head, template->head_size);
@@ -36,6 +36,7 @@ static void put_message(perf_engine *engine, peer *p, const perf_template *templ
     uint64_t publisher = hex_digits((uint32_t)s->publisher << 16), sequence = hex_digits(s->sequence);
     for (size_t i = 0; i < template->id_count; i++)
         put(put(at + template->id_at[i], &publisher, PERF_ID_SIZE - sizeof sequence), &sequence, sizeof sequence);
+    if (template->turn_at) put(at + template->turn_at, &(uint64_t){hex_digits(s->sequence % engine->plan.turn_count)}, 8);
     if (copies_tail) {
         memcpy(head_end, template->tail, template->tail_size);
     } else {
@@ -53,6 +54,20 @@ void perf_ack(perf_engine *engine, peer *p) {
     at[0] = p->unacked > 1;
     at[1] = FRAME_END;
     p->unacked = 0;
+}
+
+void perf_reject(perf_engine *engine, peer *p) {
+    enum { PAYLOAD_SIZE = 13 };
+    uint8_t *at = perf_extend(engine, &p->output, FRAME_PREFIX + PAYLOAD_SIZE + 1);
+    if (!at) return;
+    uint64_t tag = htobe64(p->arrival.tag);
+    put(put(put_method_start(at, METHOD(60, 90), PAYLOAD_SIZE), &tag, sizeof tag), (uint8_t[]){0, FRAME_END}, 2);
+}
+
+void perf_commit(perf_engine *engine, peer *p) {
+    enum { PAYLOAD_SIZE = 4 };
+    uint8_t *at = perf_extend(engine, &p->output, FRAME_PREFIX + PAYLOAD_SIZE + 1);
+    if (at) *put_method_start(at, METHOD(90, 20), PAYLOAD_SIZE) = FRAME_END;
 }
 
 void perf_reply(perf_engine *engine, peer *p) {
@@ -77,6 +92,7 @@ static uint64_t allowance(const perf_engine *engine, const peer *p) {
     const perf_plan *plan = &engine->plan;
     uint64_t end = plan->publish_limit ? plan->publish_limit : UINT64_MAX;
     if (plan->window) end = least(end, p->completed + plan->window);
+    if (plan->commit_every) end = least(end, (p->commits_done + 1) * plan->commit_every);
     if (plan->confirm_window) {
         end = least(end, p->confirm_count + plan->confirm_window);
         end = least(end, p->confirmed_below + engine->confirm_mask + 1);
@@ -104,6 +120,7 @@ static bool fill_batch(perf_engine *engine, peer *p) {
         engine->totals.published++;
         engine->totals.published_digest += digest(&s);
         if (++p->published == engine->plan.publish_limit) engine->publishers_done++;
+        if (engine->plan.commit_every && p->published % engine->plan.commit_every == 0) perf_commit(engine, p);
     }
     return allowed > 0;
 }

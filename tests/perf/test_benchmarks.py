@@ -1,6 +1,7 @@
 """The commands that start Leveret nodes of their own."""
 
 import json
+import shutil
 
 import psutil
 import pytest
@@ -22,12 +23,24 @@ def figures_of(perf, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("group", ["main", "untidy"])
+@pytest.mark.parametrize(
+    "group", ["main", "untidy", "features", pytest.param("larger", marks=pytest.mark.long)]
+)
 def test_every_workload_passes_its_checks(figures_of, group):
     medians = figures_of("compare", group, *BRIEFLY)["medians"]
 
     assert list(medians) == [workload.name for workload in workloads.GROUPS[group]]
     assert all(result["rate"] > 0 and 0 < result["p50_us"] <= result["p99_us"] for result in medians.values())
+
+
+def test_nats_runs_the_plain_workloads_and_no_others(perf, tmp_path):
+    if not (server := shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")):
+        pytest.skip("nats-server is not installed")
+    names = ["fanout", "large", "many-keys"]
+    result = perf("compare", *names, "acked", "--nats", server, *BRIEFLY, "--json", tmp_path / "figures.json")
+
+    assert result.returncode == 0, result.stderr
+    assert list(json.loads((tmp_path / "figures.json").read_text())["brokers"]["nats"]["medians"]) == names
 
 
 def test_a_backlog_is_filled_killed_restarted_and_drained(figures_of):

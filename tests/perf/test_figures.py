@@ -1,7 +1,8 @@
 import pytest
 
-from perf import compare, scale, workloads
+from perf import compare, comparison_tables, scale, workloads
 from perf.address import Address
+from perf.runs import Result
 from perf.totals import Histogram
 
 
@@ -9,24 +10,29 @@ def rows(text):
     return [line.split() for line in text.splitlines()]
 
 
-def measured(**rates):
-    return compare.BrokerResults(
-        medians={name: compare.Result(rate, 1, 2, 3, 4) for name, rate in rates.items()}
-    )
+def measured(failed=(), cpu_us=3, **rates):
+    medians = {name: Result(rate, 1, 2, cpu_us, 4) for name, rate in rates.items()}
+    return compare.BrokerResults(medians=medians, failures=dict.fromkeys(failed, "it hung up"))
 
 
-def test_ratios_are_judged_against_floor_and_target():
+def test_ratios_are_judged_against_each_goal():
     brokers = {
-        "leveret": measured(transient=2500, acked=1000, durable=299),
-        "rabbitmq": measured(transient=100, acked=100, durable=100, topic=100),
+        "leveret": measured(["topic"], transient=3500, durable=1499, churn=90, paced=10, cpu_us=1),
+        "baseline": measured(churn=100),
+        "rabbitmq": measured(transient=100, durable=100, topic=100, paced=10),
+        "nats": measured(transient=1000),
     }
-    chosen = workloads.select(("transient", "acked", "durable", "topic"))
-    table = rows(compare.render(compare.Comparison("machine", 3, 3, brokers), chosen))
+    chosen = workloads.select(("transient", "durable", "topic", "churn", "paced"))
+    text = comparison_tables.render(compare.Comparison("machine", 3, 3, brokers), chosen)
 
-    assert ["transient", "2,500", "100", "25.0x", "10x", "25x", "target"] in table
-    assert ["acked", "1,000", "100", "10.0x", "10x", "25x", "floor"] in table
-    assert ["durable", "299", "100", "2.99x", "3x", "7x", "no"] in table
-    assert ["topic", "failed", "100", "10x", "35x"] in table
+    assert {
+        "transient rate RabbitMQ 3,500 100 35.0x ≥ 35x yes",
+        "transient rate NATS 3,500 1,000 3.50x",
+        "durable rate RabbitMQ 1,499 100 15.0x ≥ 15x no",
+        "topic rate RabbitMQ failed 100 ≥ 70x",
+        "churn rate baseline 90.0 100 0.900x ≥ 0.8x yes",
+        "paced CPU RabbitMQ 1.00 3.00 0.333x ≤ 0.417x yes",
+    } <= set(map(" ".join, rows(text)))
 
 
 def test_scale_targets_are_fixed_or_a_share_of_rabbitmqs_figure():
