@@ -1,14 +1,16 @@
 """Changes to etcd's definitions that membership commands make, with no application running."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import trio
 
 from broker.cluster import keys, layout, placement
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
+from broker.cluster.etcd.errors import Unavailable
 from broker.cluster.history import STAMPS
 from broker.cluster.shared_catalog import Made, SharedCatalog
 from broker.cluster.state_writer import swap
@@ -17,6 +19,8 @@ from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement
 from broker.definitions.records import Change, Queue, Record
 from broker.definitions.storage import SqliteStorage
+
+R = TypeVar("R")
 
 
 class _Unplaced(Placement):
@@ -97,6 +101,44 @@ async def forget_node(etcd: Etcd, node_id: str) -> list[str]:
         heir = min((one.node_id for one in members if not one.witness and one.node_id != node_id), default="")
         doomed = [queue_id for queue_id, state in remaining.items() if not state]
         await _write(etcd, head, layout.transactions(_delete_queues(catalog, doomed, heir, lost)))
+
+
+async def restore_queues(
+    etcd: Etcd, rule: Callable[[Edit], R], node_id: str, replicated: Collection[int]
+) -> R:
+    """`rule` puts queues whose messages this node has. Raises EtcdError."""
+    while True:
+        entries = (await etcd.range(keys.ROOT)).entries
+        head = next((entry.revision for entry in entries if entry.key == layout.HEAD), 0)
+        if any(entry.key.startswith(layout.STAGED) for entry in entries):
+            raise Unavailable("a large change of definitions is under way")
+        records = (layout.decode_record(one.value) for one in entries if one.key.startswith(keys.DEFINITIONS))
+        outcome, steps = rule(edit := Edit(_catalog(records), _Unplaced(0))), []
+        for change in edit.changes:
+            queue = change.record
+            assert isinstance(queue, Queue)
+            state = placement.lone_state(queue, node_id)
+            steps.append(
+                layout.step_for(
+                    change, placement.promoted_by_force(state, node_id) if queue.id in replicated else state
+                )
+            )
+        if await _write(etcd, head, layout.transactions(steps)):
+            return outcome
+
+
+async def describe_sole_copies(etcd: Etcd, node_id: str) -> list[str]:
+    """What becomes of the queues whose messages only this node had, now that it has lost them."""
+    states = map(layout.decode_state, (await etcd.range(keys.STATES)).entries)
+    sole = {one.queue_id: one for one in states if {one.leader, *one.in_sync} == {node_id}}
+    entries = (await etcd.range(keys.DEFINITIONS)).entries if sole else []
+    return sorted(
+        f"{queue} had no other replica in sync, and waits for force_promote_queue"
+        if sole[queue.id].in_sync
+        else f"{queue} was only on this node, and starts empty"
+        for queue in (layout.decode_record(entry.value) for entry in entries)
+        if isinstance(queue, Queue) and queue.stored and queue.id in sole
+    )
 
 
 def _catalog(records: Iterable[Record]) -> Catalog:

@@ -25,3 +25,15 @@ class NotReady(NoMajority):
     """The node that was asked is down, or busy with its own membership."""
 
     reply_code = 1013
+
+
+class Replaced(Expelled):
+    """Another data directory has taken this node's place."""
+
+    reply_code = 1014
+
+
+class NameInUse(ClusterError):
+    """A running node has the place that this one wants."""
+
+    reply_code = 1015

@@ -62,8 +62,8 @@ async def find_voting(voters: Iterable[NodeRecord], tls: ssl.SSLContext) -> set[
         etcd = Etcd([voter.client_url], tls)
         try:
             with contextlib.suppress(EtcdError):
-                await etcd.get(keys.CLUSTER)
-                voting.add(voter.node_id)
+                if await etcd.get(keys.NODES + voter.node_id):  # A second cluster may have its address.
+                    voting.add(voter.node_id)
         finally:
             etcd.disconnect()
 

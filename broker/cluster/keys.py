@@ -39,6 +39,7 @@ class NodeRecord(msgspec.Struct, frozen=True):
     witness: bool = False  # It only votes: it runs no application, so it is never live.
     voter: bool = False  # It runs a voting etcd member.
     capabilities: tuple[str, ...] = ()  # Of the version that it ran last.
+    installation: str = ""  # Chosen anew by each data directory that takes this node's place.
 
     @property
     def peer_url(self) -> str:

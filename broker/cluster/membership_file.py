@@ -14,7 +14,16 @@ FILE_NAME: Final = "membership.json"
 
 # A command records its step before it acts. The next start undoes `founding`, and finishes the others.
 Step = Literal[
-    "founding", "joining", "moving_in", "withdrawing", "leaving", "erasing", "forcing", "rejoining"
+    "founding",
+    "joining",
+    "moving_in",
+    "withdrawing",
+    "leaving",
+    "erasing",
+    "forcing",
+    "rejoining",
+    "returning",
+    "abandoning",
 ]
 
 
@@ -34,6 +43,9 @@ class Membership(msgspec.Struct, frozen=True):
     @property
     def nodes(self) -> tuple[NodeRecord, ...]:
         return (self.node, *self.others)
+
+    def named(self, name: str) -> NodeRecord | None:
+        return next((node for node in self.nodes if node.name == name), None)
 
 
 def new_id() -> str:

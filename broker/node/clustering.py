@@ -14,10 +14,10 @@ from broker import PRODUCT, VERSION, capabilities
 from broker.amqp.errors import AmqpError
 from broker.calls.operations import Perform
 from broker.cluster import cookie, downgrades, files
-from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady
+from broker.cluster.errors import ClusterError, Expelled, NoMajority, NotReady, Replaced
 from broker.cluster.link_port import LinkPort
-from broker.cluster.membership import joining, leaving, recovery, voting
-from broker.cluster.membership.joining import Describe, Description, Welcome
+from broker.cluster.membership import joining, leaving, recovery, returning, strays, voting
+from broker.cluster.membership.joining import Describe, Description, Target, Welcome
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.membership.upkeep import Upkeep
 from broker.cluster.membership_file import Membership, Step
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("leveret.cluster")
 
 QUIET_WAIT_S: Final = 2.0  # A start that waits longer for a majority says so.
+REJOINING: Final = "the node leaves a second cluster, to return to its own"
 _FINISHERS: Final[dict[Step, Callable[[LocalMember], Awaitable[object]]]] = {
     "founding": joining.undo_founding,
     "joining": joining.finish_joining,
@@ -42,6 +43,8 @@ _FINISHERS: Final[dict[Step, Callable[[LocalMember], Awaitable[object]]]] = {
     "erasing": leaving.finish_leaving,
     "forcing": recovery.finish_forcing,
     "rejoining": recovery.finish_rejoining,
+    "returning": returning.finish_returning,
+    "abandoning": leaving.finish_abandoning,
 }
 
 
@@ -65,6 +68,8 @@ class Clustering:
         self._link_closed = trio.Event()
         self._opening = trio.Lock()
         self._has_upkeep = False
+        self._strays: dict[str, strays.Stray] = {}
+        self._is_watching = False
         self._is_joining = False
         self._said = ""
 
@@ -177,11 +182,66 @@ class Clustering:
         if not self._has_upkeep:
             self._has_upkeep = True
             self._nursery.start_soon(Upkeep(self.local, self._on_expelled).run)
+        self._watch()
 
     def _on_expelled(self, error: Expelled) -> None:
         if self._supervisor.application or self.is_witnessing:
             log.critical("The application stops: %s", error)
             self._nursery.start_soon(self._supervisor.stop_application)
+
+    # A second cluster
+
+    def describe_strays(self) -> list[tuple[str, str, str]]:
+        return [(name, one.problem, one.remedy) for name, one in self._strays.items()]
+
+    def _watch(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self._nursery.start_soon(self._keep_looking_for_strays)
+
+    async def _keep_looking_for_strays(self) -> None:
+        local = self.local
+        while True:
+            app, before = self._supervisor.application, self._strays
+            linked = app.member.links.callers() if app and app.member else ()
+            targets = await formation.absentees(local, linked) if local.is_member else []
+            self._strays = await strays.find(local, targets) if local.is_member else {}
+            strays.report(before, self._strays)
+            if home := next((one.target for one in self._strays.values() if one.has_our_place), None):
+                try:
+                    await self._return_if_empty(home)
+                except (AmqpError, StartError) as error:
+                    log.error("The node cannot return to its cluster: %s", error)
+            await trio.sleep(strays.LOOK_INTERVAL_S)
+
+    async def _return_if_empty(self, home: Target) -> None:
+        """Messages that it has confirmed meanwhile must stay within their consumers' reach."""
+        supervisor = self._supervisor
+        if not (await self._has_nothing_to_lose() and await strays.has_majority(self.local, home)):
+            return None
+        with supervisor.while_running() as app:
+            await app.suspend(REJOINING)
+            if not await self._has_nothing_to_lose():
+                return await app.resume(REJOINING)
+        if supervisor.application is not app:
+            return None
+        await supervisor.stop_application()
+        try:
+            async with self.command() as local:
+                await leaving.abandon(local)
+            log.warning("The second cluster held no message, and is set aside")
+            self._strays = {}
+        finally:
+            await supervisor.restart_application()
+
+    async def _has_nothing_to_lose(self) -> bool:
+        app = self._supervisor.application
+        if not (app and self.local.is_member) or self.local.membership.others:
+            return False
+        # A listing leaves out the messages that wait in an exchange.
+        if any(queue.kind.is_hidden for queue in app.registry.catalog.queues_by_id.values()):
+            return False
+        return all(row.get("messages") == 0 for row in await self._supervisor.perform("list_queues", {}))
 
     # Commands and starts
 
@@ -292,6 +352,7 @@ class Clustering:
                 "restore it, or run 'leveretctl force_reset'"
             )
         began = trio.current_time()
+        self._watch()  # A stray may be why there is no majority.
         while True:
             try:
                 await local.confirm(QUIET_WAIT_S)
@@ -299,8 +360,10 @@ class Clustering:
                 await voting.publish(local)
                 await voting.move_member(local)
                 break
-            except Expelled:
-                await leaving.step_down(local)
+            except Replaced:
+                await returning.take_back(local)
+            except Expelled as error:
+                await leaving.step_down(local, error)
                 raise
             except NoMajority as error:
                 if not self._said:

@@ -48,3 +48,12 @@ def has_message(node, queue):
     body = channel.basic_get(queue)[2]
     channel.connection.close()
     return body == b"kept"
+
+
+def listing(nodes):
+    lines = [
+        f"cluster_formation.classic_config.nodes.{at} = {one.name}:{one.port + 20000}\n"
+        for at, one in enumerate(nodes, 1)
+    ]
+    for node in nodes:
+        node.config_file.write_text(node.config_file.read_text() + "".join(lines))

@@ -13,6 +13,7 @@ import pytest
 from tests.cluster.conftest import LOOPBACK_ONLY
 from tests.cluster.operating import (
     has_message,
+    listing,
     membership,
     names,
     refusal,
@@ -262,15 +263,6 @@ def test_a_sixth_disc_node_is_a_spare_until_a_voter_leaves(make_cluster):
     cluster[1].ctl("reset")
 
     eventually(lambda: cluster.status()["etcd"]["answering"] == names(cluster[0], *cluster[2:]), 60)
-
-
-def listing(nodes):
-    lines = [
-        f"cluster_formation.classic_config.nodes.{at} = {one.name}:{one.port + 20000}\n"
-        for at, one in enumerate(nodes, 1)
-    ]
-    for node in nodes:
-        node.config_file.write_text(node.config_file.read_text() + "".join(lines))
 
 
 @long

@@ -9,7 +9,7 @@ import trio
 
 from broker.cluster import files, keys
 from broker.cluster.definitions import forget_node
-from broker.cluster.errors import ClusterError, Expelled, NoMajority
+from broker.cluster.errors import ClusterError, Expelled, NoMajority, Replaced
 from broker.cluster.etcd import requests
 from broker.cluster.keys import NodeRecord
 from broker.cluster.membership import voting
@@ -51,7 +51,7 @@ async def withdraw(local: LocalMember) -> list[str]:
     """Takes this node out of etcd, and leaves its own definitions and messages alone."""
     await local.connect()
     with contextlib.suppress(Expelled):
-        await local.patiently(local.read_nodes)
+        local.require_not_replaced(await local.patiently(local.read_nodes))
         if not local.membership.others:
             await dissolve(local)
             return []
@@ -62,10 +62,12 @@ async def withdraw(local: LocalMember) -> list[str]:
     return []
 
 
-async def step_down(local: LocalMember) -> None:
+async def step_down(local: LocalMember, cause: Expelled) -> None:
     """For an expelled node. Its member may still count, and the others may need it to remove it."""
     try:
-        if local.member.has_data:
+        if isinstance(cause, Replaced):  # The vote under its id is the other's.
+            await local.member.stop()
+        elif local.member.has_data:
             await voting.give_up_vote(local)
     except Expelled:  # It must not help an old generation to a majority.
         await local.member.stop()
@@ -88,6 +90,19 @@ async def erase(local: LocalMember) -> None:
     files.remove(local.force_boot_marker)
     await local.history.forget()
     local.record(None)
+
+
+async def abandon(local: LocalMember) -> None:
+    """Sets a cluster that has no other member aside, and leaves the node blank."""
+    local.amend(step="abandoning", aside=local.new_aside("second-cluster"))
+    await finish_abandoning(local)
+
+
+async def finish_abandoning(local: LocalMember) -> None:
+    await local.member.stop()
+    own = [local.member.directory, local.data.persistent_store]
+    await trio.to_thread.run_sync(files.move_into, local.aside, own)
+    await erase(local)
 
 
 def find(name: str, nodes: Sequence[NodeRecord]) -> NodeRecord:

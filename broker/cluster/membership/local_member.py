@@ -17,7 +17,7 @@ from broker import capabilities
 from broker.calls.queue_states import Identity
 from broker.cluster import cookie, keys, membership_file
 from broker.cluster.certificates import Credentials
-from broker.cluster.errors import ClusterError, Expelled, NoMajority
+from broker.cluster.errors import ClusterError, Expelled, NoMajority, Replaced
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.answers import Status
 from broker.cluster.etcd.client import CONNECT_S, Etcd, Guard
@@ -316,7 +316,15 @@ class LocalMember:
         self.learn(nodes)
         return nodes
 
-    def require_listed(self, nodes: Iterable[NodeRecord]) -> None:
+    def require_not_replaced(self, nodes: Sequence[NodeRecord]) -> None:
+        own = self.node
+        if any(
+            one.node_id == own.node_id and one.installation not in ("", own.installation) for one in nodes
+        ):
+            raise Replaced(f"another node has taken the place of {own.name}; this one's data is untouched")
+
+    def require_listed(self, nodes: Sequence[NodeRecord]) -> None:
+        self.require_not_replaced(nodes)
         if all(node.node_id != self.node.node_id for node in nodes):
             raise Expelled(
                 "this node was removed from its cluster; 'leveretctl reset' makes it a single node"

@@ -66,7 +66,7 @@ class Upkeep:
                     nodes = await local.confirm(0)
                 except Expelled as error:
                     self._on_expelled(error)
-                    await leaving.step_down(local)
+                    await leaving.step_down(local, error)
                     return ROUND_S
                 except ClusterError:
                     return ROUND_S

@@ -15,7 +15,7 @@ from broker.cluster.etcd.answers import Answer, Member
 from broker.cluster.etcd.client import CONNECT_S, Etcd
 from broker.cluster.etcd.errors import EtcdError, Refused, Unavailable
 from broker.cluster.keys import NodeRecord
-from broker.cluster.membership.etcd_member import find_binary
+from broker.cluster.membership.etcd_member import find_binary, listening_address
 from broker.cluster.membership.local_member import LocalMember
 
 log = logging.getLogger("leveret.cluster")
@@ -36,6 +36,13 @@ def member_of(node: NodeRecord, members: Sequence[Member]) -> Member | None:
 
 def count_voters(members: Sequence[Member]) -> int:
     return sum(not one.is_learner for one in members)
+
+
+def require_able_to_vote(local: LocalMember, node: NodeRecord) -> None:
+    if node.type == "disc" and not local.settings.etcd_endpoints:
+        find_binary(local.settings)
+        for port in (node.peer_port, node.client_port):
+            listening_address(local.settings, port)
 
 
 def require_distinct(node: NodeRecord, nodes: Sequence[NodeRecord]) -> None:

@@ -51,7 +51,7 @@ async def open_link_port(node: "Supervisor") -> int:
 
 @node_operation
 async def join_cluster(node: "Supervisor", *, target: str, node_type: Literal["disc", "ram"] = "disc") -> Row:
-    from broker.cluster.membership import joining
+    from broker.cluster.membership import joining, returning
     from broker.node import formation
 
     _require_permitted(node, node_type)
@@ -69,9 +69,9 @@ async def join_cluster(node: "Supervisor", *, target: str, node_type: Literal["d
                 await local.confirm()
                 return {"notes": ["The node is already a member of this cluster"], "warnings": []}
             await clustering.open_link_port()
-            await joining.join(local, found, node_type)
+            notes = await returning.join(local, found, node_type)
             clustering.keep_up()
-            notes = [f"Its earlier definitions and messages are in {local.aside}"] * local.aside.exists()
+            notes += [f"Its earlier definitions and messages are in {local.aside}"] * local.aside.exists()
             return {"notes": notes + _vote_notes(local), "warnings": _frailties(local)}
 
 
@@ -100,7 +100,11 @@ async def reset(node: "Supervisor", *, force: bool = False) -> Row:
     from broker.cluster.membership import leaving
 
     async with node.clustering.command() as local:
-        if local.recorded and local.recorded.step in ("founding", "forcing", "rejoining") and not force:
+        if (
+            local.recorded
+            and local.recorded.step in ("founding", "forcing", "rejoining", "abandoning")
+            and not force
+        ):
             await node.clustering.finish_step()
         if local.recorded and not force:
             return {"notes": await leaving.reset(local), "warnings": []}
@@ -211,6 +215,7 @@ async def cluster_status(node: "Supervisor") -> Row:
     if local := node.local:
         from broker.node import cluster_report
 
-        return await cluster_report.report(node, local)
+        problems = [f"{problem}. {remedy}" for _, problem, remedy in node.clustering.describe_strays()]
+        return await cluster_report.report(node, local) | {"strays": problems}
     with node.while_running() as application:
         return await node_operations.single_node_status(application)
