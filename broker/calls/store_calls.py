@@ -1,9 +1,16 @@
 """The supervisor's calls to the persistent store about what it has lost, and what it holds for no queue."""
 
+from typing import Final
+
 import msgspec
 
 from broker.ipc.control import Request
 from broker.store.losses import Losses
+
+UNKNOWN_QUEUES_REMEDY: Final = (
+    "Its definitions may be older than its messages. Put the later ones back, or run "
+    "'leveretctl restore_unknown_queues' after stop_app, or 'leveretctl delete_unknown_queues'."
+)
 
 
 class Opened(msgspec.Struct, frozen=True):

@@ -37,6 +37,8 @@ class Position(msgspec.Struct, frozen=True):
     stamp: int = 0  # The revision of this node's last stamp.
     is_refused: bool = False  # The node has refused an etcd that went back.
     is_accepted: bool = False  # The operator has told the next start to go on with it.
+    # It covers the declaration of every stored queue, so one that etcd lacks has been deleted.
+    covers_store: bool = False
 
     def conditions(self) -> list[Compare]:
         written = {layout.HEAD: self.head, STAMPS + self.node_id: self.stamp}
@@ -110,6 +112,16 @@ class History:
         before = self.position
         self.position = replace(before, is_refused=False) if self.is_binding else self._beginning()
         if self.position != before:
+            await self._save()
+
+    @property
+    def covers_store(self) -> bool:
+        return self.is_binding and self.position.covers_store
+
+    async def cover_store(self) -> None:
+        """Once each queue in the store is either defined, or on record as unknown."""
+        if self.is_binding and not self.position.covers_store:
+            self.position = replace(self.position, covers_store=True)
             await self._save()
 
     async def forget(self) -> None:
