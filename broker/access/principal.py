@@ -38,6 +38,10 @@ class Principal(abc.ABC):
     @abc.abstractmethod
     def may_use_topic(self, vhost: VhostCatalog, right: Right, exchange: str, key: str) -> bool: ...
 
+    @abc.abstractmethod
+    def limits_topics(self, vhost: VhostCatalog, exchange: str) -> bool:
+        """If not, every key may be written, and one remembered route serves many keys."""
+
     def require(self, vhost: VhostCatalog, right: Right, kind: str, name: str) -> None:
         if kind == "exchange" and not name:
             name = "amq.default"
@@ -83,6 +87,10 @@ class StoredUser(Principal):
             return True
         pattern: str = getattr(permission, right).replace("{username}", patterns.escape(self.name))
         return _allows(pattern.replace("{vhost}", patterns.escape(vhost.name)), key)
+
+    def limits_topics(self, vhost: VhostCatalog, exchange: str) -> bool:
+        permission = vhost.topic_permissions.get((self.name, exchange))
+        return permission is not None and permission.write != ".*"
 
 
 def _allows(pattern: str, name: str) -> bool:

@@ -22,14 +22,14 @@ def visible_properties(envelope: Envelope) -> bytes:
 
 def present(messages: Batch, size_max: int) -> bool:
     """Rewrites those that need it. Returns whether any lost a header to fit `size_max`."""
+    if messages.remove_blind_keys() <= size_max:
+        return False
     is_cut = False
     for position in range(len(messages)):
         envelope = messages.envelope(position)
-        shown = visible_properties(envelope)
-        if len(shown) > size_max and (fitted := _fitted(shown, size_max)):
-            shown, is_cut = fitted, True
-        if shown is not envelope.properties:
-            messages.rewrite(position, envelope.exchange, envelope.key, shown)
+        if len(envelope.properties) > size_max and (fitted := _fitted(envelope.properties, size_max)):
+            messages.rewrite(position, envelope.exchange, envelope.key, fitted)
+            is_cut = True
     return is_cut
 
 

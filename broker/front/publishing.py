@@ -26,9 +26,9 @@ from broker.scheduling import Future
 UNCOMMITTED_SIZE_MAX: Final = 1 << 30
 NEVER: Final = -1  # As a number of runs.
 # A message with any of these is looked at by itself, whatever is remembered of its route.
-NEEDS_A_LOOK: Final = (
-    batch.IMMEDIATE | batch.USER_ID | batch.MORE_KEYS | batch.DIRECT_REPLY | batch.ODD_EXPIRATION
-)
+NEEDS_A_LOOK: Final = batch.IMMEDIATE | batch.DIRECT_REPLY | batch.ODD_EXPIRATION
+# Whether BCC keys may stay is asked once for each run that has any.
+ENDS_A_PLAIN_RUN: Final = NEEDS_A_LOOK | batch.BLIND_KEYS
 
 
 class PublishReplies(Protocol):
@@ -61,9 +61,14 @@ def checked_exchange(caller: Caller, envelope: Envelope) -> tuple[Exchange, list
     return exchange, keys
 
 
+def _keeps_blind_keys(caller: Caller) -> bool:
+    """They stay with a message, to route its dead letter. An older node would show them to consumers."""
+    return caller.context.host.context.capabilities.all_have(Capability.BLIND_KEYS)
+
+
 def _check_properties(caller: Caller, messages: Batch, exchange: Exchange) -> Envelope:
     """Of the first message, which may be rewritten."""
-    envelope, context = messages.envelope(), caller.context
+    envelope = messages.envelope()
     properties, flags = Properties(envelope.properties), envelope.flags
     if flags & batch.USER_ID:
         _check_user_id(caller, tables.to_text(properties.values["user_id"]))
@@ -74,8 +79,7 @@ def _check_properties(caller: Caller, messages: Batch, exchange: Exchange) -> En
         )
     if flags & batch.DIRECT_REPLY:
         raise PreconditionFailed("fast reply consumer does not exist")
-    # BCC keys stay with a message, to route its dead letter. An older node would show them to consumers.
-    if not flags & batch.BLIND_KEYS or context.host.context.capabilities.all_have(Capability.BLIND_KEYS):
+    if not flags & batch.BLIND_KEYS or _keeps_blind_keys(caller):
         return envelope
     if exchange.type == DELAYED_EXCHANGE and delay_ms(properties.headers()):
         return envelope  # It is routed later.
@@ -162,7 +166,9 @@ class Publisher:
         if self._intercepts:
             interceptors.intercept(self._caller.context, messages, count)
         first = self.next_tag
-        placed = self._routes.cache.scatter(self._scope, messages, count, first, NEEDS_A_LOOK, self.routes)
+        placed = self._routes.cache.scatter(
+            self._scope, messages, count, first, ENDS_A_PLAIN_RUN, self.routes
+        )
         self.next_tag = first + placed
         if placed == count:
             return self._send(first, size)
@@ -175,25 +181,37 @@ class Publisher:
 
     def _place_all(self, messages: Batch) -> None:
         cache = self._routes.cache
+        stops = NEEDS_A_LOOK if _keeps_blind_keys(self._caller) else ENDS_A_PLAIN_RUN
         while messages:
-            self._place_one(messages)
-            self.next_tag += 1
             self.next_tag += cache.scatter(
-                self._scope, messages, batch.ALL, self.next_tag, NEEDS_A_LOOK, self.routes
+                self._scope, messages, batch.ALL, self.next_tag, stops, self.routes
             )
+            if messages:
+                self._place_one(messages, stops)
+                self.next_tag += 1
 
-    def _place_one(self, messages: Batch) -> None:
+    def _place_one(self, messages: Batch, stops: int) -> None:
         caller, vhost, envelope = self._caller, self._caller.vhost, messages.envelope()
         exchange, keys = checked_exchange(caller, envelope)
+        is_ordinary = not envelope.flags & stops
         if envelope.flags & batch.DIRECT_REPLY and self.reply_address:
             raise PreconditionFailed("the properties leave no room in a frame for the reply address")
-        if envelope.flags & NEEDS_A_LOOK:
+        if envelope.flags & (ENDS_A_PLAIN_RUN | batch.USER_ID):
             envelope = _check_properties(caller, messages, exchange)
         queues, remember = self._routes.route(vhost, exchange.name, envelope, keys)
         if vhost.record.tracing:
             tracing.trace_publish(caller, self._channel, messages, keys, queues)
-        remember = remember and len(keys) == 1 and not vhost.record.tracing
-        self._routes.place(self._scope, messages, self.next_tag, exchange, queues, remember, self.routes)
+        checks_key = exchange.type == "topic" and caller.principal.limits_topics(vhost, exchange.name)
+        self._routes.place(
+            self._scope,
+            messages,
+            self.next_tag,
+            exchange,
+            queues,
+            remember and is_ordinary,
+            self.routes,
+            checks_key,
+        )
 
     def _send(self, first: int, size: int) -> None:
         """Empties the outboxes that this run filled."""

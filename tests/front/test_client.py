@@ -29,6 +29,9 @@ class Token(Principal):
     def may_use_topic(self, vhost, right, exchange, key):
         return True
 
+    def limits_topics(self, vhost, exchange):
+        return False
+
 
 def test_a_second_declare_counts_and_a_different_one_is_refused(ann):
     ann.publish("q", b"1", b"2")

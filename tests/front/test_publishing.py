@@ -52,6 +52,9 @@ def test_only_an_impersonator_claims_another_name(worker, ann):
         ann.publish("q", b"", user_id=b"bob")
     worker.put(User("ann", tags=("impersonator",)))
     ann.publish("q", b"", user_id=b"bob")
+    worker.put(User("ann"))
+    with pytest.raises(PreconditionFailed, match="user_id property set to 'bob'"):
+        ann.publish("q", b"", user_id=b"bob")
     assert ann.count("q") == 3
 
 
