@@ -134,8 +134,14 @@ class Registry(BaseRegistry):
     async def run(self) -> None:
         while True:
             await self._has_group.wait()
-            async with self.settled:
+            try:
+                self.settled.acquire_nowait()  # A client waits, and `acquire` costs it a pass through trio.
+            except trio.WouldBlock:
+                await self.settled.acquire()
+            try:
                 await self._commit_groups()
+            finally:
+                self.settled.release()
 
     async def _commit_groups(self) -> None:
         """A group is whatever was proposed during the last sync. It is synced while the watchers are
@@ -184,9 +190,10 @@ class Registry(BaseRegistry):
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """A client waits for this, and trio.to_thread would add a tenth to the wait."""
-    token, outcome = trio.lowlevel.current_trio_token(), Future[Any]()
-    trio.lowlevel.start_thread_soon(work, lambda ended: token.run_sync_soon(outcome.resolve, ended))
-    with trio.CancelScope(shield=True):
-        result: T = (await wait_for(outcome)).unwrap()
+    """A client waits for this, and trio.to_thread would add a tenth to the wait. It cannot be cancelled."""
+    token, task = trio.lowlevel.current_trio_token(), trio.lowlevel.current_task()
+    trio.lowlevel.start_thread_soon(
+        work, lambda ended: token.run_sync_soon(trio.lowlevel.reschedule, task, ended)
+    )
+    result: T = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
     return result
