@@ -46,6 +46,7 @@ class QueueBehind(msgspec.Struct, array_like=True, gc=False):
     lags: dict[str, int | None]  # How many messages each replica that is behind lacks, if that is known.
     paused: bool
     failures_survivable: int
+    type: str
 
 
 class TlsStatus(msgspec.Struct, frozen=True):
@@ -65,6 +66,8 @@ class Redundancy(msgspec.Struct):
     spare_voters: int | None
     queues_at_minimum: int
     behind: list[QueueBehind]
+    # The type, vhost and name of hidden queues that cannot serve, and why.
+    stalled: list[tuple[str, str, str, str]] = []
 
 
 class NodeSample(msgspec.Struct):

@@ -51,7 +51,7 @@ def _wanted(queue: Queue, policy: dict[str, Any], nodes: Nodes, held: int = 0) -
         # A small setting is for new queues, and takes no safety from those that are there.
         default = max(nodes.quorum_size, min(held, QUORUM_GROUP_SIZE))
         return allowed, max(asked.value if asked else default, policy.get("target-group-size", 0))
-    if queue.exclusive_to or queue.kind.is_hidden or not mode:
+    if queue.exclusive_to or not mode:
         return allowed, 1
     if mode == "exactly" and isinstance(parameters, int):
         return allowed, max(parameters, 1)

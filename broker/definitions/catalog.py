@@ -71,6 +71,11 @@ class VhostCatalog:
             return found
         raise missing("queue", name, self.name)
 
+    def delay(self, name: str) -> Queue:
+        if found := self.delays.get(name):
+            return found
+        raise missing(KINDS[DELAY].noun, name, self.name)
+
     def namespace(self, kind: QueueKind) -> dict[str, Queue]:
         """The queues among which one of that kind has its name."""
         return self._hidden.get(kind.name, self.queues)

@@ -69,7 +69,13 @@ _TABLE: Final = (
         memory_heading="quorum_queue_procs",
     ),
     # Where a delayed exchange keeps its messages.
-    QueueKind(DELAY, owner="exchange"),
+    QueueKind(
+        DELAY,
+        owner="exchange",
+        noun="delayed exchange",
+        has_majority=True,
+        replicas_need=Capability.REPLICATED_DELAY,
+    ),
 )
 KINDS: Final = {kind.name: kind for kind in _TABLE}
 QUEUE_TYPES: Final = tuple(kind.name for kind in _TABLE if not kind.is_hidden)  # Those that clients declare.

@@ -4,6 +4,7 @@ Messages go straight to a store. Pageable memory holds 16 bytes for each, and th
 """
 
 import copy
+import logging
 from collections import deque
 from collections.abc import Mapping
 from typing import Final
@@ -29,6 +30,9 @@ from broker.queues.timetable import Timetable
 from broker.routing.delay import DELAY_HEADER, delay_ms
 from broker.scheduling import Timer, resolved, spawn
 
+log = logging.getLogger("leveret.queue")
+
+WARNING_INTERVAL_S: Final = 60.0
 NOTED_IN_A_TURN: Final = 2048
 GAP_SIZE_MAX: Final = 64 << 10  # Reading this much in vain costs less than asking twice.
 # A message's place is one number: | index | the bit length of its size | the flag of its store |
@@ -53,13 +57,14 @@ class DelayQueue:
         self.storage = QueueStorage(context, record, replication)
         self.counters = QueueCounters()
         self._parking = Parking(self.storage, lowest_lane=1)
-        routing = Routing(self._address, record.name)
+        routing = Routing(self._address, record.name, on_dropped=self._note_dropped)
         self._forwarder = Forwarder(context, record, self.storage, self._parking, lambda: routing)
         self._pending = Timetable(context.pageable)
         self._unseen = 0  # Recovered, and not in the timetable yet.
         self._taken = 0  # Out of the timetable, and not settled yet.
         self._next_index = self.storage.first_index(0)
         self._timer: Timer | None = None
+        self._quiet_until_s = 0.0
         self._is_started = self._is_shipping = False
 
     async def recover(self, delivered_marks: Mapping[int, int]) -> None:
@@ -185,7 +190,7 @@ class DelayQueue:
         found.merge_into(loaded)
         return loaded
 
-    def _address(self, messages: Batch, position: int, _: Note) -> list[Queue]:
+    def _address(self, messages: Batch, position: int, _: Note) -> list[Queue] | None:
         envelope = messages.envelope(position)
         properties = Properties(envelope.properties)
         fields = properties.headers()
@@ -197,7 +202,15 @@ class DelayQueue:
         if "BCC" in headers and not self._context.capabilities.all_have(Capability.BLIND_KEYS):
             envelope = envelope._replace(properties=without_headers(envelope.properties, ["BCC"]))
         messages.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
-        return targets if targets and not self._forwarder.is_stopped else []
+        return [] if self._forwarder.is_stopped else targets or None
+
+    def _note_dropped(self, count: int, cause: str) -> None:
+        """Their publisher has had its confirm, so the log is the only place to say it."""
+        self.counters.discarded += count
+        if (now_s := self._context.scheduler.elapsed_s) >= self._quiet_until_s:
+            self._quiet_until_s = now_s + WARNING_INTERVAL_S
+            total = self.counters.discarded
+            log.warning("%s drops messages that are due, since %s (%d so far)", self.record, cause, total)
 
     # It has no settings or consumers, and holds no message in memory for long.
 
@@ -255,6 +268,8 @@ class DelayQueue:
         self.storage.close(delete=False)
 
     def remove(self) -> None:
+        if count := len(self._pending) + self._unseen + self._parking.count:
+            log.info("%s is removed from this node, with %d messages that were waiting", self.record, count)
         self._stop()
         self.storage.close(delete=True)
 

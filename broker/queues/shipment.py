@@ -24,6 +24,7 @@ class Routing(NamedTuple):
     address: Callable[[Batch, int, Note], list[Queue] | None]
     exchange: str
     insists: bool = False  # Otherwise a message that has no route, or that a full queue refuses, is dropped.
+    on_dropped: Callable[[int, str], None] = lambda count, cause: None
 
 
 @dataclass
@@ -51,6 +52,8 @@ async def ship(
         if targets is None and routing.insists:
             obstacle = f"a route from exchange '{routing.exchange}'"
             blocked.setdefault(NO_ROUTE, Blocked(obstacle)).positions.append(position)
+        elif targets is None:
+            routing.on_dropped(1, "no queue is bound for them")
         if targets and note.target:
             own = [target for target in targets if target.id == note.target]
             targets = own if own or note.is_covered else targets
@@ -69,6 +72,8 @@ async def ship(
         elif refused_tags and routing.insists:
             refused = [positions[tag - first_tag] for tag in refused_tags]
             blocked[queue.id] = Blocked(f"room in queue '{queue.name}'", refused)
+        elif refused_tags:
+            routing.on_dropped(len(refused_tags), f"queue '{queue.name}' refuses them")
     _write_notes(blocked, notes, target_counts)
     return blocked
 

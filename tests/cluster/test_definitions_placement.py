@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from broker.amqp import tables
 from broker.calls.queue_states import QueueState
+from broker.capabilities import Capability
 from broker.cluster import partitions, placement
 from broker.cluster.keys import NodeRecord
 from broker.cluster.placement import Nodes
@@ -46,7 +47,7 @@ def quorum(**arguments):
         (CLASSIC, {"ha-mode": "exactly", "ha-params": 9}, "abc", 3, 2),
         (CLASSIC, {"ha-mode": "nodes", "ha-params": ["rabbit@absent"]}, "abc", 1, 1),
         (Queue("/", "q", exclusive_to=5), ALL, "abc", 1, 1),
-        (Queue("/", "q", type=DELAY), ALL, "abc", 1, 1),
+        (Queue("/", "q", type=DELAY), {}, "abc", 1, 1),
         (quorum(), {}, "abcde", 3, 2),
         (quorum(), ALL | {"ha-min-in-sync": 1}, "ab", 2, 2),
         (quorum(**{"x-quorum-initial-group-size": 5}), {}, "abcde", 5, 3),
@@ -56,6 +57,16 @@ def test_a_new_queue_gets_its_replicas_and_minimum(queue, policy, ids, count, mi
     state = first(queue, policy, nodes(ids))
     assert (state.leader, len(state.replicas), state.minimum, state.floor) == ("a", count, minimum, minimum)
     assert "a" in state.replicas
+
+
+def test_a_delayed_exchange_grows_once_every_member_can_replicate_it_and_never_shrinks_back():
+    queue, upgraded = Queue("/", "later", type=DELAY), nodes("abcd")
+    upgraded.capabilities = frozenset(Capability)
+
+    grown = placement.settled(first(queue), queue, {}, upgraded)
+
+    assert (grown.leader, len(grown.replicas), grown.minimum, grown.floor) == ("a", 3, 2, 1)
+    assert placement.settled(grown, queue, {}, nodes("abcd")) == grown
 
 
 def test_a_list_of_nodes_overrules_the_locator():

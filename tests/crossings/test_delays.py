@@ -4,7 +4,7 @@ import itertools
 
 from pamqp.commands import Exchange, Queue
 
-from tests.support import wire
+from tests.support import delays, wire
 from tests.support.bounds import bounds
 from tests.support.traffic import Publisher, body_for, declare, depth, drain, numbers_of
 from tests.support.waiting import eventually
@@ -49,3 +49,17 @@ def test_a_publisher_without_confirms_loses_no_delayed_message_to_a_failing_disk
     client.goodbye(rest)
     eventually(lambda: depth(node, queue) == sent)
     assert sorted(numbers_of(drain(node, queue))) == list(range(sent))
+
+
+def test_what_a_full_queue_refuses_or_no_queue_is_bound_for_is_counted_and_logged(make_node):
+    node = make_node(workers=1).start()
+    full, roomy = declare(node, max_length=3, overflow="reject-publish"), declare(node)
+    refused, unbound = delays.declare_delayed(node, full, roomy), delays.declare_delayed(node)
+    for exchange in (refused, unbound):
+        delays.send(node, exchange, range(10), 1)
+
+    delays.await_status(node, refused, state="running", messages_delayed=0, messages_dropped=7)
+    delays.await_status(node, unbound, messages_delayed=0, messages_dropped=10)
+    assert (depth(node, full), depth(node, roomy)) == (3, 10)
+    assert node.log.count(f"drops messages that are due, since queue '{full}' refuses them") == 1
+    assert node.log.count("drops messages that are due, since no queue is bound") == 1

@@ -3,6 +3,7 @@
 import click
 
 from broker.amqp.errors import NotFound
+from broker.cli.commands.replication import chosen_queue, exchange_option
 from broker.cli.framework import QUEUES, command
 from broker.cli.output import Row, show_rows
 from broker.cli.session import Exit, Failure, Session
@@ -33,24 +34,26 @@ def _show_outcomes(session: Session, rows: list[Row], errors_only: bool) -> None
 @command(QUEUES, exits={NotFound: Exit.DATA})
 @click.argument("queue")
 @click.argument("node")
+@exchange_option
 @_membership_option
-def add_member(session: Session, queue: str, node: str, membership: str) -> None:
+def add_member(session: Session, queue: str, node: str, exchange: bool, membership: str) -> None:
     """Give a quorum queue a replica on a node."""
     session.banner(f"Adding a replica for queue {queue} on node {node}...")
     _require_member(session, node, Exit.USAGE)
-    session.call("add_replica", vhost=session.vhost, name=queue, node=node)
+    session.call("add_replica", node=node, **chosen_queue(session, queue, exchange))
     if membership == "voter":
-        session.call("sync_queue", vhost=session.vhost, name=queue)
+        session.call("sync_queue", **chosen_queue(session, queue, exchange))
 
 
 @command(QUEUES, exits={NotFound: Exit.DATA})
 @click.argument("queue")
 @click.argument("node")
-def delete_member(session: Session, queue: str, node: str) -> None:
+@exchange_option
+def delete_member(session: Session, queue: str, node: str, exchange: bool) -> None:
     """Take a quorum queue's replica off a node. It goes once the others are in sync."""
     session.banner(f"Removing a replica of queue {queue} on node {node}...")
     _require_member(session, node, Exit.OK)
-    session.call("delete_replica", vhost=session.vhost, name=queue, node=node)
+    session.call("delete_replica", node=node, **chosen_queue(session, queue, exchange))
 
 
 @command(QUEUES)
@@ -68,7 +71,7 @@ def grow(
     _require_member(session, node, Exit.USAGE)
     rows = session.call("grow", node=node, strategy=strategy, **chosen)
     for row in rows if membership == "voter" else ():
-        session.call("sync_queue", vhost=row["vhost"], name=row["name"])
+        session.call("sync_queue", **{key: row[key] for key in ("vhost", "name", "exchange") if key in row})
     _show_outcomes(session, rows, errors_only)
 
 

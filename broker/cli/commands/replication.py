@@ -14,19 +14,41 @@ AWAIT_NODES_S: Final = 300.0
 AWAIT_QUORUM_S: Final = 120.0
 NAMED_MAX: Final = 20
 
+exchange_option = click.option("--exchange", is_flag=True, help="The name is that of a delayed exchange.")
+
+
+def chosen_queue(session: Session, name: str, exchange: bool) -> Row:
+    """As operations take it. An older node knows no `exchange`."""
+    return {"vhost": session.vhost, "name": name} | ({"exchange": True} if exchange else {})
+
+
+def _words(session: Session, name: str, exchange: bool) -> str:
+    return f"{'delayed exchange' if exchange else 'queue'} '{name}' in vhost '{session.vhost}'"
+
 
 @command(*BOTH, QUEUES, exits={NotFound: Exit.DATA})
 @click.argument("queue")
-def list_replicas(session: Session, queue: str) -> None:
+@exchange_option
+def list_replicas(session: Session, queue: str, exchange: bool) -> None:
     """Show where a queue's replicas are, and which are behind."""
-    session.banner(f"Listing replicas of queue '{queue}' in vhost '{session.vhost}' ...")
-    rows = session.call("list_replicas", vhost=session.vhost, name=queue)
+    session.banner(f"Listing replicas of {_words(session, queue, exchange)} ...")
+    rows = session.call("list_replicas", **chosen_queue(session, queue, exchange))
     show_rows(session, rows, ["node", "role", "status", "messages_behind"])
+
+
+@command(*BOTH, QUEUES, exits={NotFound: Exit.DATA})
+def list_delayed_exchanges(session: Session) -> None:
+    """Show how many messages wait in each delayed exchange, where they are, and what holds them up."""
+    session.banner(f"Listing delayed exchanges for vhost {session.vhost} ...")
+    counts = ["messages_delayed", "messages_held_up", "messages_dropped"]
+    columns = ["name", "state", *counts, "leader", "in_sync", "problem"]
+    show_rows(session, session.call("list_delayed_exchanges", vhost=session.vhost), columns)
 
 
 @command(DIAGNOSTICS, QUEUES, exits={NotFound: Exit.DATA})
 @click.argument("queue")
-def quorum_status(session: Session, queue: str) -> None:
+@exchange_option
+def quorum_status(session: Session, queue: str, exchange: bool) -> None:
     """Show a queue's replicas in the terms of Raft. One that is not in sync is promotable."""
     session.banner(f"Status of quorum queue {queue} on node {session.node} ...")
     rows = [
@@ -36,35 +58,36 @@ def quorum_status(session: Session, queue: str) -> None:
             "Membership": "voter" if row["status"].endswith("in sync") else "promotable",
             "Messages Behind": row["messages_behind"],
         }
-        for row in session.call("list_replicas", vhost=session.vhost, name=queue)
+        for row in session.call("list_replicas", **chosen_queue(session, queue, exchange))
     ]
     show_boxed(session, rows, list(rows[0]))
 
 
 @command(exits={NotFound: Exit.DATA})
 @click.argument("queue")
-def sync_queue(session: Session, queue: str) -> None:
+@exchange_option
+def sync_queue(session: Session, queue: str, exchange: bool) -> None:
     """Let a queue's replicas catch up, and wait until those that run are in sync."""
-    session.banner(f"Synchronising queue '{queue}' in vhost '{session.vhost}' ...")
-    session.call("sync_queue", vhost=session.vhost, name=queue)
+    session.banner(f"Synchronising {_words(session, queue, exchange)} ...")
+    session.call("sync_queue", **chosen_queue(session, queue, exchange))
 
 
 @command(exits={NotFound: Exit.DATA})
 @click.argument("queue")
-def cancel_sync_queue(session: Session, queue: str) -> None:
+@exchange_option
+def cancel_sync_queue(session: Session, queue: str, exchange: bool) -> None:
     """Keep a queue's replicas from catching up, until sync_queue."""
-    session.banner(f"Stopping synchronising queue '{queue}' in vhost '{session.vhost}' ...")
-    session.call("cancel_sync_queue", vhost=session.vhost, name=queue)
+    session.banner(f"Stopping synchronising {_words(session, queue, exchange)} ...")
+    session.call("cancel_sync_queue", **chosen_queue(session, queue, exchange))
 
 
 @command(exits={NotFound: Exit.DATA})
 @click.argument("queue")
-def force_promote_queue(session: Session, queue: str) -> None:
+@exchange_option
+def force_promote_queue(session: Session, queue: str, exchange: bool) -> None:
     """Let a stalled queue go on from this node's replica. What that replica lacks is lost for good."""
-    session.banner(
-        f"Promoting the replica of queue '{queue}' in vhost '{session.vhost}' on {session.node} ..."
-    )
-    if not session.call("force_promote_queue", vhost=session.vhost, name=queue):
+    session.banner(f"Promoting the replica of {_words(session, queue, exchange)} on {session.node} ...")
+    if not session.call("force_promote_queue", **chosen_queue(session, queue, exchange)):
         session.warn("the replica was not in sync: confirmed messages may be lost, and others may come again")
 
 
@@ -188,7 +211,7 @@ def check_if_new_quorum_queue_replicas_have_finished_initial_sync(session: Sessi
 def check_for_quorum_queues_without_an_elected_leader(
     session: Session, pattern: str, across_all_vhosts: bool
 ) -> None:
-    """Fail if a quorum queue whose name matches has no leader that can serve."""
+    """Fail if a quorum queue or delayed exchange whose name matches has no leader that can serve."""
     vhost = None if across_all_vhosts else session.vhost
     where = "across all vhosts" if across_all_vhosts else f"in vhost {vhost}"
     session.banner(f"Checking leader replicas of quorum queues matching '{pattern}' {where} ...")

@@ -1,6 +1,7 @@
-"""A lost majority, replicas that are behind, and how many more failures can be survived."""
+"""A lost majority, replicas that are behind or stalled, and how many more failures can be survived."""
 
 from broker.calls.samples import QueueBehind, Redundancy
+from broker.definitions.kinds import KINDS
 from broker.management.findings.finding import CRITICAL, WARNING, Finding, Subject, counted
 from broker.management.mirror import Mirror
 
@@ -22,7 +23,7 @@ def describe_redundancy(redundancy: Redundancy | None) -> str:
 class ReplicaWatch:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self._behind: set[tuple[str, str]] = set()
+        self._behind: set[tuple[str, str, str]] = set()
 
     def examine(self) -> list[Finding]:
         if not (redundancy := self._mirror.own.redundancy):
@@ -35,14 +36,29 @@ class ReplicaWatch:
             remedy = "Start the missing nodes, or mend the network. 'leveretctl cluster_status' says more."
             return [Finding("no_majority", CRITICAL, summary, remedy, Subject("node", None, node), node)]
         # A new queue's replicas take a moment, so one sample is no news.
-        before, self._behind = self._behind, {(one.vhost, one.name) for one in redundancy.behind}
-        return [_behind(one) for one in redundancy.behind if (one.vhost, one.name) in before]
+        before, self._behind = self._behind, {(one.type, one.vhost, one.name) for one in redundancy.behind}
+        behind = [_behind(one) for one in redundancy.behind if (one.type, one.vhost, one.name) in before]
+        return [_stalled(*one, self._mirror.own.name) for one in redundancy.stalled] + behind
+
+
+def _named(type: str, vhost: str, name: str) -> tuple[str, Subject]:
+    kind = KINDS[type]
+    words = f"{kind.noun.capitalize()} '{name}' in vhost '{vhost}'"
+    return words, Subject(kind.owner or "queue", vhost, name)
+
+
+def _stalled(type: str, vhost: str, name: str, cause: str, node: str) -> Finding:
+    words, subject = _named(type, vhost, name)
+    summary = f"{words} can neither take messages nor release them: {cause}."
+    remedy = "Bring back the nodes that hold it. It goes on by itself."
+    return Finding("queue_stalled", CRITICAL, summary, remedy, subject, node)
 
 
 def _behind(queue: QueueBehind) -> Finding:
     places = (f"{node} (by {counted(lag, 'message')})" if lag else node for node, lag in queue.lags.items())
+    words, subject = _named(queue.type, queue.vhost, queue.name)
     summary = (
-        f"Queue '{queue.name}' in vhost '{queue.vhost}' is behind on {' and '.join(places)}, "
+        f"{words} is behind on {' and '.join(places)}, "
         f"and can survive {_more_failures(queue.failures_survivable)}."
     )
     remedy = (
@@ -50,7 +66,6 @@ def _behind(queue: QueueBehind) -> Finding:
         if queue.paused
         else "It catches up by itself. If it does not, look at that node's disk and at the network."
     )
-    subject = Subject("queue", queue.vhost, queue.name)
     return Finding(
         "replica_behind", WARNING, summary, remedy, subject, queue.leader, -queue.failures_survivable
     )

@@ -36,10 +36,17 @@ async def sample_redundancy(app: Application, member: "ClusterService") -> Redun
             {view.name_of(node): lag.get(queue.id, {}).get(node) for node in _behind(state, live)},
             state.sync_paused,
             spare,
+            queue.type,
         )
         for queue, state, spare in lagging[:BEHIND_MAX]
     ]
-    return Redundancy(True, await member.spare_voters(), sum(spare == 0 for *_, spare in replicated), behind)
+    stalled = [
+        (queue.type, queue.vhost, queue.name, cause)
+        for queue, state in queues_and_states(member)
+        if queue.kind.is_hidden and (cause := placement.why_stalled(state, live, view.name_of))
+    ]
+    at_minimum = sum(spare == 0 for *_, spare in replicated)
+    return Redundancy(True, await member.spare_voters(), at_minimum, behind, stalled)
 
 
 def _behind(state: QueueState, live: Collection[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Puts the replicas of quorum queues on the nodes that an operator chooses.
+"""Puts the replicas of quorum queues and delayed exchanges on the nodes that an operator chooses.
 
 Only the wish is written. A newcomer catches up by itself, and a leaver stays until the others are in sync.
 """
@@ -18,6 +18,7 @@ from broker.definitions import patterns
 from broker.definitions.records import Queue
 from broker.node.application import Application
 from broker.operations.cluster.members import node_id
+from broker.operations.cluster.replication import find_queue
 from broker.operations.table import Row, operation
 
 log = logging.getLogger("leveret.cluster")
@@ -26,8 +27,8 @@ Choice = Callable[[set[str]], set[str]]  # From the nodes that hold a queue to t
 OK = "ok"
 
 
-def _quorum_queue(app: Application, vhost: str, name: str) -> Queue:
-    queue = app.registry.catalog.vhost(vhost).queue(name)
+def _quorum_queue(app: Application, vhost: str, name: str, exchange: bool) -> Queue:
+    queue = find_queue(app, vhost, name, exchange)
     if not queue.kind.has_majority:
         raise PreconditionFailed(f"{queue} is not a quorum queue; a policy places its replicas")
     return queue
@@ -36,6 +37,8 @@ def _quorum_queue(app: Application, vhost: str, name: str) -> Queue:
 def _obstacle(app: Application, queue: Queue, held: set[str], chosen: set[str]) -> str | None:
     if not chosen:
         return "last_node"
+    if app.member and (needed := queue.kind.replicas_need) and not app.member.capabilities.all_have(needed):
+        return f"a {queue.kind.noun} stays on its node until every member is upgraded"
     target = placement.policy_of(app.registry.catalog.vhost(queue.vhost), queue).get("target-group-size", 0)
     if len(chosen) < min(len(held), target):
         return f"its policy's target-group-size of {target} would bring the replica back"
@@ -59,7 +62,7 @@ async def _place(app: Application, queues: list[Queue], choose: Choice) -> list[
                 "name": queue.name,
                 "size": size,
                 "result": obstacle or OK,
-            }
+            } | ({"exchange": True} if queue.kind.is_hidden else {})
             if member and not obstacle:
                 member.capabilities.require(Capability.CHOSEN_REPLICAS, "choosing a queue's replicas")
                 wish = replace(state, replicas=tuple(sorted(chosen)), are_replicas_chosen=True)
@@ -86,15 +89,17 @@ def _quorum_queues(app: Application) -> list[Queue]:
 
 
 @operation
-async def add_replica(app: Application, *, vhost: str, name: str, node: str) -> None:
-    queue, new = _quorum_queue(app, vhost, name), _running_node(app, node)
+async def add_replica(app: Application, *, vhost: str, name: str, node: str, exchange: bool = False) -> None:
+    queue, new = _quorum_queue(app, vhost, name, exchange), _running_node(app, node)
     if await _place(app, [queue], lambda held: held | {new}):
         log.info("Added a replica of %s on %s", queue, node)
 
 
 @operation
-async def delete_replica(app: Application, *, vhost: str, name: str, node: str) -> None:
-    queue, old = _quorum_queue(app, vhost, name), node_id(app, node)
+async def delete_replica(
+    app: Application, *, vhost: str, name: str, node: str, exchange: bool = False
+) -> None:
+    queue, old = _quorum_queue(app, vhost, name, exchange), node_id(app, node)
     for row in await _place(app, [queue], lambda held: held - {old}):
         if row["result"] != OK:
             raise Failed(row["result"])

@@ -74,8 +74,14 @@ def placement_row(app: Application, queue: Queue) -> Row:
 
 def queues_and_states(member: "ClusterService") -> Iterator[tuple[Queue, QueueState]]:
     for queue_id, state in member.view.states.items():
-        if (queue := member.registry.catalog.queues_by_id.get(queue_id)) and not queue.kind.is_hidden:
+        if queue := member.registry.catalog.queues_by_id.get(queue_id):
             yield queue, state
+
+
+def find_queue(app: Application, vhost: str, name: str, exchange: bool) -> Queue:
+    """With `exchange`, the one in which that delayed exchange keeps its messages."""
+    found = app.registry.catalog.vhost(vhost)
+    return found.delay(name) if exchange else found.queue(name)
 
 
 def _state(member: "ClusterService", queue: Queue) -> QueueState:
@@ -90,8 +96,8 @@ async def lags(app: Application) -> dict[int, dict[str, int]]:
 
 
 @operation
-async def list_replicas(app: Application, *, vhost: str, name: str) -> list[Row]:
-    queue = app.registry.catalog.vhost(vhost).queue(name)
+async def list_replicas(app: Application, *, vhost: str, name: str, exchange: bool = False) -> list[Row]:
+    queue = find_queue(app, vhost, name, exchange)
     if not (member := app.member):
         return [
             {"node": app.environment.node_name, "role": "leader", "status": "in sync", "messages_behind": 0}
@@ -126,9 +132,9 @@ async def _pause(member: "ClusterService", queue: Queue, paused: bool) -> None:
 
 
 @operation
-async def sync_queue(app: Application, *, vhost: str, name: str) -> None:
+async def sync_queue(app: Application, *, vhost: str, name: str, exchange: bool = False) -> None:
     """Returns once every running replica is in sync."""
-    queue = app.registry.catalog.vhost(vhost).queue(name)
+    queue = find_queue(app, vhost, name, exchange)
     if not (member := app.member):
         return
     view = member.view
@@ -152,17 +158,17 @@ async def sync_queue(app: Application, *, vhost: str, name: str) -> None:
 
 
 @operation
-async def cancel_sync_queue(app: Application, *, vhost: str, name: str) -> None:
+async def cancel_sync_queue(app: Application, *, vhost: str, name: str, exchange: bool = False) -> None:
     """Replicas that are behind stay so until `sync_queue`."""
-    queue = app.registry.catalog.vhost(vhost).queue(name)
+    queue = find_queue(app, vhost, name, exchange)
     if app.member:
         await _pause(app.member, queue, True)
 
 
 @operation
-async def force_promote_queue(app: Application, *, vhost: str, name: str) -> bool:
+async def force_promote_queue(app: Application, *, vhost: str, name: str, exchange: bool = False) -> bool:
     """Makes this node's replica the queue. Returns whether it was in sync, so that nothing is lost."""
-    queue = app.registry.catalog.vhost(vhost).queue(name)
+    queue = find_queue(app, vhost, name, exchange)
     if not (member := app.member):
         raise PreconditionFailed(f"{queue} is running, and needs no promotion")
     view, here, was_in_sync = member.view, member.node_id, False
