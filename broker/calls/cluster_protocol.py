@@ -4,6 +4,8 @@ In a cluster a worker gets no Host. It hosts a queue once it has both the record
 node a queue belongs to the worker that `worker_on_node` names.
 """
 
+import msgspec
+
 from broker.calls.queue_states import Identity, Peer, QueueState
 from broker.ipc.control import Request
 
@@ -54,6 +56,15 @@ class DistrustReplicas(Request[None], frozen=True):
 
 class ReportReplicas(Request[dict[int, dict[str, int]]], frozen=True):
     """For each queue that the worker leads: how many messages each connected follower still lacks."""
+
+
+class ReplicaContents(msgspec.Struct, frozen=True):
+    messages: int
+    newest_ms: int  # When the last of them was enqueued, or 0.
+
+
+class ReadReplica(Request[ReplicaContents], frozen=True):
+    queue_id: int
 
 
 # To the persistent store

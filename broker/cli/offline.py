@@ -19,7 +19,7 @@ from broker.operations import table
 from broker.process.errors import StartError
 
 # Any other would act on a single node that someone merely forgot to start.
-_ALSO_ON_SINGLE_NODES = ("force_boot", "rename_cluster_node", "accept_message_loss")
+_ALSO_ON_SINGLE_NODES = ("force_boot", "rename_cluster_node", "accept_message_loss", "restore_unknown_queues")
 
 
 def perform(node_name: str, operation: str, arguments: dict[str, Any]) -> Any:

@@ -29,6 +29,7 @@ from broker.node.persistent_store import open_persistent_store
 from broker.node.processes import Launcher
 from broker.node.single_node import SingleNode
 from broker.node.tls_watch import TlsWatch
+from broker.node.unknown_queues import UnknownQueues
 from broker.process.errors import StartError
 from broker.process.loads import create_load_table
 from broker.scheduling import Future
@@ -85,6 +86,7 @@ class Application:
             lambda size: self.tell(self.workers, protocol.SetMemoryLimit(size)),
         )
         self.mode: Mode
+        self.unknown_queues: UnknownQueues
         self.member: ClusterService | None = None  # The same, for operations that only a cluster has.
         self._local = local
         self.suspensions: set[str] = set()  # The reasons why clients are kept out.
@@ -168,6 +170,13 @@ class Application:
             self._inboxes.append((resources.enter_context(ends[0]), resources.enter_context(ends[1])))
 
     async def _start(self) -> None:
+        self.unknown_queues = UnknownQueues(
+            self.directory.unknown_queues,
+            self.directory.queue_names,
+            self.mode.deleted_queues(),
+            self.nursery,
+        )
+        self.registry.watchers.append(self.unknown_queues.note)
         await self.mode.prepare()
         self.directory.empty_transient_store()
         self._delivered_marks = self.directory.read_delivered_marks()
@@ -338,7 +347,9 @@ class Application:
 
     async def _set_up_store(self, child: Child) -> None:
         if child.role == protocol.PERSISTENT_STORE:
-            await open_persistent_store(self.mode, self.directory, child.starting_control)
+            await open_persistent_store(
+                self.mode, self.directory, self.unknown_queues, child.starting_control
+            )
         else:
             await child.starting_control.ask(protocol.OpenStore(str(self.directory.transient_store)))
         child.open_to_calls()

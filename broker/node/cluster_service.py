@@ -152,6 +152,9 @@ class ClusterService:
         state = self.registry.state_of(queue.id)
         return not state or state.leader == self.node_id
 
+    def deleted_queues(self) -> set[int] | None:
+        return None if self.local.history.covers_store else set()
+
     async def check_store(self, control: TrioControl) -> None:
         if damaged := (await control.ask(protocol.ReportStore())).damaged:
             log.warning(
@@ -308,6 +311,7 @@ class ClusterService:
 
     async def run(self) -> None:
         """Watches for partitions."""
+        await self.local.history.cover_store()
         app, view = self._app, self.view
         while True:
             with trio.move_on_after(RETRY_S):

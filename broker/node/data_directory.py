@@ -32,6 +32,8 @@ class DataDirectory:
         self.persistent_store = self.path / "msg_store_persistent"
         self._tally = self.persistent_store.with_suffix(tally.SUFFIX)
         self.transient_store = self.path / "msg_store_transient"
+        self.queue_names = self.path / "queue-names.sqlite"
+        self.unknown_queues = self.path / "unknown-queues.json"
         self._marks = self.path / "delivered.marks"
         try:
             if found := [name for name in _RABBITMQ_FILES if (self.path / name).exists()]:
@@ -69,7 +71,7 @@ class DataDirectory:
         os.pwrite(self.lock_fd, b"%-19d\n" % os.getpid(), 0)
 
     def _require_definitions(self) -> None:
-        """A start without them would drop every message, as belonging to no queue."""
+        """A start without them would find a queue for no message."""
         has_definitions = self.definitions.exists() and self.definitions.stat().st_size
         is_member = (self.path / membership_file.FILE_NAME).exists()  # Its definitions are in etcd.
         if has_definitions or is_member:
@@ -98,7 +100,12 @@ class DataDirectory:
         if self.persistent_store.exists():
             self.persistent_store.rename(self.transient_store)
             files.sync(self.path)
-        for path in (*self.path.glob(self.definitions.name + "-*"), self.definitions):
+        for path in (
+            *self.path.glob(self.definitions.name + "-*"),
+            self.definitions,
+            self.queue_names,
+            self.unknown_queues,
+        ):
             path.unlink(missing_ok=True)
         self.empty_transient_store()
         files.sync(self.path)

@@ -59,6 +59,9 @@ class Mode(Protocol):
     def stored_ids(self) -> tuple[set[int], set[int] | None]:
         """What the persistent store is to keep, and of which of these it has the only copy. None: of all."""
 
+    def deleted_queues(self) -> set[int] | None:
+        """Before this run, as far as that is on record. None: every stored queue that is not defined."""
+
     async def check_store(self, control: TrioControl) -> None:
         """The persistent store has just opened, and no worker is linked to it yet."""
 

@@ -13,6 +13,7 @@ from broker.ipc.control import PeerGone
 from broker.ipc.trio_control import TrioControl
 from broker.node.data_directory import DataDirectory
 from broker.node.mode import Mode, RunningNode
+from broker.node.unknown_queues import UnknownQueues
 from broker.process.errors import StartError
 from broker.store.losses import Losses
 from broker.store.service import StoreStatistics
@@ -23,13 +24,18 @@ SAMPLED_QUEUES_MAX: Final = 100
 SAMPLE_PATIENCE_S: Final = 1.0
 
 
-async def open_persistent_store(mode: Mode, data: DataDirectory, control: TrioControl) -> None:
+async def open_persistent_store(
+    mode: Mode, data: DataDirectory, unknown: UnknownQueues, control: TrioControl
+) -> None:
     """Raises StartError or an AmqpError."""
     directory = data.persistent_store
     async with mode.registry.settled:
         live, sole = mode.stored_ids()
+        deletions = unknown.deletions(mode.registry.catalog)
     has_run = bool(data.read_delivered_marks())
-    opened = await control.ask(store_calls.OpenPersistentStore(str(directory), live, has_run, sole))
+    opened = await control.ask(
+        store_calls.OpenPersistentStore(str(directory), live, has_run, sole, deletions)
+    )
     if opened.losses:
         report = report_of(mode, opened.losses)
         for line in report.lines():
@@ -40,6 +46,8 @@ async def open_persistent_store(mode: Mode, data: DataDirectory, control: TrioCo
                 f"the details. Nothing was changed: restore the files, or run '{ACCEPT_COMMAND}'"
             )
         log.error("This is reported until '%s' is run", ACCEPT_COMMAND)
+    if unwanted := await unknown.take(mode.registry.catalog, opened.unknown_queues):
+        await control.ask(store_calls.DeleteQueues(unwanted))
     await mode.check_store(control)
 
 

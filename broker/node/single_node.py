@@ -26,6 +26,7 @@ class SingleNode:
 
     def __init__(self, app: RunningNode, storage: SqliteStorage) -> None:
         self._app, self._serials = app, Serials(SINGLE_NODE_BOOT)
+        self._storage = storage
         self.registry = Registry(storage, len(app.workers))
         self.registry.watchers.append(functools.partial(spreading.on_single_node, app, self.registry))
 
@@ -38,6 +39,9 @@ class SingleNode:
 
     def stored_ids(self) -> tuple[set[int], None]:
         return set(self.registry.catalog.queues_by_id), None
+
+    def deleted_queues(self) -> set[int]:
+        return self._storage.deleted_queues()
 
     def amend(self, amendment: Amendment) -> Future[None]:
         return self.registry.propose(amendment)

@@ -162,4 +162,5 @@ def consensus_sections(status: dict[str, Any]) -> dict[str, list[str]]:
         one.get("what", "queue").capitalize() + " '{name}' in vhost '{vhost}': {reason}".format_map(one)
         for one in status["stalled_queues"]
     ]
-    return {"etcd": lines, "Stalled Queues": stalled if etcd["has_majority"] else ["(unknown)"]}
+    found = {"etcd": lines, "Stalled Queues": stalled if etcd["has_majority"] else ["(unknown)"]}
+    return found | ({"Nodes That Run Apart": status["strays"]} if status.get("strays") else {})

@@ -14,9 +14,8 @@ from broker.cluster.definitions import import_definitions
 from broker.cluster.errors import ClusterError, NotReady
 from broker.cluster.etcd import requests
 from broker.cluster.etcd.client import Etcd
-from broker.cluster.keys import ClusterRecord, NodeRecord, NodeType
+from broker.cluster.keys import ClusterRecord, NodeType
 from broker.cluster.membership import leaving, voting
-from broker.cluster.membership.etcd_member import find_binary, listening_address
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.membership_file import Membership
 from broker.ipc.control import PeerGone, Request
@@ -70,17 +69,10 @@ async def _ask(local: LocalMember, target: Target, request: Request[R], patience
     raise NotReady(f"{target.name} did not answer within {patience_s:.0f} s")
 
 
-def _require_able_to_vote(local: LocalMember, node: NodeRecord) -> None:
-    if node.type == "disc" and not local.settings.etcd_endpoints:
-        find_binary(local.settings)
-        for port in (node.peer_port, node.client_port):
-            listening_address(local.settings, port)
-
-
 async def begin_founding(local: LocalMember) -> None:
     """The part that leaves the application running. After a failure, call `undo_founding`."""
     node, outside = local.new_node("disc"), bool(local.settings.etcd_endpoints)
-    _require_able_to_vote(local, node)
+    voting.require_able_to_vote(local, node)
     await local.member.erase()
     node = msgspec.structs.replace(node, voter=not outside)
     ours = Membership(
@@ -108,7 +100,7 @@ async def begin_founding(local: LocalMember) -> None:
             raise ClusterError(f"the etcd member cannot run: {local.member.failure}")
         await unguarded.transact([requests.absent(keys.CLUSTER)], first_keys)
         if not (found := await unguarded.get(keys.CLUSTER)) or found.value != cluster:
-            raise ClusterError("the outside etcd already holds a cluster; join one of that cluster's nodes")
+            raise NotReady("the outside etcd already holds a cluster; join one of that cluster's nodes")
 
     try:
         await local.patiently(claim)
@@ -139,10 +131,10 @@ async def join(local: LocalMember, target: Target, node_type: NodeType) -> None:
     if local.settings.witness and node_type == "ram":
         raise ClusterError("a witness cannot be a ram node: it would have nothing to do")
     node, outside = local.new_node(node_type), bool(local.settings.etcd_endpoints)
-    _require_able_to_vote(local, node)
+    voting.require_able_to_vote(local, node)
     theirs = await _ask(local, target, Welcome(target.name, outside, capabilities.OWN), FOUNDING_PATIENCE_S)
     voting.require_distinct(node, theirs.nodes)
-    _require_able_to_vote(local, node)  # A target on this host may have taken the ports just now.
+    voting.require_able_to_vote(local, node)  # A target on this host may have taken the ports just now.
     await local.member.erase()
     local.record(
         Membership(
