@@ -96,6 +96,8 @@ class NodeSample(msgspec.Struct):
     redundancy: Redundancy | None = None  # Of the cluster, in a sample with processes.
     lost: LossReport | None = None  # What its store has lost, until the operator accepts that.
     tls: list[TlsStatus] = []
+    unknown_queues: str = ""  # What its store keeps for queues that are not defined.
+    strays: list[tuple[str, str, str]] = []  # The name of a node that runs apart, the problem and the remedy.
 
     @property
     def memory(self) -> int:
