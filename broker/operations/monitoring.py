@@ -103,6 +103,8 @@ async def sample(
             stores=stores,
             workers=list(workers.values()),
             tls=app.tls.statuses,
+            unknown_queues=app.unknown_queues.summary,
+            strays=node.clustering.describe_strays() if node.local else [],
             lost=await sample_losses(app, app.mode, stores),
         )
         if own_only:
