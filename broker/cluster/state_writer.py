@@ -22,6 +22,7 @@ SWAPS_IN_A_TRANSACTION: Final = 100
 RETRY_S: Final = 0.1
 HURRY_S: Final = 2.5  # Longer than an election in etcd.
 HURRIED_ANSWER_S: Final = 0.5
+SLOWNESS_FACTOR: Final = 4
 
 
 async def swap(etcd: Etcd, states: Sequence[QueueState]) -> list[QueueState]:
@@ -48,6 +49,7 @@ class StateWriter:
         self._view = view
         self._proposed: dict[int, QueueState] = {}
         self._arrived = Signal()
+        self._answer_s = 0.0  # How long etcd took over the last swaps.
 
     def propose(self, states: Iterable[QueueState]) -> None:
         """For workers, which repeat a proposal until its revision moves."""
@@ -69,8 +71,13 @@ class StateWriter:
         while True:
             is_hurried = trio.current_time() < hurry_until
             try:
-                with trio.move_on_after(HURRIED_ANSWER_S if is_hurried else math.inf):
-                    await swap(self._view.etcd, list(filter(self._is_current, states)))
+                # An etcd that is merely slow would have to carry out each repeat too.
+                patience_s = max(HURRIED_ANSWER_S, SLOWNESS_FACTOR * self._answer_s)
+                with trio.move_on_after(patience_s if is_hurried else math.inf):
+                    if current := list(filter(self._is_current, states)):
+                        began_s = trio.current_time()
+                        await swap(self._view.etcd, current)
+                        self._answer_s = trio.current_time() - began_s
                     return True
             except EtcdError as error:
                 log.debug("queue states were not written: %s", error)
