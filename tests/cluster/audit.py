@@ -41,7 +41,7 @@ def stored(node, queue):
             copy = shutil.copytree(node.data_dir / "msg_store_persistent", Path(scratch, "copy"))
         client = Client(copy)
         try:
-            logs = client.open(queue_id)
+            logs = [log for log in client.open(queue_id) if log % 256 != 255]  # That is the delivered mark.
             return {(log, index): body for log in logs for index, body in client.contents(log).items()}
         finally:
             client.store.close()
