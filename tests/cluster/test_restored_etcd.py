@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster.operating import refusal, refused_start
 from tests.cluster.outside_etcd import OutsideEtcd
+from tests.cluster.queue_rows import await_in_sync, perform
 from tests.support.traffic import declare, drain, fill, numbers_of
 from tests.support.waiting import eventually
 
@@ -75,6 +76,7 @@ def test_a_start_on_an_older_etcd_is_refused_and_a_forced_one_sets_the_messages_
     [copy] = copies(first)
     assert str(copy) in first.log
     assert queues(first) == {"known"}
+    assert unknown(first) == {"forgotten": 20}
     assert numbers_of(drain(first, "known")) == NUMBERS
 
     first.stop()
@@ -144,3 +146,39 @@ def test_an_older_copy_of_a_nodes_own_etcd_is_refused_too(make_cluster, tmp_path
     shutil.rmtree(own)
     later.rename(own)
     assert numbers_of(drain(disc.start(), "forgotten")) == NUMBERS
+
+
+def unknown(node):
+    return {one["name"]: one["messages"] for one in perform(node, "list_unknown_queues")}
+
+
+def test_a_queue_that_was_deleted_while_a_node_was_down_is_not_unknown_to_it(cluster):
+    first, second = cluster
+    filled(first, "deleted", queue_type="quorum")
+    first.kill()
+    second.ctl("delete_queue", "deleted")
+
+    assert not unknown(first.start())
+
+
+def test_the_queues_of_a_restore_that_went_unnoticed_are_kept_and_can_be_declared_again(cluster, etcd):
+    first, second = cluster
+    etcd.back_up("older")
+    filled(first, "lone")
+    filled(first, "quorum", queue_type="quorum")
+    for node in cluster:
+        node.kill()
+        (node.data_dir / "etcd-revision.json").unlink()  # The first release has none.
+    etcd.restore("older")
+
+    cluster.start()
+
+    assert unknown(first) == {"lone": 20, "quorum": 20}
+    assert unknown(second.restart()) == {"quorum": 20}
+    first.ctl("stop_app")
+    first.ctl("restore_unknown_queues")
+    first.ctl("start_app")
+    await_in_sync(first, "quorum", *cluster)
+    for name in ("lone", "quorum"):
+        assert numbers_of(drain(second, name)) == NUMBERS
+    assert not unknown(first) | unknown(second)

@@ -42,7 +42,7 @@ def mark_for_force(local: LocalMember) -> bool:
 
 
 async def resume_history(local: LocalMember) -> None:
-    """Before the store opens, which drops the messages of every queue that etcd does not know."""
+    """Before the store opens: older states may make a replica follow one that lacks its messages."""
     history, store = local.history, local.data.persistent_store
     is_forced = not history.is_binding
     if is_forced and store.exists() and await local.patiently(lambda: history.went_back(local.etcd.submit)):
@@ -51,7 +51,7 @@ async def resume_history(local: LocalMember) -> None:
         await trio.to_thread.run_sync(files.copy_into, aside, kept)
         log.error(
             "etcd lacks changes that this node had seen, and the node goes on without them. Its messages are "
-            "copied to %s, and those of queues that etcd no longer knows are kept only there",
+            "copied to %s",
             aside,
         )
     await history.resume()

@@ -15,8 +15,9 @@ from broker.management.mirror import Mirror, Name
 from broker.management.series import History
 
 KINDS: Final = (
-    *("no_majority", "node_down", "queue_stalled", "disk_failing", "store_incomplete", "messages_lost"),
-    *("unresponsive", "alarm", "certificate_expiry", "tls_files", "replica_behind"),
+    *("second_cluster", "no_majority", "node_down", "queue_stalled", "disk_failing"),
+    *("store_incomplete", "messages_lost"),
+    *("unknown_queues", "unresponsive", "alarm", "certificate_expiry", "tls_files", "replica_behind"),
     *("stuck_consumer", "unroutable", "redelivery_loop"),
     *("letters_waiting", "dead_letters", "no_consumer", "falling_behind"),
     *("publishes_refused", "flow", "connection_churn"),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Final
 
+from broker.calls.store_calls import UNKNOWN_QUEUES_REMEDY
 from broker.management.figures import ChurnFigures
 from broker.management.findings.alarms import describe_alarms
 from broker.management.findings.clients import growth
@@ -36,12 +37,19 @@ def examine(mirror: Mirror, history: History) -> Iterator[Finding]:
             )
             remedy = "Free space, or mend the disk. The node keeps trying, and goes on by itself."
             yield Finding("disk_failing", CRITICAL, summary, remedy, subject, node.name)
+        if node.unknown_queues:
+            summary = f"Node {node.name} keeps {node.unknown_queues}."
+            yield Finding("unknown_queues", WARNING, summary, UNKNOWN_QUEUES_REMEDY, subject, node.name)
     yield from _churn(mirror, history)
     yield from _of_cluster(mirror)
 
 
 def _of_cluster(mirror: Mirror) -> Iterator[Finding]:
     own = mirror.own
+    for name, problem, remedy in own.strays:
+        yield Finding(
+            "second_cluster", CRITICAL, f"{problem}.", f"{remedy}.", Subject("node", None, name), name
+        )
     for name in own.members:
         if name not in mirror.nodes:
             summary = f"Node {name} does not answer {own.name}: it is stopped, or cut off."
