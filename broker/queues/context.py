@@ -19,8 +19,8 @@ class Directory(Protocol):
 
     version: int  # It rises whenever a route may have changed.
 
-    def resolve(self, vhost: str, exchange: str, envelope: Envelope) -> list[Queue] | None:
-        """None if there is no such exchange."""
+    def resolve_run(self, vhost: str, exchange: str, envelope: Envelope) -> tuple[list[Queue], bool]:
+        """With whether every message with the same keys (CC and BCC too) and x-delay goes the same way."""
 
     def link_to(self, queue: Queue) -> QueueLink: ...
 

@@ -6,19 +6,20 @@ cannot lose one.
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
+from broker.native import relaying
 from broker.native.batch import Batch
 from broker.queues.backlog import Backlog
 from broker.queues.context import QueueContext
-from broker.queues.death_history import Deceased, History, turn_into_letter
+from broker.queues.death_history import DEATH_HEADERS, Rewrite, record_death
 from broker.queues.forwarding import Forwarder
 from broker.queues.parking import Note
-from broker.queues.shipment import Routing
+from broker.queues.shipment import Routing, RunRouter
 from broker.queues.storage import LANE_SHIFT, OUTSIDE_ANY_LOG
 from broker.scheduling import spawn
 
@@ -181,22 +182,30 @@ class DeadLetters:
         self._start()
 
     def _routing(self) -> Routing:
-        settings, record, directory = self._settings, self._record, self._context.directory
-        unix_s, known = self._context.scheduler.unix_ms // 1000, dict[Deceased, History]()
-        exchange = settings.dead_letter_exchange
+        settings = self._settings
+        insists = settings.dead_letter_strategy == "at-least-once"
+        return Routing(self._address, settings.dead_letter_exchange or "", insists)
 
-        def address(letters: Batch, position: int, note: Note) -> list[Queue] | None:
-            if exchange is None:
-                return []
-            visited = turn_into_letter(letters, position, record.name, settings, note.reason, unix_s, known)
-            if not (routed := directory.resolve(record.vhost, exchange, letters.envelope(position))):
-                return None
-            onward = [target for target in routed if target.name not in visited]
-            if len(onward) < len(routed):
-                self._forwarder.warn_once("drops dead letters that go round a cycle with no rejection in it")
-            return onward
-
-        return Routing(address, exchange or "", settings.dead_letter_strategy == "at-least-once")
+    def _address(
+        self, letters: Batch, first: int, end: int, note: Note
+    ) -> Iterator[tuple[int, list[Queue] | None]]:
+        settings, record, unix_s = self._settings, self._record, self._context.scheduler.unix_ms // 1000
+        if settings.dead_letter_exchange is None:
+            yield end - first, []
+            return
+        router = RunRouter(self._context.directory, record.vhost, settings.dead_letter_exchange)
+        known: dict[bytes, Rewrite] = {}
+        for at, like, abridged in relaying.like_runs(letters, first, end, DEATH_HEADERS):
+            if not (rewrite := known.get(abridged)):
+                rewrite = known[abridged] = record_death(abridged, record.name, settings, note.reason, unix_s)
+            rewrite.write(letters, at, like)
+            for count, routed in router.route(letters, at, like, abridged):
+                onward = [target for target in routed if target.name not in rewrite.history.visited]
+                if len(onward) < len(routed):
+                    self._forwarder.warn_once(
+                        "drops dead letters that go round a cycle with no rejection in it"
+                    )
+                yield count, onward if routed else None
 
 
 def _is_logged(entries: Batch) -> bool:

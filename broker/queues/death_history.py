@@ -6,11 +6,18 @@ from typing import Any, Final, NamedTuple
 from broker.amqp import tables
 from broker.amqp.properties import Properties
 from broker.definitions.queue_settings import QueueSettings
+from broker.native import relaying
 from broker.native.batch import DEAD_LETTER, REKEYED, Batch
+from broker.routing.delay import DELAY_HEADER
 
 # Together these keep the history within the 1 MiB that properties may have above the largest frame.
 ROUTING_KEYS_SIZE_MAX: Final = 64 << 10
 HISTORY_SIZE_MAX: Final = 512 << 10
+# All that a death reads or writes. x-delay is among them since a delayed exchange routes by it.
+DEATH_HEADERS: Final = relaying.header_names(
+    *("x-death", "CC", "BCC", DELAY_HEADER),
+    *(f"x-{which}-death-{part}" for which in ("first", "last") for part in ("exchange", "queue", "reason")),
+)
 
 
 class Deceased(NamedTuple):
@@ -30,35 +37,41 @@ class History(NamedTuple):
     visited: set[str]
 
 
-def turn_into_letter(
-    letters: Batch,
-    position: int,
-    queue: str,
-    settings: QueueSettings,
-    reason: str,
-    unix_s: int,
-    known: dict[Deceased, History],
-) -> set[str]:
-    """Returns the queues that it must not go to. `known` saves the work for like messages."""
-    exchange, key, encoded, flags = letters.envelope(position)
-    properties, new_key = Properties(encoded), settings.dead_letter_routing_key
-    # Left in place, the expiration would strike again wherever it goes.
-    headers, expiration = properties.values.get("headers", b""), properties.values.pop("expiration", None)
-    message = Deceased(reason, exchange, key, headers, expiration, flags)
-    if message not in known:
-        known[message] = _record_death(message, queue, unix_s, is_rekeyed=new_key is not None)
-    properties.values["headers"], visited = known[message]
-    letters.rewrite(
-        position,
-        tables.to_bytes(settings.dead_letter_exchange or ""),
-        key if new_key is None else tables.to_bytes(new_key),
-        properties.encode(),
-        DEAD_LETTER if new_key is None else DEAD_LETTER | REKEYED,
-    )
-    return visited
+class Rewrite(NamedTuple):
+    """What like messages get when they die."""
+
+    route: tuple[bytes, bytes]
+    history: History
+    flags: int
+
+    def write(self, letters: Batch, first: int, count: int) -> None:
+        # Left in place, the expiration would strike again wherever it goes.
+        headers, route = self.history.headers, self.route
+        relaying.splice(
+            letters,
+            first,
+            count,
+            DEATH_HEADERS,
+            headers,
+            route=route,
+            keeps_expiration=False,
+            flags=self.flags,
+        )
 
 
-def _record_death(message: Deceased, queue: str, unix_s: int, *, is_rekeyed: bool) -> History:
+def record_death(abridged: bytes, queue: str, settings: QueueSettings, reason: str, unix_s: int) -> Rewrite:
+    """For a message that is abridged to `DEATH_HEADERS`."""
+    exchange, key, encoded, flags = relaying.envelope_of(abridged)
+    values, new_key = Properties(encoded).values, settings.dead_letter_routing_key
+    message = Deceased(reason, exchange, key, values["headers"], values.get("expiration"), flags)
+    history = _history(message, queue, unix_s, is_rekeyed=new_key is not None)
+    to = tables.to_bytes(settings.dead_letter_exchange or "")
+    if new_key is None:
+        return Rewrite((to, key), history, DEAD_LETTER)
+    return Rewrite((to, tables.to_bytes(new_key)), history, DEAD_LETTER | REKEYED)
+
+
+def _history(message: Deceased, queue: str, unix_s: int, *, is_rekeyed: bool) -> History:
     fields, reason = tables.decode(message.headers), message.reason
     headers: dict[str, Any] = dict(fields)
     exchange = tables.to_text(message.exchange)

@@ -3,18 +3,18 @@
 Messages go straight to a store. Pageable memory holds 16 bytes for each, and there is one timer.
 """
 
+import bisect
 import copy
 import logging
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
-from broker.amqp.properties import Properties, without_headers
 from broker.bounds import BOUNDS
 from broker.capabilities import Capability
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.ipc.store_protocol import LANE_BITS
+from broker.native import relaying
 from broker.native.batch import IN_PERSISTENT, IN_TRANSIENT, Batch
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
@@ -23,11 +23,11 @@ from broker.queues.forwarding import Forwarder
 from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueRequest, Receipt
 from broker.queues.parking import Note, Parking
 from broker.queues.report import QueueReport, QueueSample
-from broker.queues.shipment import Routing
+from broker.queues.shipment import KEY_HEADERS, Routing, RunRouter
 from broker.queues.storage import QueueStorage, Replication
 from broker.queues.store_client import LogSummary
 from broker.queues.timetable import Timetable
-from broker.routing.delay import DELAY_HEADER, delay_ms
+from broker.routing.delay import DELAY_HEADER, delays_ms
 from broker.scheduling import Timer, resolved, spawn
 
 log = logging.getLogger("leveret.queue")
@@ -39,6 +39,8 @@ GAP_SIZE_MAX: Final = 64 << 10  # Reading this much in vain costs less than aski
 _SIZE_SHIFT: Final = 3
 _INDEX_SHIFT: Final = 9
 _STORES: Final = IN_PERSISTENT | IN_TRANSIENT
+_BELOW_INDEX: Final = (1 << _INDEX_SHIFT) - 1
+_SIZE_BOUNDS: Final = [1 << (low >> _SIZE_SHIFT) for low in range(_BELOW_INDEX + 1)]
 
 
 class DelayQueue:
@@ -103,11 +105,10 @@ class DelayQueue:
         return self.storage.confirm(receipt) if receipt else None
 
     def _note(self, entries: Batch) -> None:
-        for position in range(len(entries)):
-            entry = entries.entry(position)
-            due_ms = entry.enqueued_ms + delay_ms(Properties(entries.envelope(position).properties).headers())
-            place = entry.log_index << _INDEX_SHIFT | entry.size.bit_length() << _SIZE_SHIFT
-            self._pending.add(due_ms, place | entry.flags & _STORES)
+        rows = zip(*relaying.columns(entries), delays_ms(entries, 0, len(entries)), strict=True)
+        for index, taken_ms, size, flags, delay_ms in rows:
+            place = index << _INDEX_SHIFT | size.bit_length() << _SIZE_SHIFT | flags & _STORES
+            self._pending.add(taken_ms + delay_ms, place)
 
     # Releasing
 
@@ -147,10 +148,8 @@ class DelayQueue:
         self._context.jobs.begin()
         shipments = []
         for start in range(0, len(places), BOUNDS.shipment_count):
-            entries = Batch()
-            for place in places[start : start + BOUNDS.shipment_count]:
-                position = loaded.count_below(index := place >> _INDEX_SHIFT)
-                loaded.copy_to(entries, position, loaded.count_below(index + 1) - position)
+            some = places[start : start + BOUNDS.shipment_count]
+            entries = relaying.pick(loaded, [place >> _INDEX_SHIFT for place in some])
             shipments.append(spawn(self._forwarder.forward(entries, [Note("delayed")] * len(entries))))
             await self._context.scheduler.next_turn()
         gone = Batch()
@@ -165,24 +164,25 @@ class DelayQueue:
         pending, now_ms = self._pending, self._context.scheduler.unix_ms
         places: list[int] = []
         size = 0
-        while pending and pending.first_due_ms < now_ms:
-            places.append(pending.pop())
-            size += _size_bound(places[-1])
-            if len(places) == BOUNDS.released_count or size >= BOUNDS.released_size:
+        for _ in range(min(len(pending), BOUNDS.released_count)):
+            if size >= BOUNDS.released_size or pending.first_due_ms >= now_ms:
                 break
+            places.append(place := pending.pop())
+            size += _SIZE_BOUNDS[place & _BELOW_INDEX]
         return places
 
     async def _load(self, places: list[int]) -> Batch:
         """Sorted by index."""
-        found, unread = Batch(), iter(_neighbourhoods(places))
+        found, unread = Batch(), _neighbourhoods(places)
 
         async def read() -> None:
             for flag, indexes in unread:
                 store = self.storage.store_with(flag)
-                while indexes and not self._forwarder.is_stopped:
-                    entries, end = await self.storage.read(store, indexes[0], indexes[-1] + 1)
-                    while indexes and indexes[0] < end:
-                        entries.take_indexes(found, index := indexes.popleft(), index + 1)
+                at = 0
+                while at < len(indexes) and not self._forwarder.is_stopped:
+                    entries, end = await self.storage.read(store, indexes[at], indexes[-1] + 1)
+                    first, at = at, bisect.bisect_left(indexes, end, at)
+                    relaying.pick(entries, indexes[first:at]).move_to(found)
 
         for reading in [spawn(read()) for _ in range(max(1, BOUNDS.reads // 2))]:
             await reading
@@ -190,19 +190,20 @@ class DelayQueue:
         found.merge_into(loaded)
         return loaded
 
-    def _address(self, messages: Batch, position: int, _: Note) -> list[Queue] | None:
-        envelope = messages.envelope(position)
-        properties = Properties(envelope.properties)
-        fields = properties.headers()
+    def _address(
+        self, messages: Batch, first: int, end: int, _: Note
+    ) -> Iterator[tuple[int, list[Queue] | None]]:
+        if self._forwarder.is_stopped:
+            yield end - first, []
+            return
         # A negative delay tells consumers how long it waited, and keeps it from waiting again.
-        headers = {**fields, DELAY_HEADER: -delay_ms(fields)}
-        properties.set_headers(headers)
-        envelope = envelope._replace(properties=properties.encode())
-        targets = self._context.directory.resolve(self.record.vhost, self.record.name, envelope)
-        if "BCC" in headers and not self._context.capabilities.all_have(Capability.BLIND_KEYS):
-            envelope = envelope._replace(properties=without_headers(envelope.properties, ["BCC"]))
-        messages.rewrite(position, envelope.exchange, envelope.key, envelope.properties)
-        return [] if self._forwarder.is_stopped else targets or None
+        negated = [-delay_ms for delay_ms in delays_ms(messages, first, end)]
+        relaying.set_header_integers(messages, first, DELAY_HEADER.encode(), negated)
+        router = RunRouter(self._context.directory, self.record.vhost, self.record.name)
+        for run in relaying.like_runs(messages, first, end, KEY_HEADERS):
+            yield from ((count, queues or None) for count, queues in router.route(messages, *run))
+        if not self._context.capabilities.all_have(Capability.BLIND_KEYS):
+            relaying.splice(messages, first, end - first, relaying.header_names("BCC"), b"")
 
     def _note_dropped(self, count: int, cause: str) -> None:
         """Their publisher has had its confirm, so the log is the only place to say it."""
@@ -279,21 +280,16 @@ class DelayQueue:
         self._schedule()
 
 
-def _size_bound(place: int) -> int:
-    return 1 << (place % (1 << _INDEX_SHIFT) >> _SIZE_SHIFT)
-
-
-def _neighbourhoods(places: list[int]) -> list[tuple[int, deque[int]]]:
+def _neighbourhoods(places: list[int]) -> Iterator[tuple[int, list[int]]]:
     """For each, a store's flag and rising indexes that are cheaper to read as one range."""
-    found: list[tuple[int, deque[int]]] = []
-    for place in sorted(places, key=lambda place: (place & _STORES, place)):
-        flag, index = place & _STORES, place >> _INDEX_SHIFT
-        if (
-            found
-            and found[-1][0] == flag
-            and (index - found[-1][1][-1] - 1) * _size_bound(place) <= GAP_SIZE_MAX
-        ):
-            found[-1][1].append(index)
-        else:
-            found.append((flag, deque([index])))
-    return found
+    places = sorted(places)
+    for flag in sorted({place & _STORES for place in places}):
+        indexes: list[int] = []
+        for place in places:
+            if place & _STORES == flag:
+                index = place >> _INDEX_SHIFT
+                if indexes and (index - indexes[-1] - 1) * _SIZE_BOUNDS[place & _BELOW_INDEX] > GAP_SIZE_MAX:
+                    yield flag, indexes
+                    indexes = []
+                indexes.append(index)
+        yield flag, indexes

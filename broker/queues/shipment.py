@@ -1,10 +1,12 @@
 """One attempt at handing a batch of messages from a queue to the queues that they are routed to."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from broker.definitions.records import Queue
+from broker.native import relaying
 from broker.native.batch import Batch
 from broker.queues.context import Directory
 from broker.queues.links import KEPT_IF_REFUSED
@@ -19,9 +21,34 @@ class Answer(Future[tuple[bool, Sequence[int]]]):
         self.resolve((safe, refused_tags))
 
 
+Addressed = Iterator[tuple[int, list[Queue]]]  # How many messages in a row go to which queues.
+# Messages that are alike in these and in their routes go the same way, unless bindings read other headers.
+KEY_HEADERS: Final = relaying.header_names("CC", "BCC")
+
+
+class RunRouter:
+    """Routes runs of like messages. It remembers its answers, so it must not outlive the turn."""
+
+    def __init__(self, directory: Directory, vhost: str, exchange: str) -> None:
+        self._directory, self._vhost, self._exchange = directory, vhost, exchange
+        self._known: dict[bytes, list[Queue]] = {}
+
+    def route(self, messages: Batch, first: int, count: int, abridged: bytes) -> Addressed:
+        at, end = first, first + count
+        while at < end and abridged not in self._known:
+            queues, holds = self._directory.resolve_run(self._vhost, self._exchange, messages.envelope(at))
+            if holds:
+                self._known[abridged] = queues
+            else:
+                yield 1, queues
+                at += 1
+        if at < end:
+            yield end - at, self._known[abridged]
+
+
 class Routing(NamedTuple):
-    # Gives the message at a position the form in which it goes, and returns its queues. None is no route.
-    address: Callable[[Batch, int, Note], list[Queue] | None]
+    # Gives the messages in [first, end) the form in which they go, and yields their queues. None is no route.
+    address: Callable[[Batch, int, int, Note], Iterator[tuple[int, list[Queue] | None]]]
     exchange: str
     insists: bool = False  # Otherwise a message that has no route, or that a full queue refuses, is dropped.
     on_dropped: Callable[[int, str], None] = lambda count, cause: None
@@ -46,25 +73,24 @@ async def ship(
     """By target. None is offered to a target that earlier ones wait for. `entries` stays as it is."""
     messages, parcels, blocked = Batch(), dict[int, tuple[Queue, list[int]]](), dict[int, Blocked]()
     entries.copy_to(messages)
-    target_counts = []
-    for position, note in enumerate(notes):
-        targets = routing.address(messages, position, note)
+    target_counts: list[int] = []
+    for note, run, targets in _addressed(routing, messages, notes):
         if targets is None and routing.insists:
             obstacle = f"a route from exchange '{routing.exchange}'"
-            blocked.setdefault(NO_ROUTE, Blocked(obstacle)).positions.append(position)
+            blocked.setdefault(NO_ROUTE, Blocked(obstacle)).positions.extend(run)
         elif targets is None:
-            routing.on_dropped(1, "no queue is bound for them")
+            routing.on_dropped(len(run), "no queue is bound for them")
         if targets and note.target:
             own = [target for target in targets if target.id == note.target]
             targets = own if own or note.is_covered else targets
-        target_counts.append(len(targets or ()))
+        target_counts += [len(targets or ())] * len(run)
         for target in targets or ():
             if lane := waited_for.get(target.id):
-                blocked.setdefault(target.id, Blocked(lane.obstacle)).positions.append(position)
+                blocked.setdefault(target.id, Blocked(lane.obstacle)).positions.extend(run)
             else:
-                parcels.setdefault(target.id, (target, []))[1].append(position)
+                parcels.setdefault(target.id, (target, []))[1].extend(run)
     first_tag = KEPT_IF_REFUSED if routing.insists else 0
-    answers = [send(directory, queue, messages.copy_of(at), first_tag) for queue, at in parcels.values()]
+    answers = [send(directory, queue, _parcel(messages, at), first_tag) for queue, at in parcels.values()]
     for (queue, positions), answer in zip(parcels.values(), answers, strict=True):
         safe, refused_tags = await answer
         if not safe:
@@ -76,6 +102,25 @@ async def ship(
             routing.on_dropped(len(refused_tags), f"queue '{queue.name}' refuses them")
     _write_notes(blocked, notes, target_counts)
     return blocked
+
+
+def _addressed(
+    routing: Routing, messages: Batch, notes: list[Note]
+) -> Iterator[tuple[Note, range, list[Queue] | None]]:
+    at = 0
+    for note, alike in itertools.groupby(notes):
+        for count, targets in routing.address(messages, at, at + len(list(alike)), note):
+            yield note, range(at, at + count), targets
+            at += count
+
+
+def _parcel(messages: Batch, positions: list[int]) -> Batch:
+    """The positions rise."""
+    if positions[-1] - positions[0] >= len(positions):
+        return messages.copy_of(positions)
+    parcel = Batch()
+    messages.copy_to(parcel, positions[0], len(positions))
+    return parcel
 
 
 def send(directory: Directory, queue: Queue, parcel: Batch, first_tag: int) -> Answer:
