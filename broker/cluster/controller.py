@@ -83,7 +83,11 @@ class Controller:
     async def _check(self, ids: list[int]) -> None:
         for state in await self._writer.change(lambda: self._corrections(ids)):
             if state.epoch and not state.in_sync and (queue := self._queue(state.queue_id)):
-                log.warning("%s now goes on from its replica on %s", queue, self._view.name_of(state.leader))
+                log.warning(
+                    "%s now goes on from its replica on %s: confirmed messages that it lacks are lost",
+                    queue,
+                    self._view.name_of(state.leader),
+                )
         if self._abandoned(ids):
             for queue in await self._registry.change(lambda edit: self._sweep(edit, ids)):
                 log.info("%s is deleted: its node has been down for %.0f s", queue, GONE_AFTER_S)

@@ -5,6 +5,7 @@ from typing import Protocol
 from broker.calls.queue_states import QueueState
 from broker.ipc.store_protocol import RecordSink
 from broker.queues.store_client import StoreClient
+from broker.replication.pace import Pace
 from broker.scheduling import Future, Scheduler
 
 
@@ -12,6 +13,7 @@ class ReplicaContext(Protocol):
     node_id: str
     scheduler: Scheduler
     store: StoreClient
+    pace: Pace
 
     def is_live(self, node: str) -> bool: ...
 

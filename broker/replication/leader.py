@@ -193,6 +193,8 @@ class Leader:
     def on_record(
         self, node: str, sink: RecordSink, operation: int, number: int, value: int, content: Batch | bytes
     ) -> None:
+        if operation in (wire.ACKNOWLEDGE, wire.INVENTORY, wire.DAMAGED_INVENTORY):
+            self.context.pace.note_answer(sink)
         session = self.sessions.get(node)
         if not session or session.sink is not sink or session.number != number:
             return None
@@ -273,11 +275,14 @@ class Leader:
                 failed.add(node)
         return failed
 
-    @staticmethod
-    def _is_hopeless(session: Session, now_s: float) -> bool:
-        if session.owes_since_s is not None and now_s - session.owes_since_s > SILENCE_MAX_S:
+    def _is_hopeless(self, session: Session, now_s: float) -> bool:
+        if now_s - self._silent_since_s(session, now_s) > SILENCE_MAX_S:
             return True
         return not session.is_awaited and session.unacknowledged_size > UNACKNOWLEDGED_SIZE_MAX
+
+    def _silent_since_s(self, session: Session, now_s: float) -> float:
+        owes_since_s = session.owes_since_s
+        return now_s if owes_since_s is None else self.context.pace.silent_since_s(session.sink, owes_since_s)
 
     def _is_store_hung(self) -> bool:
         """It is held to the same limit as a follower, since the node may well keep its lease."""

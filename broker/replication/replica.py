@@ -20,15 +20,15 @@ from broker.replication.context import ReplicaContext
 from broker.replication.follower import Follower
 from broker.replication.leader import SILENCE_MAX_S, Leader
 from broker.replication.sender_table import SenderTable
-from broker.scheduling import Future, Timer, spawn
+from broker.scheduling import Future, spawn
 
 log = logging.getLogger("leveret.mirroring")
 
-REVIEW_S: Final = 0.25
 PROPOSAL_REPEAT_S: Final = 2.0
 TURN_S: Final = 0.5  # Candidates stand one after another, this far apart.
 # Two nodes that reach etcd and not each other would otherwise depose each other without a pause.
 TERM_MIN_S: Final = 2.0
+FIRST_HELLO_MAX_S: Final = 2 * SILENCE_MAX_S  # In a handover the new leader first waits for the old.
 _IDENTITY: Final = struct.Struct("<QI??2x")  # replica id, promised epoch, whether it is damaged, and sealed
 
 
@@ -57,7 +57,6 @@ class Replica:
         self._identity_index = 0
         self._preparing = False
         self._removed = False
-        self._timer: Timer | None = None
         self._proposed_at_s = 0.0
         self._epoch_at_s = self._stand_at_s = context.scheduler.elapsed_s
         self._expect_leader_within(SILENCE_MAX_S)
@@ -171,12 +170,7 @@ class Replica:
         self.review_later()
 
     def review_later(self) -> None:
-        if not self._timer:
-            self._timer = self.context.scheduler.later(REVIEW_S, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer = None
-        self.review()
+        self.context.pace.review_later(self.review)
 
     @property
     def _is_in_sync(self) -> bool:
@@ -283,6 +277,9 @@ class Replica:
             return None
         else:
             self._stand_at_s = min(self._stand_at_s, now_s + SILENCE_MAX_S)
+            if self.promised < state.epoch:  # Its hello may yet come.
+                idle_since_s = context.pace.idle_since_s(state.leader, self._epoch_at_s)
+                self._stand_at_s = max(self._stand_at_s, idle_since_s + FIRST_HELLO_MAX_S)
         # Each queue orders its candidates differently, which spreads a dead node's queues.
         candidates = sorted(
             node for node in state.in_sync if node != state.leader and (node == me or context.is_live(node))
@@ -308,6 +305,7 @@ class Replica:
         self._stop()
         follower = self.follower = Follower(self.context, self.state.queue_id, sink, session, epoch)
         self._senders = follower.senders
+        self.context.pace.note_greeting(self.state.leader)
         promised = self._promise(epoch)
         promised.then(
             lambda: (

@@ -15,12 +15,13 @@ from broker.front.context import FrontContext
 from broker.ipc.control import ControlChannel
 from broker.ipc.store_protocol import RecordSink
 from broker.native.poller import Poller
-from broker.replication import wire
+from broker.replication import contents, wire
 from broker.replication.directory import ClusterDirectory
 from broker.replication.handover import Handovers, finish_work, within
 from broker.replication.leader import Leader
 from broker.replication.mesh import Mesh
 from broker.replication.node_link import NodeLink
+from broker.replication.pace import Pace
 from broker.replication.replica import Replica
 from broker.scheduling import Future, spawn
 
@@ -42,6 +43,7 @@ class WorkerCluster:
         settings_of: Callable[[Queue], QueueSettings],
     ) -> None:
         self.node_id, self.scheduler = call.identity.node_id, front.scheduler
+        self.pace = Pace(self.scheduler)
         self.store = front.host.context.persistent
         self.store.on_damaged, self.store.on_restarted = self._distrust_replica, self._doubt_replicas
         self._control, self._host, self._settings_of = control, front.host, settings_of
@@ -72,6 +74,7 @@ class WorkerCluster:
             cluster_protocol.DistrustReplicas, lambda _: spawn(self._distrust_replicas(), ResourceError)
         )
         control.serve(cluster_protocol.ReportReplicas, lambda _: self._report_replicas())
+        control.serve(cluster_protocol.ReadReplica, lambda call: spawn(self._read_replica(call.queue_id)))
 
     # What the supervisor says
 
@@ -174,6 +177,11 @@ class WorkerCluster:
     def _doubt_replicas(self) -> None:
         for replica in list(self._replicas.values()):
             replica.doubt()
+
+    async def _read_replica(self, queue_id: int) -> cluster_protocol.ReplicaContents:
+        queue = self._catalog.queues_by_id.get(queue_id)
+        priority_max = self._settings_of(queue).max_priority if queue else 0
+        return await contents.read(self.store, self.scheduler, queue_id, priority_max)
 
     def _report_replicas(self) -> Mapping[int, Mapping[str, int]]:
         leaders = (replica.leader for replica in self._replicas.values() if replica.leader)
