@@ -75,11 +75,11 @@ def routing_keys(envelope: Envelope) -> list[bytes]:
 
 
 class Routes:
-    def __init__(self, catalog: Catalog, cache: RouteCache | None = None) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.links: dict[int | None, QueueLink] = {}  # By the owner that they lead to.
         self.cluster: Locator | None = None
-        self.cache = cache or RouteCache()
+        self.cache = RouteCache()
         self.targets = [Target(0, None, None, 0)]  # By number. One that is free leads nowhere too.
         self.tallies: dict[tuple[str, str], Tally] = {}  # By vhost and exchange.
         self.dropped: dict[tuple[str, str], DroppedReport] = {}  # Likewise.

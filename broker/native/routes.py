@@ -74,13 +74,13 @@ class Reading:
 
 
 class RouteCache:
-    def __init__(self, plans_size_max: int = PLANS_SIZE_MAX) -> None:
+    def __init__(self) -> None:
         self.counts = RouteCounts()
         fields = {
             "totals": self.counts._c,
             "size_bounds": SIZE_BOUNDS,
             "grants": {"size_max": GRANTS_SIZE_MAX},
-            "plans": {"size_max": plans_size_max},
+            "plans": {"size_max": PLANS_SIZE_MAX},
         }
         self._c = ffi.gc(ffi.new("routes *", fields), lib.routes_free)
         self._touched = self._c.touched
