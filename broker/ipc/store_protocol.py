@@ -59,6 +59,8 @@ class FromStore(enum.IntEnum):
     LOADED = 52
     INVENTORIED = 53  # request; payload of LOG_RANGE, sorted: exactly the live entries of the queue's logs
     DAMAGED = 54  # log: it has lost entries. This comes ahead of any answer that lacks them.
+    # This start found damage or a torn write, which may have cost any change, a settle too. It comes first.
+    STARTED_DAMAGED = 55
 
 
 class RecordSink(Protocol):

@@ -28,6 +28,7 @@ class StoreClient:
     def __init__(self, flag: int) -> None:
         self.flag = flag  # What marks an entry as being in this store.
         self.failing = False
+        self.has_met_damage = False  # Any change may have been lost, a settle too.
         self.resumed = Future[None]()  # The next time that it stops failing.
         self.on_damaged: Callable[[int], object] = lambda queue_id: None
         self.on_restarted: Callable[[], object] = lambda: None
@@ -130,7 +131,10 @@ class StoreClient:
         elif operation == FromStore.INVENTORIED:
             self._questions.pop(number)[1].resolve(payload)
         elif operation == FromStore.DAMAGED:
+            self.has_met_damage = True
             self.on_damaged(number >> LANE_BITS)
+        elif operation == FromStore.STARTED_DAMAGED:
+            self.has_met_damage = True
         elif operation == FromStore.OPENED:
             summaries = [LogSummary(*one) for one in LOG_SUMMARY.iter_unpack(payload)]
             self._questions.pop(number)[1].resolve(summaries)

@@ -31,6 +31,7 @@ class Recovered:
     replay_from: int = 0  # The number of the first journal that is still needed.
     manifest: Manifest | None = None
     is_rebuilt: bool = False  # From the index files, for want of a checkpoint.
+    earlier_damage: int = 0  # Directory.unheeded, of the last run.
     # What was replayed.
     journals: dict[int, Extent] = field(default_factory=dict)
     settled: dict[int, list[bytes]] = field(default_factory=dict)  # Ranges, by log.
@@ -43,7 +44,7 @@ def recover(directory: Directory, index: QueueIndex) -> Recovered:
     if found := read_checkpoint(directory):
         checkpoint = found[1]
         recovered = Recovered(found[0], checkpoint.replay_from, checkpoint.manifest)
-        directory.damaged += checkpoint.damaged
+        recovered.earlier_damage = checkpoint.damaged
         directory.losses = checkpoint.losses
         for chunk in checkpoint.chunks:
             index.restore(chunk)

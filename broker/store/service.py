@@ -97,6 +97,8 @@ class StoreService:
         except BaseException:
             engine.close()
             raise
+        self._started_damaged = bool(engine.directory.damaged) or recovered.is_rebuilt
+        engine.directory.damaged += recovered.earlier_damage
         engine.directory.unheeded = engine.directory.damaged
         self._upkeep = Upkeep(engine, recovered.replay_from, max(1, max_journal_entries))
         is_new = audit.is_empty and not audit.lacks_journal
@@ -144,6 +146,8 @@ class StoreService:
             self._sinks.add(sink)
             if self._failure:
                 sink.send(FromStore.FAILING)
+            if self._started_damaged:
+                sink.send(FromStore.STARTED_DAMAGED)
             for log in self._damaged_logs:
                 sink.send(FromStore.DAMAGED, log)
         engine = self._engine

@@ -53,6 +53,7 @@ class Client:
         self.failing = False
         self.replies = {}
         self.damaged_logs = set()
+        self.started_damaged = False
         self._requests = itertools.count(1)
         self.store = StoreService(directory, **self.options)
 
@@ -64,6 +65,8 @@ class Client:
             self.replies[a] = payload
         elif operation == FromStore.DAMAGED:
             self.damaged_logs.add(a)
+        elif operation == FromStore.STARTED_DAMAGED:
+            self.started_damaged = True
         else:
             self.failing = {FromStore.FAILING: True, FromStore.RESUMED: False}[operation]
 
