@@ -1,6 +1,6 @@
 """A queue's ready messages: a lane for each priority in use, and what goes to disk."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Final
 
 from broker.bounds import BOUNDS
@@ -26,11 +26,15 @@ UNCOUNTED_COMMIT_MAX_MS: Final = 1000
 Run = tuple[Lane, Batch, int]  # Where the next messages are, and how many may go now.
 
 
+def top_lane(record: Queue, max_priority: int) -> int:
+    return 1 if record.kind.has_two_priorities else max_priority
+
+
 class Backlog:
     __slots__ = (
         *("lanes", "storage", "deduplication", "ttl_ms", "may_expire", "consumed", "uncommitted"),
-        *("known_empty", "_context", "_record", "_on_loaded", "_lowest_lane", "_top_lane", "_lazy"),
-        *("_high_streak", "parking", "finding_keys"),
+        *("known_empty", "_context", "_record", "wake", "_lowest_lane", "top_lane", "_lazy"),
+        *("_high_streak", "parking", "finding_keys", "_recalls"),
     )
 
     def __init__(
@@ -39,16 +43,16 @@ class Backlog:
         record: Queue,
         storage: QueueStorage,
         max_priority: int,
-        on_loaded: Callable[[], None],
+        wake: Callable[[], None],
     ) -> None:
         self._context = context
         self._record = record
-        self._on_loaded = on_loaded
-        self._top_lane = 1 if record.kind.has_two_priorities else max_priority
+        self.wake = wake
+        self.top_lane = top_lane(record, max_priority)
         self._lazy = False
-        self._high_streak = 0
+        self._high_streak = self._recalls = 0
         self.storage = storage
-        self._lowest_lane = Lane(0, self.storage, on_loaded)
+        self._lowest_lane = Lane(0, self.storage, wake)
         self.lanes = [self._lowest_lane]  # The highest priority first.
         self.deduplication: Deduplication | None = None
         self.finding_keys: Future[None] | None = None  # After a start. Nothing may come or go meanwhile.
@@ -73,16 +77,14 @@ class Backlog:
         if self._lazy:
             self.page_out()
 
-    async def recover(self, delivered_marks: Mapping[int, int]) -> None:
-        """Without a mark from a clean stop, all of a log may have been delivered."""
+    async def recover(self, logs: list[LogSummary], delivered_below: Callable[[int], int]) -> None:
+        """`delivered_below` gives the mark of a lane."""
         ready = []
-        for summary in await self.storage.open():
-            if (number := summary.log % (1 << LANE_BITS)) > self._top_lane:
+        for summary in logs:
+            if (number := summary.log % (1 << LANE_BITS)) > self.top_lane:
                 self.open_parking().recover(summary)
                 continue
-            self.lane(number).recover(
-                self._context.persistent, summary, delivered_marks.get(summary.log, ALL)
-            )
+            self.lane(number).recover(self._context.persistent, summary, delivered_below(number))
             self.may_expire |= summary.messages > 0
             ready.append(summary)
         for lane in self.lanes:
@@ -101,26 +103,59 @@ class Backlog:
         self.finding_keys = None
         finding.resolve(None)
         self._context.jobs.finish()
-        self._on_loaded()
+        self.wake()
 
     def open_parking(self) -> Parking:
-        self.parking = self.parking or Parking(self.storage, self._top_lane + 1)
+        self.parking = self.parking or Parking(self.storage, self.top_lane + 1)
         return self.parking
 
     def _enter_epoch(self, lane: Lane) -> Lane:
         lane.next_index = max(lane.next_index, self.storage.first_index(lane.number))
         return lane
 
+    def first_undelivered(self) -> dict[int, int]:
+        """By lane."""
+        firsts = {lane.number: lane.first_undelivered for lane in self.lanes}
+        for index in (entries.entry().log_index for entries in self.uncommitted):
+            firsts[index >> LANE_SHIFT] = min(firsts[index >> LANE_SHIFT], index)
+        return firsts
+
+    def delivered_below(self) -> dict[int, int]:
+        """By lane. Earlier leaders count too."""
+        firsts = self.first_undelivered()
+        return {lane.number: max(lane.redelivered_below, firsts[lane.number]) for lane in self.lanes}
+
     def delivered_marks(self) -> dict[int, int]:
-        return {
-            log_id(self._record.id, lane.number): lane.delivered_below for lane in self.lanes if lane.count
-        }
+        """By log."""
+        below = self.delivered_below()
+        return {log_id(self._record.id, lane.number): below[lane.number] for lane in self.lanes if lane.count}
+
+    async def recall(self, ends: list[int]) -> None:
+        self._recalls += 1
+        for lane in self.lanes:
+            for end in ends:
+                if end >> LANE_SHIFT == lane.number:
+                    await lane.recall(end)
+        self._recalls -= 1
+
+    @property
+    def is_recalling(self) -> bool:
+        return self._recalls > 0
+
+    @property
+    def is_empty(self) -> bool:
+        if self.uncommitted or self.known_empty:
+            return not self.uncommitted
+        for lane in self.lanes:  # noqa: SIM110 (a generator would cost each turn more than the test)
+            if lane.spills or lane.fresh or lane.returned:
+                return False
+        return True
 
     def lane(self, number: int) -> Lane:
         for lane in self.lanes:
             if lane.number == number:
                 return lane
-        lane = Lane(number, self.storage, self._on_loaded)
+        lane = Lane(number, self.storage, self.wake)
         self.lanes = sorted([*self.lanes, lane], key=lambda one: -one.number)
         self.storage.single_lane = False
         return lane
@@ -171,7 +206,7 @@ class Backlog:
         flags = messages.stamp(lane.next_index, self.storage.epoch, now_ms)
         if flags & EXPIRES:
             self.may_expire = True
-        if not (self._top_lane and flags & HAS_PRIORITY):
+        if not (self.top_lane and flags & HAS_PRIORITY):
             return self._add_to(lane, messages, count, flags, repeated)
         part = Batch()
         while messages:
@@ -189,7 +224,7 @@ class Backlog:
         if storage.commits_first or self.may_expire:
             return False
         flags = message.stamp(lane.next_index, storage.epoch, self._context.scheduler.unix_ms)
-        if flags & EXPIRES or (self._top_lane and flags & HAS_PRIORITY):
+        if flags & EXPIRES or (self.top_lane and flags & HAS_PRIORITY):
             return False
         self._admit(lane, message, 1, flags)
         return True
@@ -198,7 +233,7 @@ class Backlog:
         """Its lane, and the lowest priority in that lane."""
         if self._record.kind.has_two_priorities:
             return (1, QUORUM_HIGH_PRIORITY) if priority >= QUORUM_HIGH_PRIORITY else (0, 0)
-        return min(priority, self._top_lane), min(priority, self._top_lane)
+        return min(priority, self.top_lane), min(priority, self.top_lane)
 
     def _admit(self, lane: Lane, entries: Batch, count: int, flags: int) -> None:
         lane.next_index += count
@@ -225,7 +260,7 @@ class Backlog:
             if self.may_expire:
                 self._restart_clocks(entries)
             self._place(lane, entries)
-            self._on_loaded()
+            self.wake()
 
     def _restart_clocks(self, entries: Batch) -> None:
         """Or a message with a TTL of 0 could never reach a consumer that is waiting for it."""

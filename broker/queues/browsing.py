@@ -49,7 +49,7 @@ async def _piece_from(lane: Lane, storage: QueueStorage, index: int, count_max: 
     for entries in (lane.returned, lane.fresh):
         if entries.copy_to(piece, entries.count_below(index), count_max):
             return await _with_bodies(piece, storage, count_max)
-    delivered_below, frontier = lane.delivered_below, ALL
+    frontier = ALL
     unread = [(store, max(index, spill.next_index), spill.end_index) for store, spill in lane.spills.items()]
     for spill in lane.spills.values():
         loaded = Batch()
@@ -58,7 +58,7 @@ async def _piece_from(lane: Lane, storage: QueueStorage, index: int, count_max: 
     for store, first, end in unread:
         if first < end:
             loaded, next_index = await storage.read(store, first, end, count_max)
-            loaded.mark(REDELIVERED, below_index=delivered_below)
+            loaded.mark(REDELIVERED, below_index=lane.redelivered_below)
             loaded.merge_into(piece)
             frontier = min(frontier, next_index if next_index < end else ALL)
     return piece.take(piece.count_below(frontier)), frontier

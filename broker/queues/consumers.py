@@ -35,6 +35,7 @@ class Consumer:
     __slots__ = (
         *("id", "queue", "sink", "no_ack", "priority", "exclusive", "prefetch", "shared", "granted"),
         *("window", "held", "held_count", "delivered", "in_rotation", "awaits_grant", "cancelled"),
+        "place",
     )
 
     def __init__(
@@ -56,6 +57,18 @@ class Consumer:
         self.in_rotation = False
         self.awaits_grant = False
         self.cancelled = False
+        self.place = 0  # In line. It rises with each subscription, also from one leader to the next.
+
+    def resume(self, delivered: int, uncredited: int) -> None:
+        """From where an earlier leader left it."""
+        self.delivered, self.window = delivered, BOUNDS.delivery_window - uncredited
+
+    def redirect(self, sink: ConsumerSink) -> None:
+        self.sink = sink
+
+    def hold(self, entries: Batch) -> None:
+        self.held_count += len(entries)
+        entries.move_to(self.held)
 
     def has_room(self) -> bool:
         return self.held_count < self.prefetch and self.window > 0
@@ -118,7 +131,20 @@ class Consumers:
         self._single_active = single_active
         self._yields = yields_to_priority
 
-    def add(self, consumer: Consumer) -> None:
+    def line_up(self) -> None:
+        """Puts them in the order of their places. An active one that was outranked finishes what it holds."""
+        members = sorted(self.members, key=lambda consumer: consumer.place)
+        for consumer in members:
+            self.rest(consumer)
+            self._ranks[consumer.priority].members.move_to_end(consumer)
+        self.members = dict.fromkeys(members)
+        if self._single_active:
+            self.active = next((consumer for consumer in members if consumer.held_count), None)
+        for consumer in members:
+            self.offer(consumer)
+
+    def add(self, consumer: Consumer, place: int) -> None:
+        consumer.place = place
         if self._single_active and not self._yields:
             consumer.priority = 0
         self.members[consumer] = None

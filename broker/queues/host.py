@@ -1,27 +1,26 @@
 """All the queues that one worker owns. It is also the link to them for that worker's own channels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Final
 
-from broker.amqp.errors import AmqpError, PreconditionFailed
+from broker.amqp.errors import AmqpError
 from broker.bounds import BOUNDS
 from broker.definitions.kinds import CLASSIC, DELAY, QUORUM
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.native.batch import ALL, Batch
 from broker.native.client import REQUEUE
-from broker.queues import links
+from broker.queues import links, reclaiming
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
 from broker.queues.counters import QueueCounters
 from broker.queues.delay import DelayQueue
 from broker.queues.hosted import HostedQueue, QueueClass
 from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueRequest, Receipt
-from broker.queues.queue import MessageQueue
 from broker.queues.senders import SenderSession
 from broker.queues.served import ServedQueue, forget_consumer
 from broker.queues.storage import Replication
-from broker.scheduling import Future, spawn
+from broker.scheduling import Future, resolved, spawn
 
 _CLASSES: Final[dict[str, QueueClass]] = {CLASSIC: ServedQueue, QUORUM: ServedQueue, DELAY: DelayQueue}
 
@@ -30,12 +29,15 @@ class QueueHost:
     def __init__(self, context: QueueContext) -> None:
         self.context = context
         self.hosted: dict[int, HostedQueue] = {}
-        self.queues: dict[int, MessageQueue] = {}  # The classic and quorum queues among them.
         self.consumers: dict[int, Consumer] = {}
         self.past_counters: dict[str, QueueCounters] = {}  # Of deleted queues, by type.
         self._sessions: dict[int, SenderSession] = {}
         self._sessions_by_sender: dict[int, dict[int, int]] = {}  # By queue id.
-        self._leaving: set[int] = set()  # Queues on which no commit may begin, since they are to move.
+        self._answer_roll_call: Callable[[links.CallRoll], Future[None]] = lambda call: resolved(None)
+
+    def answer_roll_calls(self, answer: Callable[[links.CallRoll], Future[None]]) -> None:
+        """For this worker's own consumers, of queues wherever they are."""
+        self._answer_roll_call = answer
 
     # What the definitions say
 
@@ -51,13 +53,8 @@ class QueueHost:
 
     def install(self, queue: HostedQueue) -> None:
         self.hosted[queue.record.id] = queue
-        if isinstance(queue, ServedQueue):
-            self.queues[queue.record.id] = queue.messages
         if self.context.started:
             queue.start()
-
-    def configure(self, queue: MessageQueue, settings: QueueSettings) -> None:
-        self.hosted[queue.record.id].configure(settings)
 
     async def recover(self, delivered_marks: Mapping[int, int]) -> None:
         stored = (queue for queue in self.hosted.values() if queue.record.stored)
@@ -81,7 +78,6 @@ class QueueHost:
 
     def _take_out(self, queue_id: int) -> HostedQueue | None:
         self._end_sessions(queue_id)
-        self.queues.pop(queue_id, None)
         if (queue := self.hosted.pop(queue_id, None)) and not queue.record.kind.is_hidden:
             self.past_counters.setdefault(queue.record.type, QueueCounters()).add(queue.counters)
         return queue
@@ -91,17 +87,7 @@ class QueueHost:
         stored = (queue for queue in self.hosted.values() if queue.record.stored)
         return {log: mark for queue in stored for log, mark in queue.delivered_marks().items()}
 
-    def refuse_commits(self, queue_id: int) -> None:
-        """Until it is withdrawn."""
-        if queue_id in self.hosted:
-            self._leaving.add(queue_id)
-
-    def has_commits(self, queue_id: int) -> bool:
-        sessions = self._sessions_by_sender.get(queue_id, {}).values()
-        return any(self._sessions[session].is_committing for session in sessions)
-
     def _end_sessions(self, queue_id: int) -> None:
-        self._leaving.discard(queue_id)
         for session in self._sessions_by_sender.pop(queue_id, {}).values():
             del self._sessions[session]
 
@@ -124,6 +110,9 @@ class QueueHost:
             if consumer.cancelled and not consumer.held_count:
                 forget_consumer(self.consumers, consumer)
 
+    def redirect(self, consumer_id: int, sink: ConsumerSink) -> None:
+        self.consumers[consumer_id].redirect(sink)
+
     def credit(self, consumer_id: int, size: int) -> None:
         if consumer := self.consumers.get(consumer_id):
             consumer.credit(size)
@@ -144,12 +133,12 @@ class QueueHost:
             case links.SharePrefetch() | links.SetPrefetch():
                 self._set_prefetch(request)
             case links.Attach():
-                return self._attach(request)
-            case links.HoldLeader():
-                session = self._sessions.get(request.session)
-                if not session or (request.begins and request.queue_id in self._leaving):
-                    raise PreconditionFailed("the queue is changing its leader")
-                session.note_commit(request.begins)
+                return await self._attach(request)
+            case links.Describe():
+                if sink and (consumer := self.consumers.get(request.subject)):
+                    reclaiming.describe(consumer, sink)
+            case links.CallRoll():
+                await self._answer_roll_call(request)
             case _:
                 return await self._find(request.queue_id).answer(request, sink)
         return Counts()
@@ -159,8 +148,10 @@ class QueueHost:
             raise QueueGone
         return queue
 
-    def _attach(self, request: links.Attach) -> Counts:
+    async def _attach(self, request: links.Attach) -> Counts:
         queue = self._find(request.queue_id)
+        if isinstance(queue, ServedQueue):
+            await queue.await_claims()
         by_sender = self._sessions_by_sender.setdefault(request.queue_id, {})
         self._sessions.pop(by_sender.get(request.sender, 0), None)
         by_sender[request.sender] = request.session

@@ -6,12 +6,13 @@ are whole in memory (alpha). Spills (delta) are ranges of a store's log, and cos
 Once a lane has spilled, new messages go behind the spill until it has been read back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from broker.native.batch import ALL, NEVER, REDELIVERED, Batch, Totals
 from broker.queues.storage import LANE_SHIFT, QueueStorage
 from broker.queues.store_client import LogSummary, StoreClient
-from broker.scheduling import spawn
+from broker.scheduling import Future, spawn
 
 
 class _Spill:
@@ -42,7 +43,7 @@ class Lane:
         self._storage = storage
         self._on_loaded = on_loaded
         self.redelivered_below = 0
-        self._reading = False
+        self._reading: Future[None] | None = None
         self._rewinds = 0
 
     def recover(self, store: StoreClient, summary: LogSummary, delivered_below: int) -> None:
@@ -69,10 +70,11 @@ class Lane:
         return Totals(count, 0, sum(spill.body_size + spill.loaded.body_size for spill in spills))
 
     @property
-    def delivered_below(self) -> int:
+    def first_undelivered(self) -> int:
+        """By this leader, since its start."""
         starts = [spill.next_index for spill in self.spills.values()]
         starts += [batch.entry().log_index for batch in self._undelivered() if batch]
-        return max(self.redelivered_below, min(starts, default=self.next_index))
+        return min(starts, default=self.next_index)
 
     def _undelivered(self) -> list[Batch]:
         return [self.fresh, *(spill.loaded for spill in self.spills.values())]
@@ -132,14 +134,26 @@ class Lane:
         """Begins to read what comes next, unless that has begun."""
         bodiless = bool(self.returned) and not self.returned.count_within(1, ALL)
         if not self._reading and (bodiless or self.spills):
-            self._reading = True
-            spawn(self._storage.restore(self.returned) if bodiless else self._read(count_max)).then(
-                self._loaded
-            )
+            self._begin_reading(self._storage.restore(self.returned) if bodiless else self._read(count_max))
+
+    def _begin_reading(self, reading: Coroutine[Future[Any], None, None]) -> Future[None]:
+        done = self._reading = spawn(reading)
+        done.then(self._loaded)
+        return done
 
     def _loaded(self) -> None:
-        self._reading = False
+        self._reading = None
         self._on_loaded()
+
+    async def recall(self, end: int) -> None:
+        """Makes returned ones of all below an index that an earlier leader has reached."""
+        while not self._storage.is_closed:
+            recalled = self.fresh.take(self.fresh.count_below(end))
+            recalled.strip()
+            self.take_back(recalled)
+            if self.fresh or not self.spills or self.first_undelivered >= end:
+                return
+            await (self._reading or self._begin_reading(self._read(ALL)))
 
     async def _read(self, count_max: int) -> None:
         unread = [item for item in self.spills.items() if item[1].next_index < item[1].end_index]

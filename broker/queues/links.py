@@ -19,6 +19,8 @@ SESSION_BIT: Final = 1 << 62
 NOT_HERE: Final = 2**64 - 1
 # In a message's tag: its sender keeps it if it is refused, so it must not be dead-lettered as well.
 KEPT_IF_REFUSED: Final = 1 << 62
+# As a place in line: its leader gave it none.
+NO_PLACE: Final = 2**64 - 1
 
 
 class Receipt(Protocol):
@@ -45,6 +47,8 @@ class _Request(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
 
 class Subscribe(_Request, frozen=True):
+    """The answer's `messages` is its place in line. The first release gives 0."""
+
     queue_id: int
     consumer_id: int
     no_ack: bool
@@ -111,6 +115,7 @@ class Attach(_Request, frozen=True):
     """Opens a session, in which a sender's batches are numbered so that a repeated one is recognised.
 
     The answer's `messages` is a batch number: of those below it, the leader cannot tell which it has.
+    Its `consumers` is the leader's epoch. A new leader answers once it has called the roll.
     """
 
     queue_id: int
@@ -120,17 +125,97 @@ class Attach(_Request, frozen=True):
     resent_below: int  # Earlier batches may have reached an earlier leader.
 
 
-class HoldLeader(_Request, frozen=True):
-    """A commit begins or ends, and a handover waits between the two. Fails if it is too late for that."""
+# The rest need Capability.RECLAIM. One that names another epoch than the queue's fails with QueueGone.
+
+
+class AwaitEnd(_Request, frozen=True):
+    """Answered when this leader stops serving, behind all that it has delivered."""
 
     queue_id: int
-    session: int
-    begins: bool
+    epoch: int
 
 
+class Checkpoint(_Request, frozen=True):
+    """Answered once any later leader would know what was settled before it."""
+
+    queue_id: int
+    epoch: int
+    with_letters: bool  # A dead letter stays in the log, like a ready message, until its target has it.
+
+
+class Recall(_Request, frozen=True):
+    """Makes the entries below these indexes, one for each lane, ready to be claimed. Gives the epoch."""
+
+    queue_id: int
+    ends: list[int]
+
+
+class Reclaim(_Request, frozen=True):
+    """A consumer of an earlier leader's, and what it holds. One that holds much needs several.
+
+    The answer is its place in line, or 0 if it has none, and how many of its claims came too late.
+    """
+
+    queue_id: int
+    epoch: int
+    consumer: Subscribe
+    delivered: int
+    uncredited: int
+    place: int  # With 0 it only holds.
+    claims: bytes = b""  # See native/claims.h.
+    is_last: bool = True
+
+
+class Resettle(_Request, frozen=True):
+    """What an earlier leader may not have passed on. The answer's `consumers` is as for a Reclaim."""
+
+    queue_id: int
+    epoch: int
+    outcome: int
+    claims: bytes
+
+
+class CallRoll(_Request, frozen=True):
+    """From a new leader to a worker of its node. Answered once that has nothing more to reclaim."""
+
+    queue_id: int
+    epoch: int
+
+
+class Describe(_Request, frozen=True):
+    """Within a node. If `subject` is subscribed or holds something, one message is delivered before the
+    answer. Its body is the Reclaim that would make that consumer again."""
+
+    consumer_id: int
+    subject: int
+
+
+ClaimRequest = AwaitEnd | Checkpoint | Recall | Reclaim | Resettle
 QueueRequest = (
-    Subscribe | Get | Cancel | Release | SharePrefetch | SetPrefetch | Count | Purge | Delete | Sync | Attach
-) | HoldLeader
+    (
+        Subscribe
+        | Get
+        | Cancel
+        | Release
+        | SharePrefetch
+        | SetPrefetch
+        | Count
+        | Purge
+        | Delete
+        | Sync
+        | Attach
+    )
+    | ClaimRequest
+    | CallRoll
+    | Describe
+)
+
+
+def consumer_started_by(request: QueueRequest) -> int | None:
+    """Such a request needs a sink."""
+    if isinstance(request, Subscribe | Get | Describe):
+        return request.consumer_id
+    return request.consumer.consumer_id if isinstance(request, Reclaim) else None
 
 
 class Counts(NamedTuple):
@@ -147,7 +232,7 @@ class QueueLink(Protocol):
         """Empties `messages`. With none, the receipt waits for what the queue took earlier."""
 
     def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
-        """Subscribe and Get need a sink. Fails with an AmqpError or QueueGone."""
+        """Fails with an AmqpError or QueueGone."""
 
     def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
         """Of the consumer's deliveries in [first, end), those that it still holds."""
@@ -158,12 +243,14 @@ class QueueLink(Protocol):
 
 
 class MovingLink(abc.ABC):
-    """A link to a queue whose leader can change. The next leader ignores acks of earlier deliveries."""
+    """A link to a queue whose leader can change. Deliveries outlast that, unless they cannot be reclaimed."""
 
     @abc.abstractmethod
-    async def begin_commit(self, deliveries: list[tuple[int, int]], *, holds_leader: bool) -> int | None:
+    async def begin_commit(
+        self, deliveries: list[tuple[int, int]], *, holds_leader: bool = False
+    ) -> int | None:
         """Each is a consumer's id and a number of its deliveries. None if one can no longer be settled."""
 
     @abc.abstractmethod
-    def end_commit(self, begun: int, *, holds_leader: bool) -> bool:
-        """Takes what `begin_commit` gave. Returns whether the leader is still the same."""
+    def end_commit(self, begun: int, *, holds_leader: bool = False) -> bool:
+        """Takes what `begin_commit` gave. Returns whether the queue has taken nothing back since."""

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from broker.ipc.store_protocol import LANE_BITS
 from broker.native.batch import Batch
-from broker.queues.storage import LANE_SHIFT, QueueStorage
+from broker.queues.storage import LANE_SHIFT, MARK_LANE, QueueStorage
 from broker.queues.store_client import Loaded, LogSummary
 from broker.scheduling import Future
 
@@ -89,7 +89,7 @@ class Parking:
         return lane
 
     def _free_lane(self) -> ParkedLane | None:
-        lanes = map(self._lane, range(self._lowest_lane, 1 << LANE_BITS))
+        lanes = map(self._lane, range(self._lowest_lane, MARK_LANE))
         return next((lane for lane in lanes if not (lane.count or lane.is_tended)), None)
 
     def read(self, first: int, end: int, count_max: int) -> Future[Loaded]:

@@ -1,11 +1,12 @@
 """One queue: what it takes, who gets it, and when it lets go."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from broker.amqp.errors import AccessRefused
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
+from broker.ipc.store_protocol import log_id
 from broker.native.batch import ALL, DEAD_LETTER, NEVER, REDELIVERED, Batch
 from broker.native.client import ACK, REQUEUE
 from broker.queues.backlog import Backlog
@@ -13,10 +14,11 @@ from broker.queues.consumers import Consumer, Consumers
 from broker.queues.context import QueueContext
 from broker.queues.counters import QueueCounters
 from broker.queues.dead_letters import DeadLetters
+from broker.queues.delivered_mark import DeliveredMark
 from broker.queues.dropping import Dropping, is_limited
 from broker.queues.lane import Lane
 from broker.queues.links import KEPT_IF_REFUSED, Counts, Notice, QueueGone, Receipt
-from broker.queues.storage import QueueStorage, Replication, by_lane
+from broker.queues.storage import EPOCH_SHIFT, MARK_LANE, QueueStorage, Replication, by_lane
 from broker.queues.utilisation import Utilisation
 from broker.scheduling import Future
 
@@ -50,7 +52,8 @@ class MessageQueue:
     __slots__ = (
         *("record", "settings", "backlog", "storage", "consumers", "holders", "counters", "removed"),
         *("dropping", "_context", "_getters", "_awake", "_refuses", "_is_guarded", "_waker"),
-        *("_counts_returns", "_passed_in_turn", "_utilisation", "_is_serving"),
+        *("_counts_returns", "_passed_in_turn", "_utilisation", "_is_serving", "_mark", "_last_place"),
+        "awaited_claims",
     )
 
     def __init__(
@@ -65,6 +68,9 @@ class MessageQueue:
         wake = self._waker = _Waker(self)
         self.storage = QueueStorage(context, record, replication)
         self.backlog = Backlog(context, record, self.storage, settings.max_priority, wake)
+        self._mark = DeliveredMark(context, self.backlog)
+        self._last_place = self.storage.epoch << EPOCH_SHIFT
+        self.awaited_claims: Future[None] | None = None  # A new leader serves nothing meanwhile.
         self.consumers = Consumers(settings.single_active_consumer, record.kind.active_consumer_yields)
         self.holders: dict[int, Consumer] = {}  # Consumers, also cancelled ones that still hold messages.
         self.counters = QueueCounters()
@@ -87,6 +93,31 @@ class MessageQueue:
             is_limited(settings) or self.backlog.deduplication or settings.dead_letter_exchange is not None
         )
         self.wake()
+
+    async def recover(self, stopped_at: Mapping[int, int]) -> None:
+        """`stopped_at` has the exact marks of a clean stop, by log."""
+        logs, marks = await self.storage.open(), None
+        mark_log = log_id(self.record.id, MARK_LANE) if self.backlog.top_lane < MARK_LANE else None
+        for summary in logs:
+            if summary.log == mark_log:
+                marks = await self._mark.recover(summary)
+        await self.backlog.recover(
+            [summary for summary in logs if summary.log != mark_log],
+            lambda lane: stopped_at.get(log_id(self.record.id, lane), marks.get(lane, 0) if marks else ALL),
+        )
+
+    def await_claims(self) -> None:
+        self.awaited_claims = Future()
+
+    def end_claims(self) -> None:
+        if awaited := self.awaited_claims:
+            self.awaited_claims = None
+            if not self.removed:
+                self.consumers.line_up()
+                self.restate_returns()
+                self.dropping.configure(self.settings)  # What is held does not count against a limit.
+                self.wake()
+            awaited.resolve(None)
 
     def start(self) -> None:
         self._is_serving = True
@@ -118,6 +149,8 @@ class MessageQueue:
             if backlog.is_blocked_by_disk(messages):
                 messages.drop()
                 return receipt.part_done(False)
+        if repeated and messages:
+            self._mark.remove()
         if self._is_guarded:
             return self._enqueue_guarded(messages, receipt, repeated)
         if count := messages.count():
@@ -164,7 +197,7 @@ class MessageQueue:
     def _pass_through(self, message: Batch) -> bool:
         """Gives a lone message to the consumer that waits for it. Any more in this turn make a batch."""
         rotation, turn = self.consumers.rotation, self._context.scheduler.turn
-        if not rotation or turn == self._passed_in_turn:
+        if not rotation or turn == self._passed_in_turn or self._mark.is_set:
             return False
         consumer = rotation[0]
         if consumer.shared or not consumer.has_room() or not self.backlog.admit_passing(message):
@@ -220,7 +253,7 @@ class MessageQueue:
     def serve(self) -> None:
         self._awake = False
         backlog, dropping = self.backlog, self.dropping
-        if not self._is_serving or backlog.finding_keys:
+        if not self._is_serving or backlog.finding_keys or self.awaited_claims:
             return
         if (replication := self.storage.replication) and replication.stalled:
             return  # Another leader may be delivering the same messages.
@@ -238,6 +271,9 @@ class MessageQueue:
                 self._expire()  # Another message is first now.
         if not self.storage.single_lane:
             backlog.trim()
+        mark = self._mark
+        if mark.is_set or (self.storage.in_use and not (mark.is_watching or backlog.known_empty)):
+            mark.review()
         if dropping.is_awaited:
             dropping.review()
         if self._utilisation or (self.consumers.members and not self.consumers.rotation):
@@ -296,6 +332,8 @@ class MessageQueue:
                 count = room
             if count > 1:
                 count = source.count_within(count, consumer.window)
+            if self._mark.is_set and source is lane.fresh and not (count := self._mark.allow(lane, count)):
+                return
             backlog.known_empty = is_last_run and count == run[2]
             self._hand_over_run(consumer, lane, source, count)
             if consumer.has_room():
@@ -344,7 +382,10 @@ class MessageQueue:
             getter, answer = self._getters[0]
             if not getter.cancelled:
                 if run := self.dropping.next_live_run():
-                    self._hand_over_run(getter, run[0], run[1], 1)
+                    lane, source, _ = run
+                    if self._mark.is_set and source is lane.fresh and not self._mark.allow(lane, 1):
+                        return
+                    self._hand_over_run(getter, lane, source, 1)
                     self.counters.note_get(getter.no_ack)
                 elif self.backlog.count:
                     return  # The next is being read.
@@ -356,14 +397,21 @@ class MessageQueue:
 
     # Consumers
 
-    def subscribe(self, consumer: Consumer) -> None:
+    def hold(self, consumer: Consumer, entries: Batch) -> None:
+        """What an earlier leader delivered to it."""
+        self.holders[consumer.id] = consumer
+        consumer.hold(entries)
+
+    def subscribe(self, consumer: Consumer, place: int = 0) -> None:
+        """With no place, at the end of the line."""
         members = self.consumers.members
         if consumer.exclusive and self.settings.single_active_consumer:
             raise AccessRefused(f"{self.record} has a single active consumer, and takes no exclusive one")
         if members and (consumer.exclusive or next(iter(members)).exclusive):
             raise AccessRefused(f"{self.record} in exclusive use")
         self.holders[consumer.id] = consumer
-        self.consumers.add(consumer)
+        self._last_place += 1
+        self.consumers.add(consumer, place or self._last_place)
         self.backlog.consumed = True
         self.wake()
 
@@ -397,7 +445,7 @@ class MessageQueue:
             if outcome == ACK:
                 self.backlog.retire(_leaving)
             elif outcome == REQUEUE:
-                self._requeue(_leaving.take())
+                self.requeue(_leaving.take())
             else:
                 self.dropping.discard(_leaving.take(), "rejected")
         consumer.held_count -= count
@@ -408,8 +456,8 @@ class MessageQueue:
             if not self.backlog.known_empty:
                 self.wake()
 
-    def _requeue(self, entries: Batch) -> None:
-        entries.mark(REDELIVERED, returns=1)
+    def requeue(self, entries: Batch, returns: int = 1) -> None:
+        entries.mark(REDELIVERED, returns=returns)
         if (limit := self.settings.delivery_limit) is not None:
             spent = Batch()
             entries.move_returned(spent, min(limit + 1, 0xFFFF))
@@ -418,6 +466,15 @@ class MessageQueue:
             if self._counts_returns:
                 self.storage.record_returns(number, part)
             self.backlog.take_back(number, part)
+
+    def restate_returns(self) -> None:
+        """Replicas are made equal in their entries alone, and a claim may know of a return that none has."""
+        for batch in self.batches() if self._counts_returns else ():
+            copies, returned = Batch(), Batch()
+            batch.copy_to(copies)
+            copies.move_returned(returned, 1)
+            for number, part in by_lane(returned):
+                self.storage.record_returns(number, part)
 
     # Memory, and the end
 
@@ -444,6 +501,8 @@ class MessageQueue:
     def stop(self, on_consumer_gone: Callable[[Consumer], None], notice: Notice) -> Batch:
         """Serves no more. Returns what it had in memory."""
         self.removed, self._is_serving = True, False
+        is_deposed = self.storage.replication and self.storage.replication.is_deposed
+        self._mark.stop(hands_over=notice == Notice.MOVED and not is_deposed)
         in_memory = self.dropping.stop(is_deleted=notice == Notice.CANCELLED)
         for batch in self.batches():
             batch.move_to(in_memory)
@@ -454,6 +513,7 @@ class MessageQueue:
             consumer.sink.notify(notice)
         for _, answer in self._getters:
             answer.fail(QueueGone())
+        self.end_claims()
         return in_memory
 
     def close(self, *, delete: bool) -> None:

@@ -53,15 +53,20 @@ class RemoteLink:
         """The other end died. Its successor knows nothing of our publishes and consumers."""
         self._wire = wire
         receipts, self._receipts = self._receipts, {}
-        starting = set()
+        endings = [ticket for ticket, (one, _) in self._requests.items() if isinstance(one, links.AwaitEnd)]
+        ended, starting = [self._requests.pop(ticket)[1] for ticket in endings], set()
         for ticket, (request, _) in self._requests.items():
             wire.send(_REQUEST, ticket, 0, 0, 0, msgspec.msgpack.encode(request))
-            if isinstance(request, links.Subscribe | links.Get):
-                starting.add(request.consumer_id)
+            starting.add(links.consumer_started_by(request))
+        moved = [
+            self._sinks.pop(consumer_id) for consumer_id in list(self._sinks) if consumer_id not in starting
+        ]
         for receipt in receipts.values():
             receipt.part_done(False)
-        for consumer_id in self._sinks.keys() - starting:
-            self._sinks.pop(consumer_id).notify(Notice.MOVED)
+        for answer in ended:
+            answer.fail(QueueGone())
+        for sink in moved:
+            sink.notify(Notice.MOVED)
 
     def abandon(self) -> None:
         """The connection is lost, and nothing takes its place. Later calls fail at once."""
@@ -87,13 +92,18 @@ class RemoteLink:
             answer.fail(QueueGone())
             return answer
         self._requests[ticket] = (request, answer)
-        if sink and isinstance(request, links.Subscribe | links.Get):
-            self._sinks[request.consumer_id] = sink
+        if sink and (consumer_id := links.consumer_started_by(request)) is not None:
+            self._sinks[consumer_id] = sink
         self._wire.send(_REQUEST, ticket, 0, 0, 0, msgspec.msgpack.encode(request))
         return answer
 
     def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
         self._wire.send(_SETTLE, consumer_id, first, end, outcome)
+
+    def redirect(self, consumer_id: int, sink: ConsumerSink) -> None:
+        """Its later deliveries and notices go there."""
+        if consumer_id in self._sinks:
+            self._sinks[consumer_id] = sink
 
     def credit(self, consumer_id: int, size: int) -> None:
         self._wire.send(_CREDIT, consumer_id, size)
@@ -105,25 +115,33 @@ class RemoteLink:
         self, operation: int, a: int, b: int, c: int, d: int, count: int, payload: bytes, received: Batch
     ) -> None:
         if operation == _DELIVER:
+            consumer_id, size = a, b
             received.move_to(_arrived, count)
-            self._sinks[a].deliver(_arrived, count, b)
+            self._sinks[consumer_id].deliver(_arrived, count, size)
         elif operation == _RECEIPT:
-            self._receipts.pop(a).part_done(bool(b), array("Q", payload) if payload else ())
+            ticket, safe = a, bool(b)
+            self._receipts.pop(ticket).part_done(safe, array("Q", payload) if payload else ())
         elif operation == _ANSWER:
-            self._on_answer(*self._requests.pop(a), Counts(b, c), d, payload)
-        elif (
-            sink := self._sinks.pop(a, None) if b in (Notice.CANCELLED, Notice.MOVED) else self._sinks.get(a)
-        ):
-            sink.notify(Notice(b))
+            self._on_answer(ticket=a, counts=Counts(messages=b, consumers=c), code=d, reason=payload)
+        else:
+            self._on_notice(consumer_id=a, notice=Notice(b))
 
-    def _on_answer(
-        self, request: QueueRequest, answer: Future[Counts], counts: Counts, code: int, reason: bytes
-    ) -> None:
+    def _on_notice(self, consumer_id: int, notice: Notice) -> None:
+        is_last = notice in (Notice.CANCELLED, Notice.MOVED)
+        if sink := self._sinks.pop(consumer_id, None) if is_last else self._sinks.get(consumer_id):
+            sink.notify(notice)
+
+    def _on_answer(self, ticket: int, counts: Counts, code: int, reason: bytes) -> None:
+        request, answer = self._requests.pop(ticket)
         if isinstance(request, links.Release):
             for consumer_id in request.consumer_ids:
                 self._sinks.pop(consumer_id, None)
-        elif isinstance(request, links.Get | links.Cancel) or (code and isinstance(request, links.Subscribe)):
+        elif isinstance(request, links.Get | links.Cancel | links.Describe) or (
+            code and isinstance(request, links.Subscribe)
+        ):
             self._sinks.pop(request.consumer_id, None)
+        elif isinstance(request, links.Reclaim) and request.is_last and not counts.messages:
+            self._sinks.pop(request.consumer.consumer_id, None)
         if not code:
             answer.resolve(counts)
         else:
@@ -137,8 +155,12 @@ class RemoteFront:
         self._host = host
         self.wire: RecordSink | None = wire
 
-    def disconnect(self) -> None:
+    def silence(self) -> None:
+        """Its process is dead, and its wire may be closed."""
         self.wire = None
+
+    def disconnect(self) -> None:
+        self.silence()
         theirs = [
             consumer.id
             for consumer in self._host.consumers.values()
@@ -150,17 +172,21 @@ class RemoteFront:
         self, operation: int, a: int, b: int, c: int, d: int, count: int, payload: bytes, received: Batch
     ) -> None:
         if operation == _ENQUEUE:
+            queue_id, ticket = a, b
             received.move_to(_arrived, count)
-            self._host.enqueue(a, _arrived, _RemoteReceipt(self, b) if b else None)
+            self._host.enqueue(queue_id, _arrived, _RemoteReceipt(self, ticket) if ticket else None)
         elif operation == _SETTLE:
-            self._host.settle(a, b, c, d)
+            self._host.settle(consumer_id=a, first=b, end=c, outcome=d)
         elif operation == _CREDIT:
-            self._host.credit(a, b)
+            self._host.credit(consumer_id=a, size=b)
         elif operation == _GRANT:
-            self._host.grant(a, b)
+            self._host.grant(consumer_id=a, count=b)
         else:
-            answer = self._request(payload)
-            answer.then(lambda: self._answer(a, answer))
+            self._on_request(ticket=a, encoded=payload)
+
+    def _on_request(self, ticket: int, encoded: bytes) -> None:
+        answer = self._request(encoded)
+        answer.then(lambda: self._answer(ticket, answer))
 
     def _request(self, encoded: bytes) -> Future[Counts]:
         try:
@@ -169,8 +195,8 @@ class RemoteFront:
             refusal = Future[Counts]()
             refusal.fail(Unimplemented("the queue's node runs an older version, which lacks this request"))
             return refusal
-        if isinstance(request, links.Subscribe | links.Get):
-            return self._host.request(request, _RemoteSink(self, request.consumer_id))
+        if (consumer_id := links.consumer_started_by(request)) is not None:
+            return self._host.request(request, _RemoteSink(self, consumer_id))
         return self._host.request(request)
 
     def _answer(self, ticket: int, answer: Future[Counts]) -> None:

@@ -2,19 +2,24 @@
 
 from typing import Final
 
+from broker.capabilities import Capability
 from broker.native.batch import Batch
 from broker.queues.context import QueueContext
 from broker.queues.hosted import HostedQueue
 from broker.queues.links import NOT_HERE, Attach, Counts, Receipt
 
 UNKNOWN: Final = 0  # As the count of a sender's batches.
-COMMIT_MAX_S: Final = 60.0  # After this, a sender that has not ended its commits is taken to be dead.
 
 
 class SenderSession:
     __slots__ = (
-        *("_context", "_is_broken", "_is_whole", "_next_number", "_queue", "_request"),
-        *("_commits", "_commit_at_s"),
+        "_context",
+        "_is_broken",
+        "_is_whole",
+        "_next_number",
+        "_queue",
+        "_repeated_below",
+        "_request",
     )
 
     def __init__(self, context: QueueContext, queue: HostedQueue, request: Attach) -> None:
@@ -22,15 +27,7 @@ class SenderSession:
         self._next_number = request.first_number
         self._is_whole = True  # The log has every message so far.
         self._is_broken = False
-        self._commits, self._commit_at_s = 0, 0.0
-
-    def note_commit(self, begins: bool) -> None:
-        self._commits += 1 if begins else -1
-        self._commit_at_s = self._context.scheduler.elapsed_s
-
-    @property
-    def is_committing(self) -> bool:
-        return self._commits > 0 and self._context.scheduler.elapsed_s - self._commit_at_s < COMMIT_MAX_S
+        self._repeated_below = request.resent_below  # An earlier leader may have delivered these.
 
     @property
     def count(self) -> int:
@@ -40,11 +37,15 @@ class SenderSession:
     def open(self) -> Counts:
         """Returns the answer to its Attach."""
         request, replication = self._request, self._queue.storage.replication
+        in_doubt_below = 0
         if replication and replication.senders.get(request.sender, UNKNOWN) == UNKNOWN:
             if request.resent_below > request.first_number:
-                return Counts(request.resent_below)
-            replication.note_sender(request.sender, self.count)
-        return Counts()
+                in_doubt_below = request.resent_below
+            else:
+                replication.note_sender(request.sender, self.count)
+        elif self._context.capabilities.all_have(Capability.RECLAIM):
+            self._repeated_below = 0  # What an exact count leaves out was never committed.
+        return Counts(in_doubt_below, self._queue.storage.epoch)
 
     def enqueue(self, messages: Batch, receipt: Receipt | None) -> None:
         queue, number = self._queue, self._next_number
@@ -59,7 +60,7 @@ class SenderSession:
                 messages.drop()
                 return queue.enqueue(messages, receipt)
         expected = queue.counters.published + len(messages)
-        queue.enqueue(messages, receipt, bool(replication) and number < self._request.resent_below)
+        queue.enqueue(messages, receipt, bool(replication) and number < self._repeated_below)
         self._is_whole &= queue.counters.published == expected
         if replication:
             replication.note_sender(self._request.sender, number + 1 if self._is_whole else UNKNOWN)

@@ -9,7 +9,7 @@ from broker.bounds import BOUNDS
 from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.native.batch import Batch
-from broker.queues import links, reporting
+from broker.queues import links, reclaiming, reporting
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
 from broker.queues.links import ConsumerSink, Counts, Notice, QueueGone, QueueRequest
@@ -31,7 +31,7 @@ class ServedQueue:
 
     __slots__ = (
         *("messages", "record", "storage", "counters", "enqueue"),
-        *("_context", "_consumers", "_deleting", "_idle_timer", "_sampled_index"),
+        *("_context", "_consumers", "_deleting", "_idle_timer", "_sampled_index", "_ended"),
     )
 
     def __init__(
@@ -49,9 +49,10 @@ class ServedQueue:
         self._deleting: Future[None] | None = None
         self._idle_timer: Timer | None = None
         self._sampled_index = 0
+        self._ended: Future[None] | None = None
 
     async def recover(self, delivered_marks: Mapping[int, int]) -> None:
-        await self.messages.backlog.recover(delivered_marks)
+        await self.messages.recover(delivered_marks)
 
     def start(self) -> None:
         self._note_use()
@@ -68,7 +69,18 @@ class ServedQueue:
     # Requests
 
     async def answer(self, request: QueueRequest, sink: ConsumerSink | None) -> Counts:
+        if isinstance(request, links.ClaimRequest):
+            return await self._answer_claim(request, sink)
+        if isinstance(request, links.Subscribe | links.Get):
+            assert sink
+            return await self._start(request, sink)
+        await self._await_turn(request)
+        return await self._act(request)
+
+    async def _await_turn(self, request: QueueRequest) -> None:
         queue, backlog = self.messages, self.messages.backlog
+        if queue.awaited_claims:
+            await queue.awaited_claims
         if self._deleting:
             await self._deleting
         if backlog.finding_keys and not queue.removed:
@@ -80,29 +92,31 @@ class ServedQueue:
             await queue.dropping.caught_up()
         if queue.removed:
             raise QueueGone
-        if isinstance(request, links.Subscribe):
-            assert sink
-            return self._subscribe(request, sink)
+
+    async def _start(self, request: links.Subscribe | links.Get, sink: ConsumerSink) -> Counts:
+        """The consumer is filed at once, so that a release finds it while its request waits."""
+        queue = self.messages
+        if queue.awaited_claims:
+            raise QueueGone  # It was meant for an earlier leader.
         if isinstance(request, links.Get):
-            assert sink
-            return await self._get(request, sink)
-        return await self._act(request)
-
-    def _subscribe(self, request: links.Subscribe, sink: ConsumerSink) -> Counts:
-        consumer = Consumer(self.messages, request, sink, self._context.held_max)
-        self.messages.subscribe(consumer)
+            wanted = links.Subscribe(request.queue_id, request.consumer_id, request.no_ack)
+            consumer = Consumer(queue, wanted, sink)
+        else:
+            consumer = Consumer(queue, request, sink, self._context.held_max)
         self._consumers[consumer.id] = consumer
-        self._note_use()
-        return Counts()
-
-    async def _get(self, request: links.Get, sink: ConsumerSink) -> Counts:
-        subscription = links.Subscribe(request.queue_id, request.consumer_id, request.no_ack)
-        getter = self._consumers[request.consumer_id] = Consumer(self.messages, subscription, sink)
-        self._note_use()
-        counts = await self.messages.get(getter)
-        if not getter.held_count:
-            forget_consumer(self._consumers, getter)
-        return counts
+        try:
+            await self._await_turn(request)
+            if consumer.cancelled:
+                return Counts()
+            if isinstance(request, links.Get):
+                self._note_use()
+                return await queue.get(consumer)
+            queue.subscribe(consumer)
+            self._note_use()
+            return Counts(consumer.place)
+        finally:
+            if not (consumer.place or consumer.held_count):
+                forget_consumer(self._consumers, consumer)
 
     async def _act(self, request: QueueRequest) -> Counts:
         """Returns the counts from before."""
@@ -121,9 +135,64 @@ class ServedQueue:
             # A purge is how room is made on a full disk, so it does not fail with the sync.
             if not await self.storage.sync() and queue.removed:
                 raise QueueGone
-        elif not await self.storage.sync():
-            raise ResourceError(f"{self.record} cannot write to disk")
+        else:
+            await self._sync()
         return counts
+
+    async def _sync(self) -> None:
+        if not await self.storage.sync():
+            raise QueueGone if self.messages.removed else ResourceError(f"{self.record} cannot write to disk")
+
+    # Consumers that outlast their leader
+
+    async def await_claims(self) -> None:
+        """Raises QueueGone."""
+        if self.messages.awaited_claims:
+            await self.messages.awaited_claims
+        if self.messages.removed:
+            raise QueueGone
+
+    async def _answer_claim(self, request: links.ClaimRequest, sink: ConsumerSink | None) -> Counts:
+        queue = self.messages
+        if isinstance(request, links.Recall):
+            await queue.backlog.recall(request.ends if self.storage.epoch else [])
+        elif request.epoch != self.storage.epoch:
+            raise QueueGone
+        elif isinstance(request, links.Reclaim):
+            assert sink
+            return self._reclaim(request, sink)
+        elif isinstance(request, links.Resettle):
+            return reclaiming.resettle(queue, request)
+        elif isinstance(request, links.AwaitEnd):
+            self._ended = self._ended or Future()
+            await self._ended
+            return Counts()
+        else:
+            await self._checkpoint(request)
+        if queue.removed:
+            raise QueueGone
+        return Counts(self.storage.epoch)
+
+    def _reclaim(self, request: links.Reclaim, sink: ConsumerSink) -> Counts:
+        if not (consumer := self._consumers.get(request.consumer.consumer_id)):
+            consumer = Consumer(self.messages, request.consumer, sink, self._context.held_max)
+            consumer.resume(request.delivered, request.uncredited)
+            self._consumers[consumer.id] = consumer
+        counts = reclaiming.reclaim(self.messages, consumer, request)
+        if counts.messages:
+            self._note_use()
+        elif request.is_last:
+            consumer.cancel()
+            if not consumer.held_count:
+                forget_consumer(self._consumers, consumer)
+        return counts
+
+    async def _checkpoint(self, request: links.Checkpoint) -> None:
+        """An unreplicated queue gets a successor only by writing down all that it knows."""
+        if request.with_letters:
+            await self.messages.dropping.flushed()
+        if self.storage.replication and not self.messages.removed:
+            await self._sync()
 
     # Deleting itself
 
@@ -162,7 +231,8 @@ class ServedQueue:
         queue = self.messages
         queue.serve()
         letters = queue.dead_letters
-        if queue.backlog.finding_keys or queue.dropping.has_letters_to_come or (letters and letters.count):
+        is_starting = queue.backlog.finding_keys or queue.awaited_claims
+        if is_starting or queue.dropping.has_letters_to_come or (letters and letters.count):
             self._idle_timer = self._context.scheduler.later(BOUNDS.retry_ms / 1000, self._expire)
             return
         log.debug("%s was not used for %d ms, and is deleted", self.record, queue.settings.expires)
@@ -216,4 +286,7 @@ class ServedQueue:
         if self._idle_timer:
             self._idle_timer.cancel()
             self._idle_timer = None
-        return self.messages.stop(partial(forget_consumer, self._consumers), notice)
+        in_memory = self.messages.stop(partial(forget_consumer, self._consumers), notice)
+        if self._ended:
+            self._ended.resolve(None)
+        return in_memory

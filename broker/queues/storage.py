@@ -25,6 +25,8 @@ log = logging.getLogger("leveret.queue")
 
 LANE_SHIFT: Final = 55
 EPOCH_SHIFT: Final = 32
+MARK_LANE: Final = 255  # It holds the delivered mark, unless the queue has that many priorities.
+NO_SENDER: Final = 0
 OUTSIDE_ANY_LOG: Final = 1 << 63  # As an index, and any above it.
 CHANGED_AT_ONCE_MAX: Final = 16_384  # Entries in one change, since the store handles it in one piece.
 RETURNS_PAUSE_S: Final = 0.002  # Between pieces, in which the store serves others.
@@ -45,6 +47,7 @@ class Writer(Protocol):
 class Replication(Writer, Protocol):
     epoch: int
     stalled: bool
+    is_deposed: bool
     senders: dict[int, int]
 
     def note_sender(self, sender: int, count: int) -> None: ...
@@ -133,6 +136,25 @@ class QueueStorage:
 
         if indexes:
             self._durable.when_safe(self._context.persistent.sequence, unhide)
+
+    def write_mark(self, mark: Batch) -> int:
+        """In place of the last one. Returns the change's sequence number, which no confirm waits for."""
+        self._use(self._context.persistent)
+        index = mark.entry().log_index
+        sequence = self._durable.change(ToStore.APPEND, log_id(self._queue.id, MARK_LANE), mark)
+        if self.replication:
+            self.replication.note_sender(NO_SENDER, 0)  # Or followers would miss this entry's count.
+        self.remove_marks(index)
+        return sequence
+
+    def when_marked(self, sequence: int, callback: Callable[[bool], object]) -> None:
+        """It may call back twice: a leader goes on waiting when its own store fails."""
+        self._durable.when_safe(sequence, callback)
+        if self.replication:
+            self._context.persistent.when_safe(sequence, lambda safe: safe or callback(False))
+
+    def remove_marks(self, end: int) -> None:
+        self.settle_range(self._context.persistent, MARK_LANE, MARK_LANE << LANE_SHIFT, end)
 
     @property
     def parking_store(self) -> StoreClient:

@@ -6,12 +6,15 @@ from typing import Final
 
 from broker.bounds import BOUNDS
 from broker.calls.queue_states import QueueState, worker_on_node
+from broker.capabilities import Capabilities
 from broker.definitions.records import Queue
 from broker.front.routes import Routes
+from broker.ipc.store_protocol import RecordSink
 from broker.native.batch import Batch
-from broker.queues.links import ConsumerSink, Counts, QueueGone, QueueLink, QueueRequest, Receipt
-from broker.replication.failover import FailoverLink, Whereabouts
+from broker.queues.links import CallRoll, ConsumerSink, Counts, QueueGone, QueueLink, QueueRequest, Receipt
+from broker.replication.failover import FailoverLink
 from broker.replication.mesh import Mesh
+from broker.replication.whereabouts import LinkContext, Whereabouts
 from broker.routing.replies import REPLY_ID_BIT
 from broker.scheduling import Future, Scheduler, resolved
 
@@ -24,7 +27,7 @@ def _reply_owner(node: str, worker: int) -> int:
 
 
 class ClusterDirectory:
-    """A `Locator`."""
+    """A `Locator`, and the `Workers` of a roll call."""
 
     def __init__(
         self,
@@ -35,9 +38,11 @@ class ClusterDirectory:
         mesh: Mesh,
         scheduler: Scheduler,
         ids: Iterator[int],
+        capabilities: Capabilities,
     ) -> None:
         self._node, self._worker, self._workers = node, worker, workers
-        self._routes, self._mesh, self._scheduler, self._ids = routes, mesh, scheduler, ids
+        self._routes, self._mesh, self._scheduler = routes, mesh, scheduler
+        self._link_context = LinkContext(scheduler, ids, capabilities, self._locate)
         self.states: dict[int, QueueState] = {}
         self.reply_owner = _reply_owner(node, worker)
         self._founder = node  # Whose workers the plain numbers in reply addresses mean.
@@ -52,7 +57,7 @@ class ClusterDirectory:
                 return self._reply_link(self._founder, worker)
             return self._routes.links[queue.owner]
         if not (link := self._failover_links.get(queue.id)):
-            link = FailoverLink(queue, self._scheduler, self._ids, self._locate)
+            link = FailoverLink(queue, self._link_context)
             if queue.id in self._routes.catalog.queues_by_id:
                 self._failover_links[queue.id] = link
         return link
@@ -106,6 +111,16 @@ class ClusterDirectory:
     def _is_live(self, node: str) -> bool:
         peer = self._mesh.peers.get(node)
         return peer is not None and peer.live
+
+    def own_workers(self) -> list[QueueLink]:
+        return list(filter(None, map(self._routes.links.get, range(self._workers))))
+
+    def callers(self) -> list[RecordSink]:
+        return [link for link in self._mesh.incoming if self._is_live(link.node_id)]
+
+    def answer_roll_call(self, call: CallRoll) -> Future[None]:
+        link = self._failover_links.get(call.queue_id)
+        return link.answer_roll_call(call.epoch) if link else resolved(None)
 
     def note_peers(self) -> None:
         for node, peer in self._mesh.peers.items():

@@ -1,61 +1,59 @@
 """A link to one queue that finds it wherever it is led, and carries clients through a failover.
 
-It keeps what is unanswered, sends it again in order to the next leader, and subscribes its consumers
-there. Acks of an earlier leader's deliveries are dropped, since the new one delivers those again.
-A publish that the next leader may have without knowing it is answered as in doubt, and not sent again.
+It keeps what is unanswered, and sends it again in order to the next leader, once its consumers have reclaimed
+there what they hold. A publish that the next leader may have without knowing it is answered as in doubt, and
+not sent again.
 """
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Final, NamedTuple
 
-from msgspec.structs import replace
-
-from broker.amqp.errors import AmqpError, NotFound
+from broker.amqp.errors import NotFound
+from broker.capabilities import Capability
 from broker.definitions.records import Queue
 from broker.ipc.store_protocol import QUEUE_ID_BITS
 from broker.native.batch import Batch
 from broker.queues import links
-from broker.queues.links import (
-    NOT_HERE,
-    ConsumerSink,
-    Counts,
-    Notice,
-    QueueGone,
-    QueueLink,
-    QueueRequest,
-    Receipt,
-)
-from broker.scheduling import Future, Scheduler, Timer, resolved, spawn
+from broker.queues.links import NOT_HERE, ConsumerSink, Counts, QueueGone, QueueLink, QueueRequest, Receipt
+from broker.replication.handover import within
+from broker.replication.holdings import ConsumerChange, Holdings, Term
+from broker.replication.whereabouts import LinkContext, Whereabouts
+from broker.scheduling import Future, Timer, spawn
 
 GIVE_UP_S: Final = 60.0
+ARRIVAL_MAX_S: Final = 5.0  # How long a closing channel waits for a queue that has no leader.
+STRAGGLERS_S: Final = 0.5  # For the last deliveries of a leader whose successor is calling the roll.
 RETRY_MIN_S: Final = 0.005
 RETRY_MAX_S: Final = 0.5
+RETRY_GROWTH: Final = 1.3
 
-
-class Whereabouts(NamedTuple):
-    link: QueueLink | None  # None while its leader cannot be reached.
-    replicated: bool
-    worth_waiting_for: bool  # It has another replica, or its node has yet to be found dead.
-    leader: str = ""
-    is_serviceable: Callable[[str], bool] = lambda node: False  # That node is live, and in sync.
-    dies_with_its_node: bool = False
+_NOTHING: Final = links.Release([])  # Links keep order, so its answer says that all before it has arrived.
 
 
 class _Publish:
     """One batch, and the receipt for one attempt at sending it."""
 
-    __slots__ = ("attempt", "is_in_doubt", "messages", "number", "owner", "receipt", "since_s")
+    __slots__ = ("attempt", "is_in_doubt", "messages", "number", "on_receipt", "receipt", "since_s")
 
-    def __init__(self, owner: "FailoverLink", number: int, messages: Batch, receipt: Receipt | None) -> None:
-        self.owner, self.number, self.messages, self.receipt = owner, number, messages, receipt
-        self.since_s = owner.scheduler.elapsed_s
+    def __init__(
+        self,
+        on_receipt: Callable[["_Publish", bool, Sequence[int]], None],
+        number: int,
+        messages: Batch,
+        receipt: Receipt | None,
+        since_s: float,
+    ) -> None:
+        self.on_receipt, self.number, self.messages = on_receipt, number, messages
+        self.receipt, self.since_s = receipt, since_s
         self.attempt = 0  # The session that it was last sent in.
         self.is_in_doubt = False
 
     def part_done(self, safe: bool, refused_tags: Sequence[int] = ()) -> None:
-        self.owner.on_receipt(self, safe, refused_tags)
+        self.on_receipt(self, safe, refused_tags)
 
 
 class _Question(NamedTuple):
@@ -64,250 +62,151 @@ class _Question(NamedTuple):
     since_s: float
 
 
-class _Consumer:
-    """The leader knows it by a new id in each session, and counts its deliveries from 0."""
-
-    __slots__ = ("delivered", "earlier", "is_subscribed", "owner", "request", "sink", "stand_in", "unsettled")
-
-    def __init__(
-        self, owner: "FailoverLink", request: links.Subscribe | links.Get, sink: ConsumerSink
-    ) -> None:
-        self.owner, self.request, self.sink = owner, request, sink
-        self.stand_in: _StandIn | None = None
-        self.is_subscribed = False
-        self.delivered = self.earlier = self.unsettled = 0
-
-
-class _StandIn(NamedTuple):
-    id: int
-    consumer: _Consumer
-
-    def deliver(self, messages: Batch, count: int, size: int) -> None:
-        consumer = self.consumer
-        if consumer.stand_in is not self:
-            messages.drop()
-            return
-        consumer.delivered += count
-        consumer.unsettled += 0 if consumer.request.no_ack else count
-        consumer.sink.deliver(messages, count, size)
-
-    def notify(self, notice: Notice) -> None:
-        consumer = self.consumer
-        if consumer.stand_in is self:
-            if notice == Notice.MOVED:
-                return consumer.owner.disconnect()
-            if notice == Notice.CANCELLED:
-                consumer.owner.forget(consumer)
-            consumer.sink.notify(notice)
-
-
 class FailoverLink(links.MovingLink):
-    def __init__(
-        self,
-        queue: Queue,
-        scheduler: Scheduler,
-        ids: Iterator[int],
-        locate: Callable[[int], Whereabouts | None],
-    ) -> None:
-        """`locate` gives None for a queue that has been deleted."""
-        self._queue, self.scheduler, self._ids, self._locate = queue, scheduler, ids, locate
+    def __init__(self, queue: Queue, context: LinkContext) -> None:
+        self._queue, self._context, self._scheduler = queue, context, context.scheduler
         self._sender = secrets.randbits(QUEUE_ID_BITS)
-        self._link: QueueLink | None = None  # Set while a session is open.
-        self._leader = ""  # The node that it leads to.
+        self._term: Term | None = None  # Of the open session's leader.
         self._session = 0  # Its id stands for the queue's in what we enqueue.
-        self._connecting = self._resending = False
+        self._is_replicated = self._connecting = self._resending = False
         self._numbers = itertools.count()
         self._pending: dict[int, _Publish | _Question] = {}  # In the order given.
         self._published = 1  # The next batch's number. To a leader, a count of 0 is an unknown one.
-        self._consumers: dict[int, _Consumer] = {}
-        self._commits = 0  # Begun in this session, and not ended.
+        self._unreceipted = deque[int]()  # Batches of this session that a later one's receipt answers for.
+        self._needs_receipt = False
+        self._holdings = Holdings(queue.id, context, self._on_term_ended)
+        self._roll_call: tuple[int, Future[None]] | None = None  # With the epoch.
         self._woken: Future[None] | None = None
+        self._attaching: Future[None] | None = None
+        self._delay_s = 0.0
         self._timer: Timer | None = None
 
     @property
     def pending_publishes(self) -> int:
         return sum(isinstance(item, _Publish) for item in self._pending.values())
 
+    def _locate(self) -> Whereabouts | None:
+        return self._context.locate(self._queue.id)
+
     # The link
 
     def enqueue(self, queue_id: int, messages: Batch, receipt: Receipt | None) -> None:
-        publish = _Publish(self, self._published, messages.take(), receipt)
+        publish = _Publish(
+            self._on_receipt, self._published, messages.take(), receipt, self._scheduler.elapsed_s
+        )
         self._published += 1
         self._add(-self._published, publish)
 
     def request(self, request: QueueRequest, sink: ConsumerSink | None = None) -> Future[Counts]:
-        if isinstance(request, links.Cancel | links.Release | links.SharePrefetch | links.SetPrefetch):
-            return self._change_consumers(request)
+        if isinstance(request, ConsumerChange):
+            return spawn(self._change_consumers(request))
         if sink and isinstance(request, links.Subscribe | links.Get):
-            self._consumers[request.consumer_id] = _Consumer(self, request, sink)
-        question = _Question(request, Future(), self.scheduler.elapsed_s)
-        self._add(next(self._numbers), question)
-        return question.answer
+            self._holdings.add(request, sink)
+        return self._ask(request)[1]
+
+    def adopt(self, described: links.Reclaim, sink: ConsumerSink, link: QueueLink) -> ConsumerSink:
+        """A consumer from before the cluster, whose queue has yet to move. Returns its sink at `link`."""
+        leader = whereabouts.leader if (whereabouts := self._locate()) else ""
+        return self._holdings.adopt(described, sink, Term(link, leader, 0, reclaims=True))
+
+    def _ask(self, request: QueueRequest) -> tuple[int, Future[Counts]]:
+        self._ask_for_receipt()  # Should they have come too late, that is then known before the answer.
+        key, question = next(self._numbers), _Question(request, Future(), self._scheduler.elapsed_s)
+        self._add(key, question)
+        return key, question.answer
 
     def settle(self, consumer_id: int, first: int, end: int, outcome: int) -> None:
-        consumer = self._consumers.get(consumer_id)
-        if consumer and consumer.stand_in and self._link and end > consumer.earlier:
-            first = max(first, consumer.earlier)
-            self._link.settle(consumer.stand_in.id, first - consumer.earlier, end - consumer.earlier, outcome)
-            consumer.unsettled -= end - first
-            self._forget_if_done(consumer)
+        self._holdings.settle(consumer_id, first, end, outcome)
 
     def credit(self, consumer_id: int, size: int) -> None:
-        if (consumer := self._consumers.get(consumer_id)) and consumer.stand_in and self._link:
-            self._link.credit(consumer.stand_in.id, size)
+        self._holdings.credit(consumer_id, size)
 
     def grant(self, consumer_id: int, count: int) -> None:
-        if (consumer := self._consumers.get(consumer_id)) and consumer.stand_in and self._link:
-            self._link.grant(consumer.stand_in.id, count)
-        elif consumer:
-            consumer.sink.notify(Notice.GRANT_SPENT)
+        self._holdings.grant(consumer_id, count)
+
+    async def _change_consumers(self, request: ConsumerChange) -> Counts:
+        """A Release is answered once a leader has all that was sent before it, or none is to be had."""
+        await self._holdings.change(request)
+        if isinstance(request, links.Release) and (self._pending or not self._holdings.is_with_leader):
+            await self._await_arrival()
+        return Counts()
+
+    async def _await_arrival(self) -> None:
+        whereabouts = self._locate()
+        if not (whereabouts and (whereabouts.link or whereabouts.replicated)):
+            return
+        key, arrived = self._ask(_NOTHING)
+        while not arrived.done:
+            await within(self._scheduler, ARRIVAL_MAX_S, arrived)
+            if not self._term:
+                self._end(key, QueueGone(), safe=False)
 
     # Commits
 
-    async def begin_commit(self, deliveries: list[tuple[int, int]], *, holds_leader: bool) -> int | None:
-        if self._is_deleted:
-            return 0  # Its messages are gone, as their acks would have it.
-        for consumer_id, number in deliveries:
-            consumer = self._consumers.get(consumer_id)
-            if not (consumer and consumer.stand_in and number >= consumer.earlier):
-                return None
-        session = self._session
-        self._commits += 1
-        try:
-            if holds_leader:
-                await self.request(links.HoldLeader(self._queue.id, session, True))
-        except (QueueGone, AmqpError):
-            self.end_commit(session, holds_leader=False)
-            if session == self._session and not self._commits:
-                self.disconnect()  # The session has ended, and a link that only gets is not told.
-            return 0 if self._is_deleted else None
-        return session if session == self._session else None
+    async def begin_commit(
+        self, deliveries: list[tuple[int, int]], *, holds_leader: bool = False
+    ) -> int | None:
+        if not self._holdings.is_with_leader:
+            await self._await_arrival()  # Only then is it known what could be reclaimed.
+        # A deleted queue's messages are gone, as their acks would have it.
+        return self._holdings.losses if self._holdings.has_all(deliveries) or not self._locate() else None
 
-    @property
-    def _is_deleted(self) -> bool:
-        return not self._locate(self._queue.id)
-
-    def end_commit(self, begun: int, *, holds_leader: bool) -> bool:
-        if not self._link or begun != self._session:
-            return self._is_deleted
-        self._commits -= 1
-        if holds_leader:
-            self._link.request(links.HoldLeader(self._queue.id, begun, False))
-        if (whereabouts := self._locate(self._queue.id)) and self._has_moved(whereabouts):
-            self.disconnect()
-        return True
-
-    # Consumers
-
-    def forget(self, consumer: _Consumer) -> None:
-        self._consumers.pop(consumer.request.consumer_id, None)
-
-    def _change_consumers(
-        self, request: links.Cancel | links.Release | links.SharePrefetch | links.SetPrefetch
-    ) -> Future[Counts]:
-        """These never fail: without a session there is no consumer at any leader to change."""
-        ids = request.consumer_ids if isinstance(request, links.Release) else [request.consumer_id]
-        consumers = [self._consumers[one] for one in ids if one in self._consumers]
-        stand_ins = [consumer.stand_in.id for consumer in consumers if consumer.stand_in]
-        for consumer in consumers:
-            if isinstance(request, links.Release):
-                self.forget(consumer)
-            elif isinstance(request, links.Cancel):
-                consumer.is_subscribed = False
-            elif isinstance(consumer.request, links.Subscribe) and isinstance(request, links.SetPrefetch):
-                consumer.request = replace(consumer.request, prefetch=request.prefetch)
-            elif isinstance(consumer.request, links.Subscribe) and isinstance(request, links.SharePrefetch):
-                consumer.request = replace(consumer.request, shared_prefetch=request.shared)
-        answer = resolved(Counts())
-        if self._link and stand_ins:
-            forwarded: QueueRequest = (
-                links.Release(stand_ins)
-                if isinstance(request, links.Release)
-                else replace(request, consumer_id=stand_ins[0])
-            )
-            answer, asked = Future(), self._link.request(forwarded)
-            asked.then(lambda: answer.resolve(Counts()))
-        answer.then(lambda: self._forget_if_done(*consumers))
-        return answer
-
-    def _forget_if_done(self, *consumers: _Consumer) -> None:
-        for consumer in consumers:
-            if not (consumer.is_subscribed or consumer.unsettled):
-                self.forget(consumer)
-
-    def _start(self, consumer: _Consumer) -> Future[Counts]:
-        assert self._link
-        consumer.stand_in = _StandIn(next(self._ids), consumer)
-        if isinstance(consumer.request, links.Get):
-            consumer.delivered = 0  # Its channel takes only the last message that it is given.
-        consumer.earlier, consumer.unsettled = consumer.delivered, 0
-        return self._link.request(
-            replace(consumer.request, consumer_id=consumer.stand_in.id), consumer.stand_in
-        )
-
-    def _resubscribe(self, consumer: _Consumer) -> None:
-        session, answer = self._session, self._start(consumer)
-
-        def on_answer() -> None:
-            if session == self._session and isinstance(answer.error, QueueGone):
-                self.disconnect()
-            elif session == self._session and answer.error:
-                self._cancel(consumer)
-
-        answer.then(on_answer)
-
-    def _cancel(self, consumer: _Consumer) -> None:
-        self.forget(consumer)
-        consumer.sink.notify(Notice.CANCELLED)
+    def end_commit(self, begun: int, *, holds_leader: bool = False) -> bool:
+        return begun == self._holdings.losses or not self._locate()
 
     # Sending
 
     def _add(self, key: int, item: _Publish | _Question) -> None:
         self._pending[key] = item
-        if not self._link:
+        if not self._term:
             self._connect_if_needed()
         elif not self._resending:
             self._send(key, item)
         if not self._timer and self._pending:
-            self._timer = self.scheduler.later(GIVE_UP_S, self._give_up_on_the_overdue)
+            self._timer = self._scheduler.later(GIVE_UP_S, self._give_up_on_the_overdue)
 
     def _send(self, key: int, item: _Publish | _Question) -> None:
-        assert self._link
+        term, session = self._term, self._session
+        assert term
         if isinstance(item, _Publish):
             if item.attempt:  # The last attempt's receipt may still come.
-                since_s, item = item.since_s, _Publish(self, item.number, item.messages, item.receipt)
-                item.since_s, self._pending[key] = since_s, item
-            item.attempt, copies = self._session, Batch()
-            item.messages.copy_to(copies)
-            return self._link.enqueue(self._session, copies, item)
-        consumer = None
-        if isinstance(item.request, links.Subscribe | links.Get):
-            consumer = self._consumers.get(item.request.consumer_id)
-            if not consumer:  # Its channel has closed.
-                del self._pending[key]
-                return item.answer.resolve(Counts())
-        session, answer = (
-            self._session,
-            self._start(consumer) if consumer else self._link.request(item.request),
-        )
-        answer.then(lambda: self._on_answer(key, consumer, answer) if session == self._session else None)
+                item = self._pending[key] = _Publish(
+                    self._on_receipt, item.number, item.messages, item.receipt, item.since_s
+                )
+            item.attempt, copies = session, Batch()
+            has_messages = item.messages.copy_to(copies)
+            if item.receipt or self._is_replicated or not has_messages:
+                return term.link.enqueue(session, copies, item)
+            # On a failing disk a queue refuses what asks for a receipt, and here nobody would hear of it.
+            self._unreceipted.append(key)
+            if not self._needs_receipt:
+                self._needs_receipt = True
+                self._scheduler.soon(self._ask_for_receipt)
+            return term.link.enqueue(session, copies, None)
+        if not isinstance(item.request, links.Subscribe | links.Get):
+            answer = term.link.request(item.request)
+            answer.then(lambda: self._on_answer(key, answer) if session == self._session else None)
+        elif not self._holdings.is_starting(item.request.consumer_id):
+            self._holdings.start(item.request.consumer_id, term, lambda answer: self._on_answer(key, answer))
+        return None
 
-    def _on_answer(self, key: int, consumer: _Consumer | None, answer: Future[Counts]) -> None:
+    def _ask_for_receipt(self) -> None:
+        if self._needs_receipt:
+            self._needs_receipt = False
+            self.enqueue(self._queue.id, Batch(), None)
+
+    def _on_answer(self, key: int, answer: Future[Counts]) -> None:
         if isinstance(answer.error, QueueGone):
-            return self.disconnect()
-        question = self._pending.pop(key, None)
-        if consumer:
-            consumer.is_subscribed = isinstance(consumer.request, links.Subscribe) and not answer.error
-            self._forget_if_done(consumer)
-        if isinstance(question, _Question):
+            self.disconnect()
+        elif isinstance(question := self._pending.pop(key, None), _Question):
             question.answer.fail(answer.error) if answer.error else question.answer.resolve(answer.result())
 
-    def on_receipt(self, publish: _Publish, safe: bool, refused_tags: Sequence[int]) -> None:
+    def _on_receipt(self, publish: _Publish, safe: bool, refused_tags: Sequence[int]) -> None:
         key = -publish.number - 1
         if publish.attempt != self._session or self._pending.get(key) is not publish:
             return None
         if not safe:
-            whereabouts = self._locate(self._queue.id)
+            whereabouts = self._locate()
             # What one unreplicated queue may already have is not sent twice.
             if NOT_HERE in refused_tags or not whereabouts or whereabouts.replicated:
                 return self.disconnect()
@@ -315,6 +214,8 @@ class FailoverLink(links.MovingLink):
                 publish.is_in_doubt = True  # It needs no nack if the queue turns out to be gone.
                 return self.disconnect()
         del self._pending[key]
+        while self._unreceipted and self._unreceipted[0] > key:
+            self._pending.pop(self._unreceipted.popleft(), None)
         if publish.receipt:
             publish.receipt.part_done(safe, refused_tags)
 
@@ -322,102 +223,130 @@ class FailoverLink(links.MovingLink):
 
     def review(self) -> None:
         """Call this when the queue's state, or a link, has changed."""
-        whereabouts = self._locate(self._queue.id)
-        # Nobody tells an idle session that its epoch has ended, and a consumer begun in it would start twice.
-        is_idle = not (self._pending or self._consumers or self._commits)
-        if self._link and whereabouts and (is_idle or self._has_moved(whereabouts)):
-            self.disconnect()
+        holdings = self._holdings
+        if (whereabouts := self._locate()) and (term := holdings.term or self._term):
+            if whereabouts.link is not term.link and not self._awaits_handover(term, whereabouts):
+                holdings.end_term()
+                self.disconnect()
+            elif not (self._pending or holdings):  # Nobody tells an idle session that its epoch has ended.
+                self.disconnect()
         self._wake()
 
-    def _has_moved(self, whereabouts: Whereabouts) -> bool:
-        """A leader that hands over still answers what it was sent, and then ends the session itself."""
-        is_handing_over = self._leader != whereabouts.leader and whereabouts.is_serviceable(self._leader)
-        is_awaited = is_handing_over and (self._commits or self.pending_publishes)
-        return whereabouts.link is not self._link and not is_awaited
+    def _awaits_handover(self, term: Term, whereabouts: Whereabouts) -> bool:
+        is_told = term is self._holdings.term and term.reclaims
+        return whereabouts.is_handed_over_by(term.leader) and (is_told or self.pending_publishes > 0)
+
+    def answer_roll_call(self, epoch: int) -> Future[None]:
+        """Resolves once the leader of that epoch knows all that it must."""
+        if self._roll_call:
+            epoch, answer = max(epoch, self._roll_call[0]), self._roll_call[1]
+        else:
+            answer = Future()
+        self._roll_call, term = (epoch, answer), self._holdings.term
+        if term and term.epoch < epoch:
+            self._scheduler.later(
+                STRAGGLERS_S, lambda: self._holdings.end_term() if self._holdings.term is term else None
+            )
+        self._answer_roll_call_if_due()
+        self._wake()
+        return answer
+
+    def _answer_roll_call_if_due(self) -> None:
+        if self._roll_call and self._holdings.is_known_to(self._roll_call[0]):
+            (_, answer), self._roll_call = self._roll_call, None
+            answer.resolve(None)
+
+    def _on_term_ended(self) -> None:
+        self.disconnect()
+        if attaching := self._attaching:  # Its leader may be waiting for our claims.
+            self._attaching = None
+            attaching.resolve(None)
+        self._answer_roll_call_if_due()
 
     def _wake(self) -> None:
+        self._delay_s = 0.0
         if woken := self._woken:
             self._woken = None
             woken.resolve(None)
 
     def disconnect(self) -> None:
-        link, self._link, self._session, self._commits = self._link, None, 0, 0
-        stand_ins = [consumer.stand_in.id for consumer in self._consumers.values() if consumer.stand_in]
-        if link and stand_ins:
-            link.request(links.Release(stand_ins))
-        asking = {
-            getattr(item.request, "consumer_id", 0)
-            for item in self._pending.values()
-            if isinstance(item, _Question)
-        }
-        for consumer_id, consumer in list(self._consumers.items()):
-            consumer.stand_in = None
-            if consumer.is_subscribed and getattr(consumer.request, "cancel_on_failover", False):
-                self._cancel(consumer)
-            elif consumer.is_subscribed:
-                consumer.sink.notify(Notice.GRANT_SPENT)
-            elif consumer_id not in asking:
-                self.forget(consumer)
+        """Ends the session. Consumers that can reclaim stay with their leader for as long as that serves."""
+        self._term, self._session = None, 0
+        self._unreceipted.clear()
+        if (term := self._holdings.term) and not term.reclaims:
+            self._holdings.end_term()
         self._connect_if_needed(RETRY_MIN_S)
 
     def _connect_if_needed(self, delay_s: float = 0.0) -> None:
-        if not self._connecting and (self._pending or self._consumers):
-            self._connecting = True
-            spawn(self._connect(delay_s))
+        if not self._connecting and (self._pending or self._holdings):
+            self._connecting, self._delay_s = True, delay_s
+            spawn(self._connect())
 
-    async def _connect(self, delay_s: float) -> None:
-        while not self._link and (self._pending or self._consumers):
-            if delay_s:
-                self._woken = Future()
-                timer = self.scheduler.later(delay_s, self._wake)
-                await self._woken
+    async def _connect(self) -> None:
+        while not self._term and (self._pending or self._holdings):
+            if self._delay_s:
+                woken = self._woken = Future()
+                timer = self._scheduler.later(self._delay_s, partial(woken.resolve, None))
+                await woken
                 timer.cancel()
-            delay_s = min(max(2 * delay_s, RETRY_MIN_S), RETRY_MAX_S)
-            if not (whereabouts := self._locate(self._queue.id)):
+            self._woken = None
+            self._delay_s = min(max(RETRY_GROWTH * self._delay_s, RETRY_MIN_S), RETRY_MAX_S)
+            if not (whereabouts := self._locate()):
                 self._end_all(QueueGone(), safe=True)
             elif whereabouts.link:
-                await self._attach(whereabouts.link)
+                await self._attach(whereabouts.link, whereabouts.leader)
+                self._delay_s = self._delay_s or RETRY_MIN_S
             elif not whereabouts.worth_waiting_for:
                 self._end_all(self._unreachable(), safe=False)
         self._connecting = False
+        self._answer_roll_call_if_due()
 
-    async def _attach(self, link: QueueLink) -> None:
+    async def _attach(self, link: QueueLink, leader: str) -> None:
+        holdings, reclaims = self._holdings, self._context.capabilities.all_have(Capability.RECLAIM)
+        if reclaims and not holdings.is_with_leader:
+            await holdings.reclaim(link, leader)
+            self._answer_roll_call_if_due()
+        if (holdings.term and holdings.term.link is not link) or (reclaims and not holdings.is_with_leader):
+            return
         publishes = [item for item in self._pending.values() if isinstance(item, _Publish)]
         first = publishes[0].number if publishes else self._published
         resent_below = max((item.number + 1 for item in publishes if item.attempt), default=0)
         session = links.SESSION_BIT | secrets.randbits(QUEUE_ID_BITS)
-        try:
-            answer = await link.request(
-                links.Attach(self._queue.id, session, self._sender, first, resent_below)
-            )
-        except (QueueGone, AmqpError):
+        attaching = self._attaching = Future()
+        answer = link.request(links.Attach(self._queue.id, session, self._sender, first, resent_below))
+        answer.then(lambda: attaching.resolve(None))
+        await attaching
+        is_current, self._attaching, whereabouts = self._attaching is attaching, None, self._locate()
+        if not is_current or answer.error or not whereabouts or whereabouts.link is not link:
             return
-        if (whereabouts := self._locate(self._queue.id)) and whereabouts.link is link:
-            for item in publishes:
-                # Where nobody would hear of the doubt, a repeat is better than a loss.
-                if item.is_in_doubt or (item.number < answer.messages and item.receipt and item.messages):
-                    self._end(-item.number - 1, QueueGone(), safe=False)
-            self._link, self._session, self._leader = link, session, whereabouts.leader
-            self._resend(link, session, first)
+        in_doubt_below, epoch = answer.result()
+        for item in publishes:
+            # Where nobody would hear of the doubt, a repeat is better than a loss.
+            if item.is_in_doubt or (item.number < in_doubt_below and item.receipt and item.messages):
+                self._end(-item.number - 1, QueueGone(), safe=False)
+        self._term, self._session = Term(link, whereabouts.leader, epoch, reclaims), session
+        self._is_replicated = whereabouts.replicated or epoch > 0
+        self._resend(self._term, session, first)
 
-    def _resend(self, link: QueueLink, session: int, next_number: int) -> None:
+    def _resend(self, term: Term, session: int, next_number: int) -> None:
         # An answer may come at once and cause new work, which must wait for its turn.
         self._resending, sent = True, set[int]()
-        for consumer in [one for one in self._consumers.values() if one.is_subscribed]:
-            if self._session == session:
-                self._resubscribe(consumer)
+        if not self._holdings.is_with_leader:
+            self._holdings.resubscribe(term)
         while self._session == session and (keys := [key for key in self._pending if key not in sent]):
             sent.update(keys)
             for key in keys:
                 if self._session != session or not (item := self._pending.get(key)):
                     continue
                 if isinstance(item, _Publish):
-                    _fill_gap(link, session, item.number - next_number)
+                    _fill_gap(term.link, session, item.number - next_number)
                     next_number = item.number + 1
                 self._send(key, item)
         if self._session == session:
-            _fill_gap(link, session, self._published - next_number)
+            _fill_gap(term.link, session, self._published - next_number)
         self._resending = False
+
+    # Giving up
 
     def _unreachable(self) -> NotFound:
         return NotFound(f"the node that holds {self._queue} is down or inaccessible")
@@ -425,27 +354,36 @@ class FailoverLink(links.MovingLink):
     def _end(self, key: int, error: Exception, safe: bool) -> None:
         item = self._pending.pop(key, None)
         if isinstance(item, _Question):
+            if isinstance(item.request, links.Subscribe | links.Get):
+                self._holdings.change(links.Release([item.request.consumer_id]))
             item.answer.fail(error)
-        elif item and item.receipt:
-            item.receipt.part_done(safe)
+        elif item:
+            if isinstance(error, NotFound) and item.messages:
+                self._context.note_given_up(self._queue, len(item.messages))
+            if item.receipt:
+                item.receipt.part_done(safe)
 
     def _end_all(self, error: Exception, *, safe: bool) -> None:
-        consumers, self._consumers = self._consumers, {}
-        for key in list(self._pending):
+        keys = list(self._pending)
+        self._holdings.cancel_all()
+        for key in keys:
             self._end(key, error, safe)
-        for consumer in consumers.values():
-            if consumer.is_subscribed:
-                consumer.sink.notify(Notice.CANCELLED)
 
     def _give_up_on_the_overdue(self) -> None:
-        self._timer, now_s = None, self.scheduler.elapsed_s
+        self._timer, now_s = None, self._scheduler.elapsed_s
         for key in [key for key, item in self._pending.items() if now_s - item.since_s >= GIVE_UP_S]:
-            self._end(key, self._unreachable(), safe=False)
+            if not self._waits_for_disk(self._pending.get(key)):
+                self._end(key, self._unreachable(), safe=False)
         if self._pending and not self._timer:
             oldest_s = next(iter(self._pending.values())).since_s
-            self._timer = self.scheduler.later(
+            self._timer = self._scheduler.later(
                 max(1.0, oldest_s + GIVE_UP_S - now_s), self._give_up_on_the_overdue
             )
+
+    def _waits_for_disk(self, item: _Publish | _Question | None) -> bool:
+        """An unreplicated queue keeps these for as long as its disk fails, and their publisher's credit."""
+        is_unconfirmed = isinstance(item, _Publish) and not (item.receipt and item.messages)
+        return is_unconfirmed and self._term is not None and not self._is_replicated
 
 
 def _fill_gap(link: QueueLink, session: int, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Planned changes of leader, which store no dead letter or resent publish twice, and split no commit.
+"""Planned changes of leader, which store no dead letter or resent publish twice.
 
 The old leader finishes what it has on its way before it acts on the new state, and its successor follows
 it until then. To the replicas that is no more than news that comes late, so safety does not rest on it.
@@ -19,12 +19,9 @@ CHECK_S: Final = 0.005
 
 
 async def finish_work(host: QueueHost, queue_id: int) -> None:
-    """Commits, and then what it forwards. What has arrived and stays in the log would be sent again."""
+    """What it forwards. What has arrived and stays in the log would be sent again."""
     scheduler, queue = host.context.scheduler, host.hosted.get(queue_id)
     until_s = scheduler.elapsed_s + FINISHING_MAX_S
-    host.refuse_commits(queue_id)
-    while host.has_commits(queue_id) and scheduler.elapsed_s < until_s:
-        await scheduler.sleep(CHECK_S)
     if queue:
         queue.pause_forwarding()
         while queue.is_forwarding and scheduler.elapsed_s < until_s:

@@ -24,3 +24,7 @@ REFUSE: Final = 82  # session
 DAMAGED_INVENTORY: Final = 83  # In place of INVENTORY, from a replica that may lack confirmed entries.
 FOUND: Final = 84  # session; entries. With the next, it answers a FETCH.
 FOUND_UNTIL: Final = 85  # session, the index up to which those were all
+
+# With Capability.RECLAIM, between a new leader and a worker that has dialled it
+ROLL_CALL: Final = 96  # epoch, ticket
+PRESENT: Final = 97  # ticket. Its consumers have reclaimed what they hold.

@@ -15,6 +15,8 @@ from broker.front.context import FrontContext
 from broker.ipc.control import ControlChannel
 from broker.ipc.store_protocol import RecordSink
 from broker.native.poller import Poller
+from broker.queues.delivered_mark import erase_mark
+from broker.queues.served import ServedQueue
 from broker.replication import contents, wire
 from broker.replication.directory import ClusterDirectory
 from broker.replication.handover import Handovers, finish_work, within
@@ -23,6 +25,7 @@ from broker.replication.mesh import Mesh
 from broker.replication.node_link import NodeLink
 from broker.replication.pace import Pace
 from broker.replication.replica import Replica
+from broker.replication.roll_call import RollCalls
 from broker.scheduling import Future, spawn
 
 log = logging.getLogger("leveret.mirroring")
@@ -51,8 +54,16 @@ class WorkerCluster:
         self._capabilities = front.host.context.capabilities
         self._mesh = Mesh(poller, self.scheduler, call.identity, self._host, self)
         self._directory = ClusterDirectory(
-            self.node_id, front.worker, workers, front.routes, self._mesh, self.scheduler, front.ids
+            self.node_id,
+            front.worker,
+            workers,
+            front.routes,
+            self._mesh,
+            self.scheduler,
+            front.ids,
+            self._capabilities,
         )
+        self._roll_calls = RollCalls(self._host, self._directory, self._directory.answer_roll_call)
         self._directory.note_states(call.states)
         front.routes.enter_cluster(self._directory)
         self._replicas: dict[int, Replica] = {}
@@ -219,7 +230,11 @@ class WorkerCluster:
         payload: bytes,
     ) -> None:
         content = link.received.take(count) if operation in (wire.APPEND, wire.FOUND) else payload
-        if not (replica := self._replicas.get(queue_id)):
+        if operation == wire.ROLL_CALL:
+            self._roll_calls.on_roll_call(link, queue_id, epoch=subject, ticket=value)
+        elif operation == wire.PRESENT:
+            self._roll_calls.on_present(ticket=subject)
+        elif not (replica := self._replicas.get(queue_id)):
             if operation == wire.HELLO:
                 link.send(wire.REFUSE, queue_id, subject)
         elif operation == wire.HELLO:
@@ -258,6 +273,9 @@ class WorkerCluster:
         await finish_work(self._host, queue_id)
         counts = self._host.sender_counts(queue_id)
         await self._host.withdraw(queue_id, keep_all=True)
+        record, state = self._catalog.queues_by_id.get(queue_id), self._directory.states.get(queue_id)
+        if record and state and state.epoch:  # A forced promotion.
+            erase_mark(self.store, record, self._settings_of(record).max_priority)
         return counts
 
     def serve(self, queue_id: int) -> None:
@@ -271,9 +289,14 @@ class WorkerCluster:
         if (replica := self._replicas.get(leader.queue_id)) and replica.leader is leader:
             self._host.install(queue)
             queue.configure(self._settings_of(record))
+            self._roll_calls.begin(leader.queue_id)
             self._directory.review(leader.queue_id)
         else:
             await queue.withdraw(keep_all=False)
+
+    def restate(self, queue_id: int) -> None:
+        if isinstance(queue := self._host.hosted.get(queue_id), ServedQueue):
+            queue.messages.restate_returns()
 
     def wake(self, queue_id: int) -> None:
         if queue := self._host.hosted.get(queue_id):

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pika
 import pytest
 from pamqp.commands import Basic, Tx
 
@@ -96,24 +95,15 @@ def pipeline(cluster):
 
 
 @pytest.mark.parametrize("by", ["get", "consume"])
-def test_a_commit_after_a_drain_of_its_inputs_leader_fails_with_no_effect(cluster, pipeline, by):
+def test_a_commit_after_a_drain_of_its_inputs_leader_takes_full_effect(cluster, pipeline, by):
     (a, b, _), (source, results) = cluster, pipeline
-
-    def work():
-        channel = b.channel(confirms=False)
-        channel.tx_select()
-        method, _, body = channel.basic_get(source) if by == "get" else next(channel.consume(source))
-        channel.basic_ack(method.delivery_tag)
-        channel.basic_publish("", results, body)
-        return channel
-
-    channel = work()
+    channel = b.channel(confirms=False)
+    channel.tx_select()
+    method, _, body = channel.basic_get(source) if by == "get" else next(channel.consume(source))
+    channel.basic_ack(method.delivery_tag)
+    channel.basic_publish("", results, body)
     perform(a, "drain")
-    with pytest.raises(pika.exceptions.ChannelClosedByBroker, match=r"406.*nothing was committed"):
-        channel.tx_commit()
-    eventually(lambda: depth(b, source) == 1)
-    assert depth(b, results) == 0
-    work().tx_commit()
+    channel.tx_commit()
     assert (row(b, source)["messages"], numbers_of(drain(b, results))) == (0, [1])
 
 
@@ -128,22 +118,13 @@ def begin_slow_commit(node, source, results):
     return consumer.client
 
 
-def test_a_drain_of_its_inputs_leader_waits_for_a_commit(cluster, pipeline):
+@pytest.mark.parametrize("change", ["drain", "crash"])
+def test_a_commit_outlasts_its_inputs_leader(cluster, pipeline, change):
     (a, b, c), (source, results) = cluster, pipeline
     with ThreadPoolExecutor() as pool, c.frozen("msg_store_persistent"):
         client = begin_slow_commit(b, source, results)
-        pool.submit(perform, a, "drain")
-        eventually(lambda: row(b, source)["leader"] != a.name)
+        pool.submit(perform, a, "drain") if change == "drain" else a.kill_children("worker 0")
+        eventually(lambda: change == "crash" or row(b, source)["leader"] != a.name)
     client.expect("Tx.CommitOk")
     client.goodbye()
     assert (drain(b, source), numbers_of(drain(b, results))) == ([], [1])
-
-
-def test_a_commit_whose_inputs_leader_dies_is_not_called_whole(cluster, pipeline):
-    (a, b, c), (source, results) = cluster, pipeline
-    with c.frozen("msg_store_persistent"):
-        client = begin_slow_commit(b, source, results)
-        a.kill_children("worker 0")
-    while (got := client.expect("Basic.Deliver", "Channel.Close")).name == "Basic.Deliver":
-        assert got.redelivered
-    assert (got.reply_code, "partial tx completion" in got.reply_text) == (406, True)

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from broker.ipc.store_protocol import ToStore
+from broker.queues import delivered_mark
 from broker.queues.links import Counts
 from broker.queues.senders import SenderSession
 from broker.replication import replica
@@ -29,6 +30,7 @@ SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 25))
 @pytest.fixture
 def simulate(monkeypatch):
     monkeypatch.setattr(worker_cluster, "Mesh", Mesh)
+    monkeypatch.setattr(delivered_mark, "AHEAD_MIN", 2)
 
     def run(seed):
         chance = random.Random(seed)
@@ -111,7 +113,7 @@ def test_the_simulation_notices_a_majority_that_waits_for_the_rest(simulate, mon
 
 
 def test_the_simulation_notices_a_publish_in_doubt_that_is_sent_again(simulate, monkeypatch):
-    monkeypatch.setattr(SenderSession, "open", lambda _: Counts())
+    monkeypatch.setattr(SenderSession, "open", lambda one: Counts(0, one._queue.storage.epoch))
     with pytest.raises(AssertionError, match="stored twice"):
         for seed in range(400):
             simulate(seed)

@@ -2,8 +2,9 @@
 
 from collections import deque, namedtuple
 
-from broker.ipc.store_protocol import INDEX_RANGE, LOG_RANGE, LOG_SUMMARY, FromStore, ToStore
+from broker.ipc.store_protocol import INDEX_RANGE, LOG_RANGE, LOG_SUMMARY, RETURN_COUNT, FromStore, ToStore
 from broker.native.batch import Batch
+from broker.native.index_set import set_returns
 
 READ_COUNT = 3  # Small, so that catching up takes many steps.
 Stored = namedtuple("Stored", "batch body")
@@ -16,6 +17,12 @@ def _apply(logs, operation, subject, content):
     elif operation == ToStore.SETTLE:
         for first, end in INDEX_RANGE.iter_unpack(content):
             logs[subject] = {i: entry for i, entry in logs.get(subject, {}).items() if not first <= i < end}
+    elif operation == ToStore.RETURNS:
+        for index, returns in RETURN_COUNT.iter_unpack(content):
+            if entry := logs.get(subject, {}).get(index):
+                counted = entry.batch.copy_of([0])
+                set_returns(counted, RETURN_COUNT.pack(index, returns))
+                logs[subject][index] = Stored(counted, entry.body)
     elif operation == ToStore.DELETE:
         for log in [log for log in logs if log >> 8 == subject]:
             del logs[log]

@@ -39,7 +39,7 @@ class Worker:
         self.world, self.name, self.serial = world, name, next(_ids)
         self.scheduler = Scheduler()
         self.scheduler.elapsed_s = world.now_s
-        self.routes = Routes(Catalog([Vhost("/"), QUEUE]))
+        self.routes = Routes(Catalog([Vhost("/"), world.queue]))
         self.host = QueueHost(QueueContext(self.scheduler, self.routes, None, started=True))
         self.routes.links[0] = self.host
         self.store = world.disks[name].restart(world.random)
@@ -56,7 +56,7 @@ class Worker:
             noted = self.handlers[cluster_protocol.DistrustReplicas](None)
             noted.then(lambda: setattr(world.disks[name], "shows_damage", False))
         self.cluster.start()
-        self.mesh, self.link = self.cluster._mesh, self.routes.link_to(QUEUE)
+        self.mesh, self.link = self.cluster._mesh, self.routes.link_to(world.queue)
         self.frozen_until_s = self.disk_hangs_until_s = self.deaf_until_s = 0
         self.published = self.delivered = 0
         self.consumer, self.unacked = None, {}
@@ -132,7 +132,8 @@ class Worker:
 
 
 class World:
-    def __init__(self, random, **settings):
+    def __init__(self, random, kind="classic", **settings):
+        self.queue = replace(QUEUE, type=kind)
         self.random, self.now_s, self.settings = random, 0.0, QueueSettings(**settings)
         minimum = random.choice((1, 2, 2))
         self.state = QueueState(QUEUE.id, "a", NODES, minimum, minimum, revision=1)

@@ -1,0 +1,93 @@
+"""Before a new leader serves, it asks the workers that use its queue whether they have reclaimed all.
+
+Those of other nodes keep a link to each of the queue's replicas, so they are the ones that have dialled us.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable
+from typing import Final, Protocol
+
+from broker.capabilities import Capability
+from broker.ipc.store_protocol import RecordSink
+from broker.queues.host import QueueHost
+from broker.queues.links import CallRoll, QueueLink
+from broker.queues.queue import MessageQueue
+from broker.queues.served import ServedQueue
+from broker.replication import wire
+from broker.replication.handover import within
+from broker.scheduling import Future, all_done, spawn
+
+log = logging.getLogger("leveret.mirroring")
+
+ROLL_CALL_MAX_S: Final = 5.0
+DIALLING_S: Final = 1.0  # After a worker's start, until those that were linked to the last one are back.
+CHECK_S: Final = 0.02
+
+
+class Workers(Protocol):
+    def own_workers(self) -> Iterable[QueueLink]:
+        """Of this node."""
+
+    def callers(self) -> Iterable[RecordSink]:
+        """The links that workers of live nodes have dialled."""
+
+
+class RollCalls:
+    def __init__(self, host: QueueHost, workers: Workers, answer: Callable[[CallRoll], Future[None]]) -> None:
+        self._host, self._scheduler, self._workers, self._answer = (
+            host,
+            host.context.scheduler,
+            workers,
+            answer,
+        )
+        self._dialling_until_s = self._scheduler.elapsed_s + DIALLING_S
+        self._tickets = itertools.count(1)
+        self._unanswered: dict[int, Future[None]] = {}
+        host.answer_roll_calls(answer)
+
+    def begin(self, queue_id: int) -> None:
+        """For a queue that has just been installed."""
+        queue = self._host.hosted.get(queue_id)
+        if isinstance(queue, ServedQueue) and self._host.context.capabilities.all_have(Capability.RECLAIM):
+            queue.messages.await_claims()
+            spawn(self._call(queue.messages))
+
+    async def _call(self, queue: MessageQueue) -> None:
+        scheduler, call = self._scheduler, CallRoll(queue.record.id, queue.storage.epoch)
+        own = [link.request(call) for link in self._workers.own_workers()]
+        tickets: dict[RecordSink, int] = {}
+        until_s = scheduler.elapsed_s + ROLL_CALL_MAX_S
+        while not queue.removed:
+            awaited: list[Future[None]] = [all_done([answer]) for answer in own if not answer.done]
+            for link in self._workers.callers():
+                ticket = tickets[link] = tickets.get(link) or self._ask(link, call)
+                awaited += filter(None, [self._unanswered.get(ticket)])
+            if not awaited and (call.epoch == 1 or scheduler.elapsed_s >= self._dialling_until_s):
+                break
+            if queue.backlog.is_recalling:
+                until_s = scheduler.elapsed_s + ROLL_CALL_MAX_S
+            elif scheduler.elapsed_s >= until_s:
+                log.warning(
+                    "%s has a new leader, and serves without word from %d workers. "
+                    "What their consumers hold may be delivered again",
+                    *(queue.record, len(awaited)),
+                )
+                break
+            await within(scheduler, CHECK_S, *([all_done(awaited)] if awaited else []))
+        for ticket in tickets.values():
+            self._unanswered.pop(ticket, None)
+        queue.end_claims()
+
+    def _ask(self, link: RecordSink, call: CallRoll) -> int:
+        ticket = next(self._tickets)
+        self._unanswered[ticket] = Future()
+        link.send(wire.ROLL_CALL, call.queue_id, call.epoch, ticket)
+        return ticket
+
+    def on_roll_call(self, link: RecordSink, queue_id: int, epoch: int, ticket: int) -> None:
+        self._answer(CallRoll(queue_id, epoch)).then(lambda: link.send(wire.PRESENT, queue_id, ticket))
+
+    def on_present(self, ticket: int) -> None:
+        if answer := self._unanswered.pop(ticket, None):
+            answer.resolve(None)
