@@ -17,7 +17,7 @@ def _ask(session: Session, offline: bool, operation: str, **arguments: Any) -> A
         return session.call(operation, **arguments)
     import trio
 
-    from broker.operations import host
+    from broker.operations.diagnostics import host
 
     return trio.run(lambda: getattr(host, operation)(None, **arguments))
 

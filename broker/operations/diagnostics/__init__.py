@@ -1,0 +1,1 @@
+"""Operations that only look: at a node, its host and its certificates."""
