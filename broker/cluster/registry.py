@@ -66,6 +66,15 @@ class ClusterRegistry(BaseRegistry):
         self.on_own_changes: Callable[[list[Change]], object] = lambda changes: None
         self.await_peers: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
 
+    def connect(
+        self,
+        on_states: Callable[[list[QueueState]], object],
+        on_own_changes: Callable[[list[Change]], object],
+        await_peers: Callable[[], Awaitable[None]],
+    ) -> None:
+        """To the workers, and to the links, which need this registry before they can be made."""
+        self.on_states, self.on_own_changes, self.await_peers = on_states, on_own_changes, await_peers
+
     @property
     def is_blank(self) -> bool:
         return not self._view.head
