@@ -21,9 +21,11 @@ READING_S: Final = 5.0
 
 
 @operation
-async def force_promote_queue(app: Application, *, vhost: str, name: str) -> str:
+async def force_promote_queue(app: Application, *, vhost: str, name: str, exchange: bool = False) -> str:
     """Makes this node's replica the queue. Returns what that gives up, if anything."""
-    queue = app.registry.catalog.vhost(vhost).queue(name)
+    from broker.operations.cluster.replication import find_queue
+
+    queue = find_queue(app, vhost, name, exchange)
     if not (member := app.member):
         raise PreconditionFailed(f"{queue} is running, and needs no promotion")
     view, here, loss = member.view, member.node_id, ""
