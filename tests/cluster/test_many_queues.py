@@ -1,0 +1,117 @@
+"""More replicas start, or fail over, at once than the links between slow nodes carry in a time-out."""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from broker.calls import cluster_protocol
+from broker.calls.queue_states import QueueState
+from broker.definitions.records import Change, Queue
+from broker.native.batch import Batch
+from broker.replication.leader import SILENCE_MAX_S
+from broker.worker import cluster as worker_cluster
+from tests.cluster.simulation.network import Mesh
+from tests.cluster.simulation.world import NODES, STEP_S, World
+
+QUEUES = [Queue("/", f"q{number}", number, "quorum") for number in range(100, 400)]
+RECORDS_IN_A_STEP = 4  # On each link.
+
+
+class SlowWorld(World):
+    def __init__(self):
+        super().__init__(random.Random(0))
+        self.is_calm, self.hung = True, set()
+        self.states = {self.state.queue_id: self.state}
+        for one, other in itertools.permutations(self.workers.values(), 2):
+            one.mesh.dial(other.mesh)
+        for worker, queue in itertools.product(self.workers.values(), QUEUES):
+            worker.routes.catalog.apply(Change(queue))
+        self.set_states([QueueState(queue.id, "a", NODES, 2, 2) for queue in QUEUES])
+
+    def set_states(self, states):
+        states = [replace(state, revision=state.revision + 1) for state in states]
+        self.states.update((state.queue_id, state) for state in states)
+        self.tell(cluster_protocol.SetStates(states))
+
+    def step(self):
+        self.now_s += STEP_S
+        proposals, self.proposals = self.proposals, []
+        won = {
+            one.queue_id: one for _, one in proposals if one.revision == self.states[one.queue_id].revision
+        }
+        self.set_states(won.values())
+        for worker in self.workers.values():
+            worker.scheduler.elapsed_s = self.now_s
+            for end in worker.mesh.ends:
+                for _ in range(min(RECORDS_IN_A_STEP, len(end.arriving))):
+                    end.deliver_one()
+            if worker.name not in self.hung:
+                worker.store.step(worker.host.context.persistent)
+            while worker.news:
+                call = worker.news.popleft()
+                worker.handlers[type(call)](call)
+            worker.scheduler.run_due()
+
+    def until(self, is_so, within_s):
+        """Returns how long it took."""
+        began_s = self.now_s
+        while not is_so():
+            assert self.now_s - began_s < within_s, "it never happened"
+            self.step()
+        return self.now_s - began_s
+
+    def settle(self, *nodes):
+        def serves(queue):
+            state = self.states[queue.id]
+            return state.in_sync.keys() == set(nodes) and queue.id in self.workers[state.leader].host.queues
+
+        return self.until(lambda: all(map(serves, QUEUES)), 100)
+
+    def publish(self, queue):
+        """Returns a list that gets its receipt."""
+        message, receipts = Batch(), []
+        message.add(b"", queue.name.encode(), b"\0\0", b"body")
+        receipt = SimpleNamespace(part_done=lambda safe, refused=(): receipts.append(safe))
+        self.workers["b"].routes.link_to(queue).enqueue(queue.id, message, receipt)
+        return receipts
+
+    def epochs(self):
+        return {self.states[queue.id].epoch for queue in QUEUES}
+
+
+@pytest.fixture
+def world(monkeypatch):
+    monkeypatch.setattr(worker_cluster, "Mesh", Mesh)
+    return SlowWorld()
+
+
+def test_new_queues_all_come_to_serve_with_no_election(world):
+    receipts = [world.publish(queue) for queue in QUEUES[::10]]
+
+    assert world.settle(*NODES) > 2 * SILENCE_MAX_S
+
+    world.until(lambda: all(receipts), 60)
+    assert receipts == [[True]] * len(receipts)
+    assert world.epochs() == {1}
+
+
+def test_a_leader_that_is_taking_up_many_queues_keeps_them(world):
+    world.settle(*NODES)
+
+    world.set_states([replace(world.states[queue.id], leader="b", epoch=2) for queue in QUEUES])
+
+    assert world.settle(*NODES) > 2 * SILENCE_MAX_S
+    assert world.epochs() == {2}
+
+
+def test_a_follower_whose_disk_hangs_is_dropped_as_soon_as_ever(world):
+    world.settle(*NODES)
+    world.hung.add("c")
+
+    receipts = world.publish(QUEUES[0])
+
+    world.until(lambda: receipts, SILENCE_MAX_S + 2)
+    assert receipts == [True]
