@@ -1,6 +1,7 @@
 #include "link.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #define KEEP_SIZE_MIN 256 /* Copying a smaller message again is as cheap as remembering it. */
 
@@ -54,13 +55,16 @@ static struct cmsghdr *start_datagram(datagram *d) {
     return (struct cmsghdr *)d->control;
 }
 
-static bool send_file(int socket, int file) {
-    if (socket < 0 || file < 0) return false;
+static bool send_file(int socket, message *m) {
+    int file = socket < 0 ? -1 : message_lend(m);
+    if (file < 0) return false;
     datagram d;
     struct cmsghdr *rights = start_datagram(&d);
     *rights = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     memcpy(CMSG_DATA(rights), &file, sizeof file);
-    return sendmsg(socket, &d.head, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
+    bool is_sent = sendmsg(socket, &d.head, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
+    close(file);
+    return is_sent;
 }
 
 /* -1 if there is none. */
@@ -88,7 +92,7 @@ static inline void put_entry(record_link *l, const entry *e) {
     message *m = e->message;
     size_t slot = m->head.id % LINK_SLOTS, size = message_size(&m->head);
     carry way = choose_carry(l, m, slot);
-    bool as_file = size >= message_huge_size && way != CARRY_REPEAT && send_file(l->socket, message_file(m));
+    bool as_file = size >= message_huge_size && way != CARRY_REPEAT && send_file(l->socket, m);
     if (as_file) way = way == CARRY_PLAIN ? CARRY_FILE : CARRY_FILE_AND_KEEP;
     entry_head head = {e->index, e->tag, e->enqueued_ms, e->epoch, e->returns, e->flags, (uint8_t)way, slot};
     put(l, &head, sizeof head, NULL);
@@ -166,7 +170,7 @@ static link_stage after_message(record_link *l, events *found, message *m) {
 static link_stage after_message_head(record_link *l, events *found) {
     if (l->entry.carry < CARRY_FILE) return (l->message = message_new(&l->head)) ? AT_MESSAGE : AT_FAULT;
     int file = receive_file(l->socket);
-    message *m = file < 0 ? NULL : message_map(&l->head, file);
+    message *m = file < 0 ? NULL : message_borrow(&l->head, file);
     return m ? after_message(l, found, m) : AT_FAULT;
 }
 

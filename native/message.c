@@ -1,16 +1,13 @@
 #include "message.h"
 
-#include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
-#include <sys/mman.h>
 #include <sys/random.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include "message_memory.h"
+
 #define HUGE_SIZE (4 << 20)
-#define FILES_MAX 128 /* And an eighth of the limit on open files. More huge messages are copied like any other. */
 
 /* What stands before a huge message in its mapping. */
 typedef struct {
@@ -18,7 +15,7 @@ typedef struct {
 } huge_prefix;
 
 size_t message_huge_size = HUGE_SIZE;
-static uint64_t live_bytes, next_id, open_files;
+static uint64_t live_bytes, next_id;
 
 uint64_t message_memory(void) { return live_bytes; }
 
@@ -41,27 +38,11 @@ static bool is_in_range(const message_head *head) {
 static bool is_huge(const message_head *head) { return message_size(head) >= message_huge_size; }
 static size_t mapped_size(const message_head *head) { return sizeof(huge_prefix) + sizeof(message) + message_size(head); }
 
-static bool may_keep_file(void) {
-    struct rlimit limit;
-    return !getrlimit(RLIMIT_NOFILE, &limit) && open_files < least(FILES_MAX, limit.rlim_cur / 8);
-}
-
-static message *behind_prefix(huge_prefix *prefix, int file) {
-    prefix->file = file;
-    open_files += file >= 0;
+static message *in_mapping(mapping held) {
+    if (!held.at) return NULL;
+    huge_prefix *prefix = (huge_prefix *)held.at;
+    prefix->file = held.file;
     return (message *)(prefix + 1);
-}
-
-static message *allocate_huge(size_t size) {
-    int file = may_keep_file() ? memfd_create("message", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
-    if (file >= 0) {
-        bool is_sized = !ftruncate(file, (off_t)size) && !fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK);
-        void *memory = is_sized ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
-        if (memory != MAP_FAILED) return behind_prefix(memory, file);
-        close(file);
-    }
-    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return memory == MAP_FAILED ? NULL : behind_prefix(memory, -1);
 }
 
 static message *begin(message *m, const message_head *head) {
@@ -74,48 +55,27 @@ static message *begin(message *m, const message_head *head) {
 
 message *message_new(const message_head *head) {
     if (!is_in_range(head)) return NULL;
-    return begin(is_huge(head) ? allocate_huge(mapped_size(head)) : malloc(sizeof(message) + message_size(head)), head);
+    if (is_huge(head)) return begin(in_mapping(mapping_new(mapped_size(head))), head);
+    return begin(malloc(sizeof(message) + message_size(head)), head);
 }
 
-/* A file that is too short, or could be made so, would end this process with SIGBUS. */
-static bool always_holds(int file, size_t size) {
-    struct stat status;
-    int seals = fcntl(file, F_GET_SEALS);
-    return seals > 0 && seals & F_SEAL_SHRINK && !fstat(file, &status) && (size_t)status.st_size >= size;
-}
-
-/* The memory alarm counts only pages that are mapped in. Were they writable, mapping them in would copy them. */
-static huge_prefix *map_whole(int file, size_t size) {
-    void *memory = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0);
-    if (memory == MAP_FAILED) return NULL;
-    if (!mprotect(memory, sizeof(huge_prefix) + sizeof(message), PROT_READ | PROT_WRITE)) return memory;
-    munmap(memory, size);
+message *message_borrow(const message_head *head, int file) {
+    if (is_in_range(head) && is_huge(head))
+        return begin(in_mapping(mapping_borrow(file, mapped_size(head), sizeof(huge_prefix) + sizeof(message))), head);
+    close(file);
     return NULL;
 }
 
-message *message_map(const message_head *head, int file) {
-    bool is_sound = is_in_range(head) && is_huge(head) && always_holds(file, mapped_size(head));
-    huge_prefix *prefix = is_sound ? map_whole(file, mapped_size(head)) : NULL;
-    if (!prefix || !may_keep_file()) {
-        close(file);
-        file = -1;
-    }
-    return prefix ? begin(behind_prefix(prefix, file), head) : NULL;
+static mapping mapping_of(message *m) {
+    huge_prefix *prefix = (huge_prefix *)m - 1;
+    return (mapping){(uint8_t *)prefix, prefix->file};
 }
 
-int message_file(const message *m) { return is_huge(&m->head) ? ((const huge_prefix *)m - 1)->file : -1; }
-
-static void free_huge(message *m) {
-    int file = message_file(m);
-    munmap((huge_prefix *)m - 1, mapped_size(&m->head));
-    if (file < 0) return;
-    close(file);
-    open_files--;
-}
+int message_lend(message *m) { return is_huge(&m->head) ? mapping_lend(mapping_of(m).file) : -1; }
 
 void message_free(message *m) {
     live_bytes -= sizeof *m + message_size(&m->head);
-    if (is_huge(&m->head)) free_huge(m);
+    if (is_huge(&m->head)) mapping_release(mapping_of(m), mapped_size(&m->head));
     else free(m);
 }
 

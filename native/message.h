@@ -61,9 +61,9 @@ void message_free(message *m);
 
 /* The size from which a message is huge. It changes only while there are no messages, for fuzzing. */
 extern size_t message_huge_size;
-int message_file(const message *m); /* -1 unless it is huge and a descriptor was to be had. */
+int message_lend(message *m); /* As mapping_lend. -1 unless it is huge and has a file. */
 /* The whole message in another process's `file`, which it takes over. NULL if that holds no such message. */
-message *message_map(const message_head *head, int file);
+message *message_borrow(const message_head *head, int file);
 
 static inline message *message_share(message *m) {
     if (m) m->references++;

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "client.h"
+#include "message_memory.h"
 
 #define READY_MAX 32 /* Short turns answer early, so that clients work while we do. epoll takes turns. */
 #define SHORT_WAIT_NS 80000
@@ -148,7 +149,7 @@ static void ring_bell(peer *other) {
 }
 
 bool poller_prepare_to_sleep(poller *p) {
-    if (!TAILQ_EMPTY(&p->due) || !TAILQ_EMPTY(&p->dirty)) return false;
+    if (!TAILQ_EMPTY(&p->due) || !TAILQ_EMPTY(&p->dirty) || mappings_have_steps()) return false;
     p->asked_to_ring = true;
     peer *other;
     TAILQ_FOREACH(other, &p->active, peers) if (!link_sleep(&other->link)) return false;
@@ -240,7 +241,8 @@ uint64_t poller_poll(poller *p, int timeout_ms) {
     note_sources(p);
     events_clear(&p->found);
     p->polls++;
-    if (!TAILQ_EMPTY(&p->due)) timeout_ms = 0;
+    mappings_step();
+    if (!TAILQ_EMPTY(&p->due) || mappings_have_steps()) timeout_ms = 0;
     serve_due(p);
     int count = await_ready(p, ready, timeout_ms);
     peer *other;

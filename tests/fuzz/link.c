@@ -9,6 +9,7 @@
 
 #include "composing.h"
 #include "input.h"
+#include "message_memory.h"
 
 typedef struct {
     record_link writer, reader;
@@ -149,6 +150,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     events_free(&p->found);
     free(p);
     free(memory);
+    while (mappings_have_steps()) mappings_step();
     for (int i = 0; i < 2; i++) close(sockets[i]);
     REQUIRE(message_memory() == 0 && unused_descriptors() == unused);
     return 0;

@@ -1,5 +1,6 @@
 """A huge message crosses a link as a file, so the records behind it need not wait for its bytes."""
 
+import itertools
 import os
 import random
 from pathlib import Path
@@ -116,6 +117,47 @@ def test_more_of_them_than_a_process_keeps_files_for_arrive_all_the_same(poller,
 
     assert bodies_of(receiver.received) == [HUGE[::-1], b"after", HUGE]
     assert psutil.Process().num_fds() - descriptors <= 128
+
+
+def settle(poller):
+    turn(poller)
+    while not poller.prepare_to_sleep():
+        turn(poller)
+
+
+def file_memory():
+    return sum(one.rss for one in psutil.Process().memory_maps() if "memfd:message" in one.path)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_it_stays_whole_for_each_holder_whichever_lets_go_first(poller, make_link, order):
+    (first, middle), (onward, last) = make_link(), make_link()
+    body = HUGE * 3
+    holders = [batch_of(body), middle.received, last.received]
+    for holder, link in zip(holders, (first, onward), strict=False):
+        holder.copy_to(copy := Batch())
+        link.send_entries(OPERATION, 1, 0, copy)
+        settle(poller)
+
+    for number in order:
+        assert bodies_of(holders[number]) == [body]
+        holders[number].drop()
+        settle(poller)
+    assert not file_memory()
+
+
+def test_it_is_mapped_in_and_given_back_a_little_in_each_turn(poller, make_link):
+    sender, receiver = make_link()
+    sender.send_entries(OPERATION, 1, 0, batch_of(HUGE * 8))
+    settle(poller)
+    sizes = [file_memory()]
+    receiver.received.drop()
+    while not poller.prepare_to_sleep():
+        turn(poller)
+        sizes.append(file_memory())
+
+    assert (sizes[0] // len(HUGE), sizes[-1]) == (8, 0)
+    assert max(before - after for before, after in itertools.pairwise(sizes)) == len(HUGE)
 
 
 def test_between_nodes_it_goes_as_bytes(poller):
