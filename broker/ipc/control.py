@@ -49,6 +49,7 @@ class ControlChannel:
         self.fds: list[int] = []
         self._on_blocked = on_blocked
         self._failures = Exception if survives_bugs else AmqpError
+        self._before_handling: Callable[[], None] = lambda: None
         self._numbers = itertools.count()
         self._waiting: dict[int, tuple[type, Future[Any]]] = {}
         self._handlers: dict[str, tuple[type, Callable[[Any], Any]]] = {}
@@ -59,6 +60,10 @@ class ControlChannel:
     def serve(self, request: type[Q], handler: Callable[[Q], Any]) -> None:
         """The handler returns the answer or a Future of it, and refuses with an AmqpError."""
         self._handlers[request.__name__] = (request, handler)
+
+    def before_handling(self, callback: Callable[[], None]) -> None:
+        """It runs after each read, and so sees all that the other end did before it sent what was read."""
+        self._before_handling = callback
 
     def call(self, request: Request[R], fds: Sequence[int] = ()) -> Future[R]:
         """Fails with an AmqpError or PeerGone. The caller keeps its `fds`."""
@@ -107,6 +112,7 @@ class ControlChannel:
             self.close()
         self._incoming += data
         self._incoming_fds += fds
+        self._before_handling()
         for envelope in map(Envelope.from_frame, ON_HOST.take(self._incoming)):
             (self._on_call if envelope.name else self._on_answer)(envelope)
 

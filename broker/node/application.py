@@ -99,6 +99,7 @@ class Application:
         self._listening = trio.Event()
         self._delivered_marks: dict[int, int] = {}
         self._load_table = -1
+        self._link_sizes = rings.link_sizes(count, rings.node_size(count, machine.total_memory(settings)))
         # Sockets wait in a worker's inbox, also while it is being restarted.
         self._inboxes: list[tuple[socket.socket, socket.socket]] = []
 
@@ -389,7 +390,8 @@ class Application:
         """If `other` is not up, it makes the link itself when it is."""
         if not (one.control and other.control):
             return
-        fds = rings.create_link(rings.link_size(len(self.workers)))
+        sizes, to_disk = self._link_sizes, protocol.PERSISTENT_STORE in (one.role, other.role)
+        fds = rings.create_link(sizes.persistent if to_disk else sizes.other)
         one.control.channel.call(protocol.Connect(other.role, other.number, True), fds)
         other.control.channel.call(protocol.Connect(one.role, one.number, False), fds)
         for fd in fds:
