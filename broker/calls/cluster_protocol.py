@@ -13,11 +13,16 @@ from broker.ipc.control import Request
 
 
 class EnterCluster(Request[None], frozen=True):
-    """Goes ahead of Load."""
+    """Goes ahead of Load, or to a worker that already serves when its node founds a cluster."""
 
     identity: Identity
     peers: list[Peer]
     states: list[QueueState]
+
+
+class AdoptClients(Request[None], frozen=True):
+    """Follows EnterCluster on a node that has just founded one. Answered once the worker's clients would
+    follow a queue that moved, and nothing that they sent by the earlier way is still under way."""
 
 
 class SetPeers(Request[None], frozen=True):

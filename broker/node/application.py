@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING, Final, TypeVar
 
 import trio
@@ -14,7 +14,7 @@ from broker.config.environment import Environment
 from broker.config.settings import Settings, TcpOptions
 from broker.definitions import topology
 from broker.definitions.edit import Edit
-from broker.definitions.registry import BaseRegistry
+from broker.definitions.registry import BaseRegistry, Watcher
 from broker.definitions.steps import in_steps
 from broker.definitions.storage import SqliteStorage
 from broker.ipc import rings
@@ -89,6 +89,7 @@ class Application:
         self.unknown_queues: UnknownQueues
         self.member: ClusterService | None = None  # The same, for operations that only a cluster has.
         self._local = local
+        self._watchers: list[Watcher] = []
         self.suspensions: set[str] = set()  # The reasons why clients are kept out.
         self._suspending = trio.Lock()
         self._alarms_told: tuple[str, ...] = ()
@@ -106,6 +107,19 @@ class Application:
     @property
     def registry(self) -> BaseRegistry:
         return self.mode.registry
+
+    def watch_definitions(self, watcher: Watcher) -> None:
+        self._watchers.append(watcher)
+        self.registry.watchers.append(watcher)
+
+    @contextlib.asynccontextmanager
+    async def _settled(self) -> AsyncIterator[None]:
+        """Of the registry that is in use by then."""
+        while True:
+            async with (registry := self.registry).settled:
+                if registry is self.registry:
+                    yield
+                    return
 
     def pids(self) -> list[int]:
         return [os.getpid(), *(child.process.pid for child in self.children if child.process)]
@@ -144,6 +158,7 @@ class Application:
         with contextlib.ExitStack() as resources:
             self._acquire(resources)
             async with trio.open_nursery() as self.nursery:
+                self._choose_mode(resources)
                 await self._start()
                 task_status.started()
                 await self._stop_asked.wait()
@@ -156,6 +171,13 @@ class Application:
     def _acquire(self, resources: contextlib.ExitStack) -> None:
         resources.callback(self._close_amqp_ports)
         self._bind_amqp_ports()
+        self._load_table = create_load_table(len(self.workers))
+        resources.callback(os.close, self._load_table)
+        for _ in self.workers:
+            ends = socket.socketpair(type=socket.SOCK_DGRAM)
+            self._inboxes.append((resources.enter_context(ends[0]), resources.enter_context(ends[1])))
+
+    def _choose_mode(self, resources: contextlib.ExitStack) -> None:
         if self._local:
             from broker.node import cluster_service  # A single node has no use for all that this imports.
 
@@ -164,11 +186,13 @@ class Application:
             storage = SqliteStorage(self.directory.definitions)
             resources.callback(storage.close)
             self.mode = SingleNode(self, storage)
-        self._load_table = create_load_table(len(self.workers))
-        resources.callback(os.close, self._load_table)
-        for _ in self.workers:
-            ends = socket.socketpair(type=socket.SOCK_DGRAM)
-            self._inboxes.append((resources.enter_context(ends[0]), resources.enter_context(ends[1])))
+
+    def become_member(self, member: "ClusterService") -> None:
+        """Of a cluster that it has just founded. Both registries are settled."""
+        self.mode = self.member = member
+        member.registry.watchers.extend(self._watchers)
+        member.note_alarms(self.alarms.active)
+        self.nursery.start_soon(member.run)
 
     async def _start(self) -> None:
         self.unknown_queues = UnknownQueues(
@@ -177,7 +201,7 @@ class Application:
             self.mode.deleted_queues(),
             self.nursery,
         )
-        self.registry.watchers.append(self.unknown_queues.note)
+        self.watch_definitions(self.unknown_queues.note)
         await self.mode.prepare()
         self.directory.empty_transient_store()
         self._delivered_marks = self.directory.read_delivered_marks()
@@ -366,7 +390,7 @@ class Application:
         control.serve(protocol.CountUsage, self._count_usage)
         control.serve(protocol.CountOpen, self._count_open)
         await self.mode.before_loading()
-        async with self.registry.settled:
+        async with self._settled():
             self.mode.introduce(child)
             marks = {} if child.restarts else self._delivered_marks
             call = protocol.Load(

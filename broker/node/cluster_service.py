@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Final, TypeVar
 
 import trio
 
 from broker.amqp.errors import AmqpError, ResourceError
+from broker.bounds import BOUNDS
 from broker.calls import cluster_protocol, protocol
 from broker.calls.queue_states import IDENTITY_BIT, Peer, QueueState
 from broker.cluster import health, keys, partitions, placement
 from broker.cluster.controller import Controller, dies_with_its_nodes, holders
+from broker.cluster.errors import NoMajority, NotReady
 from broker.cluster.etcd.errors import EtcdError
 from broker.cluster.layout import Live
 from broker.cluster.liveness import Liveness, Probe, claim_boot
@@ -23,7 +25,7 @@ from broker.cluster.supervisor_links import UNREACHABLE_S, SupervisorLinks
 from broker.cluster.view import PROBE_TIMEOUT_S, Update, View
 from broker.definitions import requests, topology
 from broker.definitions.edit import Edit
-from broker.definitions.records import Queue
+from broker.definitions.records import Change, Queue
 from broker.ipc.control import Request
 from broker.ipc.trio_control import TrioControl
 from broker.node import first_definitions, spreading
@@ -31,13 +33,14 @@ from broker.node.children import Child
 from broker.node.mode import RunningNode
 from broker.node.serials import Serials
 from broker.process.errors import StartError
-from broker.scheduling import Future
+from broker.scheduling import Future, slices
 
 log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
 
 RETRY_S: Final = 0.5
 LINKS_PASSING_MAX: Final = 1024
+READINESS_S: Final = 60.0
 LEAVING_STEP_S: Final = 20.0
 PAUSED: Final = "the node is paused, since it reaches no majority of its cluster"
 TAKEN_FOR_DEAD: Final = "its node was taken for dead, and its exclusive queues are deleted"
@@ -58,14 +61,16 @@ class ClusterService:
         self.links = SupervisorLinks(local, self.view, self.registry)
         self.liveness: Liveness
         self._controller = Controller(self.view, self.registry, self.writer, self.node_id)
-        self.registry.on_states = lambda states: app.tell(app.workers, cluster_protocol.SetStates(states))
+        self.registry.on_states = lambda states: self._tell_workers(cluster_protocol.SetStates(states))
         self.registry.on_own_changes = self.links.post
         self.registry.await_peers = self.links.await_peers
         self.links.on_address = self._follow_nodes
         self.links.on_dispossessed = lambda ids: app.tell(
             app.workers, protocol.CloseConnections(TAKEN_FOR_DEAD, ids)
         )
-        self.registry.watchers.append(functools.partial(spreading.on_member, app, self.registry))
+        self._nursery = app.nursery
+        self._has_workers = False  # On a node that founds its cluster, they first belong to the other mode.
+        self._queues_may_move = trio.Event()
         self._peers: list[Peer] = []
         self._serials: Serials
         self._distrusting: set[int] = set()  # The workers that have yet to hear of damage.
@@ -77,6 +82,7 @@ class ClusterService:
 
     async def prepare(self) -> None:
         """It waits for a majority."""
+        self._take_workers()
         await self._follow_cluster()
         is_first = self.view.live.keys() <= {self.node_id}
         await first_definitions.establish(
@@ -86,17 +92,17 @@ class ClusterService:
 
     async def _follow_cluster(self) -> None:
         app = self._app
-        app.nursery.start_soon(self.registry.run)
-        app.nursery.start_soon(self.view.run, self.registry.settled, self._on_update)
+        self._nursery.start_soon(self.registry.run)
+        self._nursery.start_soon(self.view.run, self.registry.settled, self._on_update)
         await self.view.changed.until(lambda: self.view.revision)
         self.links.boot = await self._persistently(lambda: claim_boot(self.view, self.node_id))
         self._serials = Serials(self.links.boot)
-        live = Live(self.links.boot, len(app.workers))
+        live = Live(self.links.boot, len(app.workers), began_alone=not self._has_workers)
         self.liveness = Liveness(
             self.view, self.node_id, live, app.directory.path / "probe", self._ask_children
         )
-        await app.nursery.start(self.links.run)
-        app.nursery.start_soon(self.writer.run)
+        await self._nursery.start(self.links.run)
+        self._nursery.start_soon(self.writer.run)
 
     async def change_persistently(self, rule: Callable[[Edit], object]) -> None:
         await self._persistently(lambda: self.registry.change(rule))
@@ -119,17 +125,80 @@ class ClusterService:
                 topology.delete_queue(edit, queue_id)
 
     async def go_live(self) -> None:
+        await self._become_live()
+        self._queues_may_move.set()
+        self._nursery.start_soon(self._controller.run)
+
+    async def _become_live(self) -> None:
         """Afterwards no change is answered anywhere without this node."""
-        app = self._app
-        await app.nursery.start(self._serve_other_nodes)
-        await app.nursery.start(self.liveness.run)
+        await self._nursery.start(self._serve_other_nodes)
+        await self._nursery.start(self.liveness.run)
         await self.view.reach(self.liveness.revision)
         with trio.move_on_after(UNREACHABLE_S):
             await self.links.await_peers(self.liveness.revision)
             await self.links.await_their_queues()
-        app.nursery.start_soon(self._controller.run)
+
+    # Starting under a running application, in this order
+
+    @contextlib.asynccontextmanager
+    async def on_trial(self) -> AsyncIterator[None]:
+        """Follows the cluster and becomes live, unknown to the workers. Raises NoMajority. That, or a
+        failure of the body, ends all that was begun."""
+
+        async def hold_tasks(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+            async with trio.open_nursery() as nursery:
+                task_status.started(nursery)
+                await trio.sleep_forever()
+
+        async def give_up_without_etcd(trial: trio.CancelScope) -> None:
+            await self.view.changed.until(lambda: not self.view.has_majority)
+            trial.cancel()
+
+        self._nursery = await self._app.nursery.start(hold_tasks)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._nursery.cancel_scope.cancel)
+            with trio.CancelScope() as trial:
+                self._nursery.start_soon(give_up_without_etcd, trial)
+                await self._follow_cluster()
+                await self._become_live()
+            if trial.cancelled_caught:
+                raise NoMajority("etcd has stopped answering")
+            yield
+            on_failure.pop_all()
+
+    def enter_workers(self, *, is_drained: bool) -> None:
+        """With the registry settled. Their catalogs are this one's, but for the shifts of queues."""
+        self.liveness.amend(draining=is_drained)
+        self.registry.use_settings(self._app.settings)
+        self._take_workers()
+        shifted = (Change(one) for one in self.registry.catalog.queues_by_id.values() if one.worker_shift)
+        for piece in slices(shifted, BOUNDS.slice_count):
+            self._tell_workers(protocol.Apply(piece))
+        for worker in self._app.workers:
+            if worker.control:
+                self.introduce(worker)
+        self._nursery.start_soon(self._adopt_clients)
+
+    async def _adopt_clients(self) -> None:
+        await self._app.ask_workers(cluster_protocol.AdoptClients())
+        self._queues_may_move.set()
+        await self._controller.run()
+
+    async def await_readiness(self) -> None:
+        """To take in a node. Earlier, a queue might move from under a client. Raises NotReady."""
+        with trio.move_on_after(READINESS_S):
+            return await self._queues_may_move.wait()
+        raise NotReady(f"a worker of {self.local.node.name} has yet to enter the cluster; try again")
 
     # Children
+
+    def _take_workers(self) -> None:
+        self._has_workers = True
+        self.registry.watchers.append(functools.partial(spreading.on_member, self._app, self.registry))
+
+    def _tell_workers(self, request: Request[None]) -> None:
+        if self._has_workers:
+            self._app.tell(self._app.workers, request)
 
     def serial_for(self, child: Child) -> int:
         return self._serials.next_for(child)
@@ -197,7 +266,7 @@ class ClusterService:
             await self.change_persistently(rule)
 
         outcome = self.registry.propose(rule)
-        outcome.then(lambda: self._app.nursery.start_soon(repeat) if outcome.error else None)
+        outcome.then(lambda: self._nursery.start_soon(repeat) if outcome.error else None)
         return outcome
 
     def _ask_children(self) -> list[Probe]:
@@ -259,7 +328,8 @@ class ClusterService:
             workers = live.workers if live else known.workers if known else 0
             workers = len(app.workers) if node == self.node_id else workers
             address = self.links.addresses.get(node, ""), member.link_port
-            peers.append(Peer(node, *address, workers, live is not None, member.name, member.capabilities))
+            alone = live.began_alone if live else bool(known and known.began_alone)
+            peers.append(Peer(node, *address, workers, bool(live), member.name, member.capabilities, alone))
             if known and known.live != bool(live) and node != self.node_id:
                 log.log(
                     logging.INFO if live else logging.WARNING,
@@ -270,7 +340,7 @@ class ClusterService:
         if peers != self._peers:
             self._peers = peers
             self.capabilities.update({peer.name: peer.capabilities for peer in peers})
-            app.tell(app.workers, cluster_protocol.SetPeers(peers))
+            self._tell_workers(cluster_protocol.SetPeers(peers))
         app.spread_alarms()
 
     def node_names(self) -> dict[str, str]:

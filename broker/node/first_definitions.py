@@ -27,7 +27,7 @@ async def establish(
     is_first: bool = True,
 ) -> None:
     """Raises StartError, and has then changed nothing. A cluster's member brings its own way to `change`."""
-    registry.settings = settings
+    registry.use_settings(settings)
     source = settings.load_definitions
     parsed = _read(Path(source)) if source else []
     marker = Path(settings.initialized_marker) if settings.initialized_marker else None

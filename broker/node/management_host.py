@@ -11,6 +11,7 @@ from broker.calls.operations import Perform, Performer
 from broker.config.settings import HttpListener, Management, Prometheus, Settings, TcpOptions
 from broker.definitions.records import Change, Queue
 from broker.ipc.control import Request
+from broker.ipc.faults import first_leaf
 from broker.node import listeners
 from broker.node.application import Application
 from broker.node.children import Child
@@ -45,8 +46,11 @@ class _ManagementChild(Child):
         while True:
             try:
                 await super().keep_running(launcher, boot)
-            except* (CrashLoop, StartError):
-                log.error("%s keeps failing, and rests for %.0f s", self.name, REST_AFTER_CRASHES_S)
+            except* (CrashLoop, StartError) as failures:
+                log.error(
+                    "%s keeps failing, and rests for %.0f s: %s",
+                    *(self.name, REST_AFTER_CRASHES_S, first_leaf(failures)),
+                )
             await trio.sleep(REST_AFTER_CRASHES_S)
             self.restarts += 1
 
@@ -58,7 +62,7 @@ class ManagementHost:
         self.queues_created = self.queues_deleted = 0
         self._call = ServeHttp(Management(listeners=()), Prometheus())
         self._sockets: dict[_Wanted, listeners.Listening] = {}
-        app.registry.watchers.append(self._count_queues)
+        app.watch_definitions(self._count_queues)
         app.nursery.start_soon(self._close_at_the_end)
 
     async def _count_queues(self, changes: list[Change]) -> None:

@@ -27,7 +27,7 @@ async def _apply(app: RunningNode, registry: BaseRegistry, changes: list[Change]
     for piece in slices(changes, BOUNDS.slice_count):
         await app.ask_workers(protocol.Apply(piece))
     if any(isinstance(change.record, Policy) for change in changes):
-        registry.policies_in_force = all_done(app.tell(app.workers, protocol.ApplyPolicies()))
+        registry.note_policies(all_done(app.tell(app.workers, protocol.ApplyPolicies())))
 
 
 async def _host_new_queues(app: RunningNode, changes: list[Change]) -> None:

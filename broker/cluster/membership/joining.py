@@ -23,7 +23,7 @@ from broker.ipc.control import PeerGone, Request
 log = logging.getLogger("leveret.cluster")
 R = TypeVar("R")
 
-# Founding imports every definition, and restarts the target's application.
+# Founding imports every definition.
 FOUNDING_PATIENCE_S: Final = 300.0
 DESCRIBING_PATIENCE_S: Final = 10.0
 
@@ -70,7 +70,7 @@ async def _ask(local: LocalMember, target: Target, request: Request[R], patience
 
 
 async def begin_founding(local: LocalMember) -> None:
-    """The part that leaves the application running. After a failure, call `undo_founding`."""
+    """Starts etcd, and claims it. After a failure, call `undo_founding`."""
     node, outside = local.new_node("disc"), bool(local.settings.etcd_endpoints)
     voting.require_able_to_vote(local, node)
     await local.member.erase()
@@ -116,6 +116,8 @@ async def finish_founding(local: LocalMember) -> None:
 
 
 async def undo_founding(local: LocalMember) -> None:
+    with contextlib.suppress(OSError):  # A save that failed may have replaced the file all the same.
+        membership_file.save(local.data.path, local.recorded)
     if local.recorded and local.recorded.outside_etcd:
         await local.connect()
         try:

@@ -1,9 +1,11 @@
-"""On PYTHONPATH, this kills a supervisor at a chosen step of a membership command.
+"""On PYTHONPATH, this kills a supervisor, or makes it fail or stand still, at a step of a membership command.
 
 A step is the moment after anything that lasts: a change of the node's record or files, or a write
 to etcd. The file `steps-left` in the node's home says how many may pass. Upkeep's steps count too.
+After that number it may say "fail" or "stop".
 """
 
+import errno
 import os
 import signal
 import sys
@@ -14,10 +16,13 @@ COUNTER = Path(os.environ["HOME"], "steps-left")
 
 def step():
     if COUNTER.exists():
-        if not (left := int(COUNTER.read_text())):
-            COUNTER.unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
-        COUNTER.write_text(str(left - 1))
+        left, _, action = COUNTER.read_text().partition(" ")
+        if int(left):
+            return COUNTER.write_text(f"{int(left) - 1} {action}")
+        COUNTER.unlink()
+        if action == "fail":
+            raise OSError(errno.EIO, "the step was made to fail")
+        os.kill(os.getpid(), signal.SIGSTOP if action == "stop" else signal.SIGKILL)
 
 
 def count(owner, name):
@@ -32,7 +37,7 @@ def count(owner, name):
 
 
 if any(word.endswith("leveret-server") for word in sys.orig_argv):
-    from broker.cluster import files, membership_file
+    from broker.cluster import files, keys, membership_file
     from broker.cluster.etcd.client import Etcd
 
     count(membership_file, "save")
@@ -42,9 +47,9 @@ if any(word.endswith("leveret-server") for word in sys.orig_argv):
     async def counted_call(self, request, *arguments):
         answer = await call(self, request, *arguments)
         # A running application writes too, so only what names members counts.
-        if not request.repeatable and any(
-            word in repr(request) for word in ("member/", "/node/", "/departed/", "/cluster", "/def/")
-        ):
+        names = ("member/", "/node/", "/departed/", "/cluster", "/def/")
+        is_sign_of_life = keys.LIVE in repr(request)
+        if not (request.repeatable or is_sign_of_life) and any(word in repr(request) for word in names):
             step()
         return answer
 
