@@ -132,7 +132,10 @@ class VhostCatalog:
             elif removed and isinstance(record, Queue | Exchange) and kind_of(record) == kind:
                 choice.forget(record.name)
 
-    def _apply(self, record: InVhost, removed: bool) -> Record | None:
+    def describe(self, record: Vhost) -> None:
+        self.record = record
+
+    def apply(self, record: InVhost, removed: bool) -> Record | None:
         if self._choices and (removed or isinstance(record, Policy)):
             self._update_choices(record, removed)
         match record:
@@ -190,10 +193,10 @@ class Catalog:
                 existing = self.vhosts.get(record.name)
                 previous = existing.record if existing else None
                 vhost = existing or VhostCatalog(record)
-                vhost.record = record
+                vhost.describe(record)
                 _set(self.vhosts, record.name, vhost, removed)
             case _:
-                previous = self.vhosts[record.vhost]._apply(record, removed)
+                previous = self.vhosts[record.vhost].apply(record, removed)
         if isinstance(record, Queue):
             _set(self.queues_by_id, record.id, record, removed)
             if record.exclusive_to:

@@ -39,6 +39,7 @@ class Forwarder:
         self.is_paused = self.is_stopped = False  # Set by `pause` and `stop` alone.
         self._unparked: dict[Batch, str] = {}  # Blocked, and kept in memory. With the obstacle.
         self._placed = resolved(None)  # Once all that was forwarded so far is taken, parked or stuck.
+        self._targets_known = resolved(None)  # Of what was parked before, which nothing may overtake.
         self._changes = 0
         self._warned: set[str] = set()
 
@@ -84,6 +85,7 @@ class Forwarder:
     async def forward(self, entries: Batch, notes: list[Note], source: ParkedLane | None = None) -> Batch:
         """Returns those that are now safe elsewhere, or dropped. The rest must stay where they are."""
         self.under_way += 1
+        await self._targets_known
         staying = await self._forward(entries, notes, source)
         self.under_way -= 1
         return entries.copy_of(at for at in range(len(notes)) if at not in staying) if staying else entries
@@ -154,8 +156,22 @@ class Forwarder:
 
     def resume(self) -> None:
         """For what a start has found."""
+        self._targets_known = spawn(self._find_targets())
         for lane in self._parking.lanes.values():
             self._tend(lane, at_once=True)
+
+    async def _find_targets(self) -> None:
+        for lane in [lane for lane in self._parking.lanes.values() if lane.count]:
+            entries, _ = await self._read(lane, lane.first_index, 1)
+            if entries:
+                lane.target = Note.of(entries, 0).target
+
+    async def _read(self, lane: ParkedLane, first: int, count: int) -> tuple[Batch, int]:
+        """With the index to go on from. Empty only if there are no more."""
+        end, entries, at = lane.next_index, Batch(), first
+        while not entries and at < end:
+            entries, at = await self._parking.read(at, end, count)
+        return entries, at
 
     def _tend(self, lane: ParkedLane, *, at_once: bool = False) -> None:
         if lane.count and not lane.is_tended:
@@ -186,9 +202,8 @@ class Forwarder:
 
     async def _offer(self, lane: ParkedLane, first: int, count: int) -> tuple[int, int, int]:
         """Returns the index to go on from, how many left the lane, and how many stayed."""
-        end, entries, at = lane.next_index, Batch(), first
-        while not entries and at < end:
-            entries, at = await self._parking.read(at, end, count)
+        end = lane.next_index
+        entries, at = await self._read(lane, first, count)
         if not self.is_active:
             return at, 0, 0
         if not entries:

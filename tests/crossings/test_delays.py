@@ -2,6 +2,7 @@
 
 import itertools
 
+import pika
 from pamqp.commands import Exchange, Queue
 
 from tests.support import delays, wire
@@ -63,3 +64,27 @@ def test_what_a_full_queue_refuses_or_no_queue_is_bound_for_is_counted_and_logge
     assert (depth(node, full), depth(node, roomy)) == (3, 10)
     assert node.log.count(f"drops messages that are due, since queue '{full}' refuses them") == 1
     assert node.log.count("drops messages that are due, since no queue is bound") == 1
+
+
+def test_headers_that_differ_within_a_run_are_kept_and_routed_by(make_node):
+    node = make_node(workers=1).start()
+    channel, odd, even = node.channel(confirms=False), declare(node), declare(node)
+    source = declare(node, message_ttl=0, dead_letter_exchange="amq.headers")
+    channel.exchange_declare("later", "x-delayed-message", arguments={"x-delayed-type": "headers"})
+    channel.queue_bind(source, "later", arguments={"wanted": True})
+    channel.queue_bind(even, "amq.headers", arguments={"parity": 0})
+    channel.queue_bind(odd, "amq.headers", arguments={"parity": 1})
+    channel.tx_select()
+    for number in range(300):
+        headers = {"x-delay": 5, "number": number, "parity": number % 2, "wanted": number % 3 > 0}
+        channel.basic_publish(
+            "later", "key", b"", pika.BasicProperties(headers=headers, message_id=str(number))
+        )
+    channel.tx_commit()
+
+    eventually(lambda: depth(node, odd) + depth(node, even) == 200)
+    for parity, queue in enumerate((even, odd)):
+        got = [channel.basic_get(queue, auto_ack=True)[1] for _ in range(100)]
+        wanted = [number for number in range(300) if number % 2 == parity and number % 3]
+        assert [one.headers["number"] for one in got] == [int(one.message_id) for one in got] == wanted
+        assert {(one.headers["x-delay"], one.headers["x-death"][0]["queue"]) for one in got} == {(-5, source)}
