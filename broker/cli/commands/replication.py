@@ -87,8 +87,8 @@ def cancel_sync_queue(session: Session, queue: str, exchange: bool) -> None:
 def force_promote_queue(session: Session, queue: str, exchange: bool) -> None:
     """Let a stalled queue go on from this node's replica. What that replica lacks is lost for good."""
     session.banner(f"Promoting the replica of {_words(session, queue, exchange)} on {session.node} ...")
-    if not session.call("force_promote_queue", **chosen_queue(session, queue, exchange)):
-        session.warn("the replica was not in sync: confirmed messages may be lost, and others may come again")
+    if loss := session.call("force_promote_queue", **chosen_queue(session, queue, exchange)):
+        session.warn(loss)
 
 
 def _show_leaders(session: Session, rows: list[Row]) -> None:
@@ -149,10 +149,12 @@ def revive(session: Session) -> None:
 def await_online_nodes(session: Session, count: int) -> None:
     """Wait until at least this many nodes of the cluster run."""
     session.banner(f"Will wait for at least {count} nodes to join the cluster of {session.node}.")
+
+    def are_online() -> bool:
+        return not session.call("ping")["starting"] and session.call("count_online_nodes") >= count
+
     try:
-        wait_until(
-            session, "await_online_nodes", lambda: session.call("count_online_nodes") >= count, AWAIT_NODES_S
-        )
+        wait_until(session, "await_online_nodes", are_online, AWAIT_NODES_S)
     except Failure as failure:
         if failure.code != Exit.TIMEOUT:
             raise

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from broker.amqp.errors import NotFound, PreconditionFailed
+from broker.amqp.errors import NotFound
 from broker.calls.cluster_protocol import ReportReplicas
 from broker.calls.operations import Failed
-from broker.calls.queue_states import LOST, QueueState, worker_on_node
+from broker.calls.queue_states import QueueState, worker_on_node
 from broker.cluster import placement
 from broker.cluster.placement import why_stalled
 from broker.definitions import patterns
@@ -163,34 +163,6 @@ async def cancel_sync_queue(app: Application, *, vhost: str, name: str, exchange
     queue = find_queue(app, vhost, name, exchange)
     if app.member:
         await _pause(app.member, queue, True)
-
-
-@operation
-async def force_promote_queue(app: Application, *, vhost: str, name: str, exchange: bool = False) -> bool:
-    """Makes this node's replica the queue. Returns whether it was in sync, so that nothing is lost."""
-    queue = find_queue(app, vhost, name, exchange)
-    if not (member := app.member):
-        raise PreconditionFailed(f"{queue} is running, and needs no promotion")
-    view, here, was_in_sync = member.view, member.node_id, False
-
-    def rule() -> list[QueueState]:
-        nonlocal was_in_sync
-        state = _state(member, queue)
-        complete = view.live.keys() & {state.leader, *state.in_sync}
-        complete -= {node for node, replica in state.in_sync.items() if replica == LOST}
-        was_in_sync = here in complete and not state.is_leader_damaged
-        if not why_stalled(state, view.live, view.name_of):
-            raise PreconditionFailed(f"{queue} is running, and needs no promotion")
-        if complete and here not in complete:
-            raise PreconditionFailed(f"{queue} is in sync on {view.name_of(min(complete))}; promote it there")
-        if not state.is_held_by(here):
-            holders = ", ".join(sorted(map(view.name_of, state.replicas)))
-            raise PreconditionFailed(f"this node has no replica of {queue}, which is on {holders}")
-        return [placement.promoted_by_force(state, here)]
-
-    await member.writer.change(rule)
-    log.warning("This node's replica of %s was promoted by force", queue)
-    return was_in_sync
 
 
 @operation
