@@ -66,7 +66,7 @@ class SlowWorld(World):
     def settle(self, *nodes):
         def serves(queue):
             state = self.states[queue.id]
-            return state.in_sync.keys() == set(nodes) and queue.id in self.workers[state.leader].host.queues
+            return state.in_sync.keys() == set(nodes) and queue.id in self.workers[state.leader].host.hosted
 
         return self.until(lambda: all(map(serves, QUEUES)), 100)
 
