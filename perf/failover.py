@@ -1,11 +1,15 @@
 """How long a quorum queue on three nodes confirms nothing after one of them fails."""
 
 import json
+import signal
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
+
+import psutil
 
 from perf import report
 from perf.client import Client
@@ -16,19 +20,22 @@ from perf.nodes import BROKERS, Leveret, Node, Setup
 from perf.traffic import Traffic
 from perf.workloads import BY_NAME
 
+# Frozen first, so that no process can react to the death of another.
+KILL, FREEZE = (signal.SIGSTOP, signal.SIGKILL), (signal.SIGSTOP,)
+
 
 class Fault(NamedTuple):
-    inflict: Callable[[Node], None]
+    signals: tuple[signal.Signals, ...]
     leads_queue: bool
     leads_etcd: bool
 
 
 FAULTS = {
-    "kill -9 of the leader's node": Fault(Node.kill, leads_queue=True, leads_etcd=False),
-    "kill -9 of the leader's node, which leads etcd": Fault(Node.kill, leads_queue=True, leads_etcd=True),
-    "kill -9 of a follower's node": Fault(Node.kill, leads_queue=False, leads_etcd=False),
-    "kill -9 of a follower's node, which leads etcd": Fault(Node.kill, leads_queue=False, leads_etcd=True),
-    "freeze of the leader's node": Fault(Node.freeze, leads_queue=True, leads_etcd=False),
+    "kill -9 of the leader's node": Fault(KILL, leads_queue=True, leads_etcd=False),
+    "kill -9 of the leader's node, which leads etcd": Fault(KILL, leads_queue=True, leads_etcd=True),
+    "kill -9 of a follower's node": Fault(KILL, leads_queue=False, leads_etcd=False),
+    "kill -9 of a follower's node, which leads etcd": Fault(KILL, leads_queue=False, leads_etcd=True),
+    "freeze of the leader's node": Fault(FREEZE, leads_queue=True, leads_etcd=False),
 }
 RATE = 1000
 WARM_UP_S = 3.0
@@ -75,9 +82,11 @@ def _pause_s(fault: Fault, victim: Node, leader: Node, survivor: Node) -> float:
         declare(client, load)
     with Traffic(survivor.address, replace(load, publish_rate=RATE)) as traffic:
         traffic.run(WARM_UP_S)
-        # The fault is timed from its beginning, and takes a moment, in which nothing is published.
-        began = time.monotonic()
-        fault.inflict(victim)
+        processes, began = victim.processes(), time.monotonic()
+        for number in fault.signals:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
         before = traffic.totals().published
         while traffic.totals().confirmed <= before:
             traffic.run(STEP_S)

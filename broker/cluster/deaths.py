@@ -4,6 +4,7 @@ A port that refuses connections has no process behind it, however busy the machi
 costs a failover and no data, like any lease that runs out: the node sees it, and registers again.
 """
 
+import contextlib
 import logging
 import socket
 from collections.abc import Awaitable, Callable
@@ -40,8 +41,7 @@ async def find_address(member: NodeRecord) -> str:
     except OSError as error:
         causes = error.__cause__.exceptions if isinstance(error.__cause__, ExceptionGroup) else [error]
         refusals = [cause for cause in causes if isinstance(cause, ConnectionRefusedError)]
-        # "localhost" may also stand for an address of a family that this machine lacks.
-        if refusals:
+        if refusals:  # Its name may also stand for addresses of a family that this machine lacks.
             raise Refusing(f"{where}: Connection refused") from None
         raise PeerGone(f"{where}: {getattr(causes[0], 'strerror', None) or causes[0]}") from None
     raise PeerGone(f"{where}: no answer within {OPENING_S:.0f} s")
@@ -51,7 +51,7 @@ async def declare_dead(view: View, member: NodeRecord, is_reached: Callable[[], 
     """For a member that is `Refusing`. `is_reached` tells whether another node still gets its answers."""
     with trio.move_on_after(PATIENCE_S):
         if member.voter:
-            await _replace_etcd_leader(view)
+            await _replace_etcd_leader(view, member)
         key = keys.LIVE + member.node_id
         while member.node_id in view.live:
             revision = view.revision  # If it registers after this, it has started again.
@@ -75,8 +75,13 @@ async def _is_refusing(member: NodeRecord) -> bool:
     return False
 
 
-async def _replace_etcd_leader(view: View) -> None:
-    voters = {node.client_url: node.peer_url for node in view.members.values() if node.voter}
+async def _replace_etcd_leader(view: View, dead: NodeRecord) -> None:
+    """The dead node's member is not asked, since it may outlive its supervisor by a moment."""
+    voters = [node for node in view.members.values() if node.voter]
+    survivors = {node.client_url: node.peer_url for node in voters if node.node_id != dead.node_id}
     known_term = view.etcd.term
-    if await election.ensure_leader(voters, view.etcd.tls) > known_term:
-        view.etcd.abandon_calls()
+    if await election.ensure_leader(survivors, len(voters) // 2 + 1, view.etcd.tls):
+        with contextlib.suppress(EtcdError):
+            await view.etcd.get(keys.CLUSTER)  # Its answer has the new term.
+        if view.etcd.term > known_term:
+            view.etcd.abandon_calls()

@@ -118,6 +118,12 @@ class SupervisorLinks:
         self._posted, self._progress = Signal(), Signal()
         self._taking = trio.StrictFIFOLock()
 
+    def begin(
+        self, boot: int, on_address: Callable[[], object], on_dispossessed: Callable[[list[int]], object]
+    ) -> None:
+        """Before `run`. The last is given this node's connections whose queues another node has deleted."""
+        self.boot, self.on_address, self.on_dispossessed = boot, on_address, on_dispossessed
+
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         port = self._local.link_port
         port.serve(Ping, self._on_ping)

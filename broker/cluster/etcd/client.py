@@ -24,11 +24,12 @@ CONNECT_S: Final = 2.0
 ANSWER_S: Final = 5.0
 RENEW_S: Final = 1.5  # Short, so that a frozen member does not cost its clients their leases.
 SUSPECT_S: Final = 0.9  # A caller that gives up after this long has found a slow member.
-RETRY_S: Final = 0.1
+RETRY_S: Final = 0.01
 RETRY_MAX_S: Final = 0.5
 PROBE_S: Final = 3.0
 PAGE_SIZE: Final = 2000
 IDLE_CONNECTIONS_MAX: Final = 8
+_LEADER_CHANGED: Final = "leader changed"  # etcd's words. The member that says so is well.
 
 
 class Guard(NamedTuple):
@@ -36,10 +37,6 @@ class Guard(NamedTuple):
 
     key: str
     check: Callable[[bytes | None], None]
-
-
-class _Abandoned(Unavailable):
-    """The member is not to blame."""
 
 
 class Etcd:
@@ -174,7 +171,7 @@ class Etcd:
                     finally:
                         self._watches.remove(scope)
             await trio.sleep(pause_s)
-            pause_s = min(pause_s + RETRY_S / 2, RETRY_MAX_S)
+            pause_s = min(2 * pause_s, RETRY_MAX_S)
 
     async def _keep_probing(self, key: str) -> None:
         """A frozen member's watch is only silent. A call that fails there moves the watch too."""
@@ -224,7 +221,7 @@ class Etcd:
             try:
                 return decode(await self._exchange(url, call, timeout_s))
             except Unavailable as error:
-                if not isinstance(error, _Abandoned):
+                if _LEADER_CHANGED not in str(error):
                     self._pass_over(url)
                 causes.append(f"{url}: {error}")
                 if isinstance(error, Foreign):
@@ -248,7 +245,7 @@ class Etcd:
             with trio.move_on_after(timeout_s):
                 with exchange:
                     return await connection.exchange(call)
-                raise _Abandoned("its leader has changed")
+                raise Unavailable(_LEADER_CHANGED)
             raise Unavailable(f"no answer within {timeout_s:g} s")
         finally:
             self._exchanges.remove(exchange)

@@ -28,27 +28,25 @@ PATIENCE_S: Final = 3.0
 _TIMEOUT_NOW: Final = 14
 
 
-async def ensure_leader(peer_urls: Mapping[str, str], tls: ssl.SSLContext | None) -> int:
-    """`peer_urls` has every voter, by client URL. Returns the term of a leader that answers, or 0."""
+async def ensure_leader(peer_urls: Mapping[str, str], majority: int, tls: ssl.SSLContext | None) -> bool:
+    """`peer_urls` has the surviving voters, by client URL. Returns whether one of them leads now."""
     clients = {peer_url: Etcd([url], tls) for url, peer_url in peer_urls.items()}
     try:
         with trio.move_on_after(PATIENCE_S):
-            return await _await_leader(clients, tls)
-        return 0
+            return await _await_leader(clients, majority, tls)
+        return False
     finally:
         for client in clients.values():
             client.disconnect()
 
 
-async def _await_leader(clients: dict[str, Etcd], tls: ssl.SSLContext | None) -> int:
-    majority = len(clients) // 2 + 1
+async def _await_leader(clients: dict[str, Etcd], majority: int, tls: ssl.SSLContext | None) -> bool:
     for look in itertools.count():
         statuses = await _ask_all(clients)
         if len(statuses) < majority:
             break
-        term = max(status.term for status in statuses.values())
-        if any(one.leader == one.header.member_id and one.term == term for one in statuses.values()):
-            return term
+        if any(status.leader == status.header.member_id for status in statuses.values()):
+            return True
         clients = {url: clients[url] for url in statuses}
         turn, looks = divmod(look, LOOKS_FOR_EACH)
         # If one of them follows nobody, an election has begun already, and gets its turn first.
@@ -56,9 +54,10 @@ async def _await_leader(clients: dict[str, Etcd], tls: ssl.SSLContext | None) ->
             # Every node picks the same one, and a message for a term that has ended is ignored.
             ranked = sorted(statuses, key=lambda url: (-statuses[url].index, url))
             candidate = ranked[turn % len(ranked)]
-            await _make_stand(candidate, statuses[candidate], tls)
+            # A member does not tell the term of an election that it lost. 0 stands for any.
+            await _make_stand(candidate, statuses[candidate], 0 if turn else statuses[candidate].term, tls)
         await trio.sleep(LOOK_S)
-    return 0
+    return False
 
 
 async def _ask_all(clients: Mapping[str, Etcd]) -> dict[str, Status]:
@@ -75,9 +74,9 @@ async def _ask_all(clients: Mapping[str, Etcd]) -> dict[str, Status]:
     return statuses
 
 
-async def _make_stand(peer_url: str, status: Status, tls: ssl.SSLContext | None) -> None:
+async def _make_stand(peer_url: str, status: Status, term: int, tls: ssl.SSLContext | None) -> None:
     member = status.header.member_id
-    fields = (_TIMEOUT_NOW, member, member, status.term)  # A raftpb.Message's type, to, from and term.
+    fields = (_TIMEOUT_NOW, member, member, term)  # A raftpb.Message's type, to, from and term.
     message = b"".join(_varint(number << 3) + _varint(value) for number, value in enumerate(fields, 1))
     headers = [("X-Etcd-Cluster-ID", f"{status.header.cluster_id:x}"), ("X-Server-Version", status.version)]
     log.info("etcd has lost its leader, and the member at %s is asked to stand", peer_url)
