@@ -32,6 +32,9 @@ class ReplicaContext(Protocol):
     def serve(self, queue_id: int) -> None:
         """Every in-sync replica now has what the store has, and the queue can be made from that."""
 
+    def restate(self, queue_id: int) -> None:
+        """A follower has caught up. Its entries' counts of returns may be from before it fell behind."""
+
     def wake(self, queue_id: int) -> None: ...
 
     def withdraw(self, queue_id: int) -> None: ...

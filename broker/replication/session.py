@@ -163,6 +163,7 @@ class Session:
             self.is_awaited, self.lacks = True, 0
             for sender, count in self._leader.sender_table.counts.items():
                 self.sink.send(wire.SENDER, self._queue_id, sender, count)
+            self._leader.context.restate(self._queue_id)
             self.sink.send(wire.EQUAL, self._queue_id)
             self.send(ToStore.BARRIER, 0, b"", self._leader.sequence)
             self._leader.review()
