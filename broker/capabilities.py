@@ -19,7 +19,6 @@ class Capability(enum.StrEnum):
     PARKED_LETTERS = "parked-letters"  # Its queues know the lanes in which dead letters wait.
     BLIND_KEYS = "blind-keys"  # It hides a stored message's BCC header from consumers.
     QUORUM_SIZE = "quorum-size"  # It gives quorum queues as many replicas as the settings say.
-    HELD_LEADERS = "held-leaders"  # Its leaders let a transaction's commit end before they hand over.
     RECLAIM = "reclaim"  # Its consumers keep their deliveries when a queue's leader changes.
     REPLICATED_DELAY = "replicated-delay"  # It keeps replicas of what a delayed exchange holds.
 

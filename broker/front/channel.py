@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -11,7 +12,6 @@ from broker.front.caller import Caller
 from broker.front.consuming import Consumers
 from broker.front.publishing import Publisher, PublishReplies
 from broker.native.route_counts import Row
-from broker.queues.links import Counts
 from broker.reports import DeliveryCounters, PublishCounters
 from broker.scheduling import Future
 
@@ -40,7 +40,7 @@ class Channel:
         self.number = number
         self.publisher = Publisher(caller, number, replies)
         self.consumers = Consumers(caller, number, on_error, self.publisher.set_reply_address)
-        self._releases: list[Future[Counts]] = []
+        self._releases: list[Future[Any]] = []
 
     # Modes
 
@@ -107,13 +107,13 @@ class Channel:
         """It holds nothing and is sent nothing, and only the closing is left."""
         return self.consumers.released
 
-    def release(self) -> list[Future[Counts]]:
+    def release(self) -> list[Future[Any]]:
         if not self.released:
             if self.publisher.confirms:
                 self.publisher.confirms.flush()
             if self.is_transactional:
                 self.publisher.begin_transaction()
-            self._releases = self.consumers.release() + self.publisher.await_arrival()
+            self._releases = [*self.consumers.release(), self.publisher.await_arrival()]
         return self._releases
 
     async def finish(self) -> None:

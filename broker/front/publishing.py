@@ -18,10 +18,10 @@ from broker.front.routes import Target, routing_keys
 from broker.native import batch
 from broker.native.batch import Batch, Envelope
 from broker.native.route_counts import RouteCounts, Row
-from broker.queues.links import Counts
+from broker.queues.links import QueueLink, Release
 from broker.reports import DroppedReport, PublishCounters
 from broker.routing.delay import delay_ms
-from broker.scheduling import Future
+from broker.scheduling import Future, all_done
 
 UNCOMMITTED_SIZE_MAX: Final = 1 << 30
 NEVER: Final = -1  # As a number of runs.
@@ -118,6 +118,7 @@ class Publisher:
         *("confirms", "counters", "uncommitted", "reply_address", "next_tag", "routes"),
         *("_caller", "_channel", "_replies", "_flow", "_routes", "_scope", "_intercepts"),
         *("_on_sample", "_runs_until_sample", "_unbilled_size", "_unbilled_targets", "_receipts_due"),
+        "_owing_links",
     )
 
     def __init__(self, caller: Caller, channel: int, replies: PublishReplies) -> None:
@@ -133,6 +134,7 @@ class Publisher:
         self._on_sample: Callable[[int | None], int] | None = None
         self._runs_until_sample = NEVER
         self._receipts_due = 0
+        self._owing_links: set[QueueLink] = set()  # Those that a receipt may be due from.
         self._intercepts = interceptors.are_configured(caller.context.settings)
         self._unbilled_size = 0
         self._unbilled_targets: set[Target] = set()
@@ -232,9 +234,11 @@ class Publisher:
         for number in touched:
             target = targets[number]
             if target.link:
-                target.link.enqueue(target.queue_id, target.outbox, run)
-                if not run:
+                if run:
+                    self._owing_links.add(target.link)
+                else:
                     self._unbilled_targets.add(target)
+                target.link.enqueue(target.queue_id, target.outbox, run)
             else:
                 self.return_or_drop(target.outbox)
                 if run:
@@ -261,17 +265,20 @@ class Publisher:
         run = self._charge(self.next_tag, self._unbilled_size, len(self._unbilled_targets))
         for target in self._unbilled_targets:
             assert target.link
+            self._owing_links.add(target.link)
             target.link.enqueue(target.queue_id, target.outbox, run)
         self._unbilled_size = 0
         self._unbilled_targets.clear()
 
-    def await_arrival(self) -> list[Future[Counts]]:
-        """These resolve once the node's workers have all that it published. They wait for no disk."""
-        workers = None if self._receipts_due else {target.worker for target in self._unbilled_targets}
-        return self._routes.reach(workers)
+    def await_arrival(self) -> Future[None]:
+        """Resolves once its queues, on whatever node, have all that it published. It waits for no disk."""
+        links = self._owing_links.union(filter(None, (target.link for target in self._unbilled_targets)))
+        return all_done([link.request(Release([])) for link in links])  # Links keep order.
 
     def _on_done(self, run: Run) -> None:
         self._receipts_due -= 1
+        if not self._receipts_due:
+            self._owing_links.clear()
         self._flow.refund(run.size)
         if self.confirms:
             self.confirms.note_done()

@@ -1,7 +1,6 @@
 """Commits what a channel has published and settled."""
 
 from broker.amqp.errors import PreconditionFailed
-from broker.capabilities import Capability
 from broker.definitions.records import Queue
 from broker.front.confirms import Run
 from broker.front.consuming import Consumers, Settled
@@ -17,29 +16,25 @@ async def commit(publisher: Publisher, consumers: Consumers) -> None:
     earlier = caller.parking.barrier.earlier() if settled else None
     if earlier and not await consumers.wait(earlier):
         raise PreconditionFailed("a publish on another channel, from before this commit, was refused")
-    holds_leader = caller.context.host.context.capabilities.all_have(Capability.HELD_LEADERS)
     begun: dict[MovingLink, int] = {}
-    try:
-        for link, (queue, deliveries) in _deliveries_that_can_move(settled).items():
-            if (token := await link.begin_commit(deliveries, holds_leader=holds_leader)) is None:
-                raise PreconditionFailed(
-                    f"{queue} changed its leader and takes its deliveries back, so nothing was committed"
-                )
-            begun[link] = token
-            await consumers.wait(resolved(None))  # It may have closed meanwhile.
-        # Publishes first: a crash between the two then repeats a message and does not lose one.
-        await _publish(publisher, consumers)
-        await _settle(consumers)
-    finally:
-        stayed = [link.end_commit(token, holds_leader=holds_leader) for link, token in begun.items()]
-    if not all(stayed):
+    for link, (queue, deliveries) in _deliveries_that_can_move(settled).items():
+        if (token := await link.begin_commit(deliveries)) is None:
+            raise PreconditionFailed(
+                f"{queue} changed its leader and takes its deliveries back, so nothing was committed"
+            )
+        begun[link] = token
+        await consumers.wait(resolved(None))  # It may have closed meanwhile.
+    # Publishes first: a crash between the two then repeats a message and does not lose one.
+    await _publish(publisher, consumers)
+    await _settle(consumers)
+    if not all(link.end_commit(token) for link, token in begun.items()):
         raise PreconditionFailed("partial tx completion")
 
 
 def _deliveries_that_can_move(
     settled: list[Settled],
 ) -> dict[MovingLink, tuple[Queue, list[tuple[int, int]]]]:
-    """A change of leader does to a message what a requeue would."""
+    """A requeue is left out: a queue that takes a message back does the same."""
     found: dict[MovingLink, tuple[Queue, list[tuple[int, int]]]] = {}
     for held, outcome in settled:
         subscription = held.subscription
