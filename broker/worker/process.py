@@ -123,11 +123,17 @@ class Worker:
     # Starting and stopping
 
     def _enter_cluster(self, call: cluster_protocol.EnterCluster) -> None:
-        from broker.worker.cluster import WorkerCluster  # A single node never loads it.
+        # A single node never loads these.
+        from broker.worker.adoption import adopt_clients
+        from broker.worker.cluster import WorkerCluster
 
         self._cluster = WorkerCluster(
             call, self.control, self.loop.poller, self.front, self._workers, self._settings_of
         )
+        clients = self.connections.clients
+        self.control.serve(cluster_protocol.AdoptClients, lambda _: spawn(adopt_clients(self.front, clients)))
+        if self._inbox:  # It serves already: its node has just founded the cluster.
+            self._cluster.start()
 
     async def _load(self, call: protocol.Load, *fds: int) -> None:
         self.routes.apply([Change(record) for record in call.records])
