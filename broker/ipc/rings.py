@@ -48,10 +48,6 @@ def _fitted(size: float) -> int:
     return max(LINK_SIZE_MIN, min(LINK_SIZE_MAX, int(size // mmap.PAGESIZE) * mmap.PAGESIZE))
 
 
-def link_size(workers: int) -> int:
-    return link_sizes(workers, NODE_SIZE_MIN).other
-
-
 def create_shared_memory(size: int) -> int:
     """A descriptor. The memory has no name, so it goes with its last user. Raises ResourceError."""
     try:
