@@ -33,6 +33,7 @@ from broker.worker.links import WorkerLinks
 from broker.worker.memory import Collector, Pager
 from broker.worker.messages import serve_message_calls
 from broker.worker.sampling import Sampler
+from broker.worker.topology_feed import FeedReader
 from broker.worker.usage import report_usage
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ class Worker:
         serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
         serve(protocol.Host, lambda call: self._host(call.queues))
         serve(protocol.Apply, lambda call: self._apply(call.changes))
+        FeedReader(self.number, self._host, self._apply).serve(self.control, self.loop)
         serve(protocol.ApplyPolicies, lambda _: spawn(self._apply_policies()))
         serve(protocol.SetAlarms, lambda call: self._set_alarms(call.alarms))
         serve(protocol.SetMemoryLimit, lambda call: self._set_memory_limit(call.size))
