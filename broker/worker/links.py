@@ -72,7 +72,7 @@ class WorkerLinks:
         link = self._links.setdefault(call.number, RemoteLink(ring))
         self._routes.links[call.number] = link
         if dead_front:
-            dead_front.wire = None
+            dead_front.silence()
             link.reconnect(ring)
             dead_front.disconnect()
         return ring
