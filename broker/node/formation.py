@@ -6,6 +6,7 @@ from typing import Final, Protocol
 
 import trio
 
+from broker.amqp.errors import AmqpError
 from broker.calls import operation_client
 from broker.cluster.errors import ClusterError, NameInUse, NoMajority
 from broker.cluster.membership import joining, returning
@@ -63,7 +64,7 @@ async def absentees(local: LocalMember, linked: Collection[str]) -> list[Target]
     ours = local.membership
     targets = [Target(one.name, one.host, one.link_port) for one in ours.others if one.node_id not in linked]
     for text in local.settings.nodes:
-        with contextlib.suppress(ClusterError):
+        with contextlib.suppress(AmqpError):
             if not ours.named(full_name(local, text)[0]):
                 targets.append(await locate(local, text))
     return targets

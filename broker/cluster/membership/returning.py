@@ -27,6 +27,7 @@ NOTES_MAX: Final = 100  # The log has the rest.
 
 async def join(local: LocalMember, target: joining.Target, node_type: NodeType) -> list[str]:
     """As `joining.join`, but in place of a member of this name, if there is one. Returns notes."""
+    voting.require_able_to_vote(local, local.new_node(node_type))
     theirs = (await joining.describe(local, target)).membership
     if theirs and (earlier := theirs.named(local.environment.node_name)):
         with contextlib.suppress(Expelled):  # It has been forgotten, and the target has yet to hear.
@@ -44,7 +45,6 @@ async def _replace(
             f"the cluster's {node.name} is {'a' if earlier.witness else 'no'} witness; set cluster.witness "
             f"to match, or run 'leveretctl forget_cluster_node {node.name}' on a member"
         )
-    voting.require_able_to_vote(local, node)
     voting.require_distinct(node, theirs.nodes)
     await local.member.erase()
     others = tuple(one for one in theirs.nodes if one != earlier)

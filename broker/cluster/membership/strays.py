@@ -3,21 +3,20 @@
 import contextlib
 import logging
 from collections.abc import Iterable
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeVar
 
 import trio
 
 from broker.amqp.errors import AmqpError
 from broker.calls.operations import Perform
 from broker.cluster.calls import dial
-from broker.cluster.errors import ClusterError
-from broker.cluster.membership import joining
-from broker.cluster.membership.joining import Description, Target
+from broker.cluster.membership.joining import DESCRIBING_PATIENCE_S, Describe, Description, Target
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.membership_file import Membership
-from broker.ipc.control import PeerGone
+from broker.ipc.control import PeerGone, Request
 
 log = logging.getLogger("leveret.cluster")
+R = TypeVar("R")
 
 LOOK_INTERVAL_S: Final = 5.0
 
@@ -40,9 +39,9 @@ async def find(local: LocalMember, targets: Iterable[Target]) -> dict[str, Stray
     ours, found = local.membership, {}
 
     async def ask(target: Target) -> None:
-        with contextlib.suppress(ClusterError):
-            if stray := _judge(ours, target, await joining.describe(local, target)):
-                found[target.name] = stray
+        description = await _ask(local, target, Describe(target.name))
+        if description and (stray := _judge(ours, target, description)):
+            found[target.name] = stray
 
     async with trio.open_nursery() as nursery:
         for target in targets:
@@ -78,7 +77,13 @@ def _way_back(stray: str, member: str, *, is_member: bool) -> str:
 
 async def has_majority(local: LocalMember, target: Target) -> bool:
     """Without one, its cluster could not take this node back."""
-    with contextlib.suppress(PeerGone, AmqpError), trio.move_on_after(joining.DESCRIBING_PATIENCE_S):
+    status = await _ask(local, target, Perform("cluster_status"))
+    return bool(status and "etcd" in status and status["etcd"]["has_majority"])
+
+
+async def _ask(local: LocalMember, target: Target, request: Request[R]) -> R | None:
+    """With the cookie that this node started with: reading it again could stop its etcd member."""
+    with contextlib.suppress(PeerGone, AmqpError), trio.move_on_after(DESCRIBING_PATIENCE_S):
         async with dial(target.host, target.port, local.client_context) as peer:
-            return bool((await peer.ask(Perform("cluster_status"))).get("etcd", {}).get("has_majority"))
-    return False
+            return await peer.ask(request)
+    return None
