@@ -55,6 +55,13 @@ cursor properties_find(const uint8_t *properties, size_t size, int wanted) {
     return value;
 }
 
+size_t properties_offset(const uint8_t *properties, size_t size, int wanted) {
+    cursor rest = {properties + 2, properties + size}, value;
+    for (int property = 15; property > wanted; property--)
+        if (load16(properties) >> property & 1) cut_property(&rest, property, &value);
+    return (size_t)(rest.at - properties);
+}
+
 size_t properties_reply_to_at(const uint8_t *properties, size_t size) {
     cursor value = properties_find(properties, size, PROPERTY_REPLY_TO);
     return value.at ? (size_t)(value.at - 1 - properties) : 0;

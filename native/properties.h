@@ -26,6 +26,8 @@ enum {
 properties_verdict properties_inspect(const uint8_t *properties, size_t size, message_head *head);
 /* A property's bytes, without their length. `at` is NULL if it is absent. */
 cursor properties_find(const uint8_t *properties, size_t size, int property);
+/* Where a property begins, or would. The list has passed properties_inspect. */
+size_t properties_offset(const uint8_t *properties, size_t size, int property);
 /* The offset of the reply-to short string, or 0 if there is none. */
 size_t properties_reply_to_at(const uint8_t *properties, size_t size);
 

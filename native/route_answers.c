@@ -68,7 +68,8 @@ static void grow(route_answers *t) {
     free(old.buckets);
 }
 
-void route_answers_offer(route_answers *t, const uint8_t *key, size_t key_size, const uint32_t *numbers, uint32_t count) {
+void route_answers_offer(route_answers *t, const uint8_t *key, size_t key_size, const uint32_t *numbers, uint32_t count,
+                         uint8_t kind) {
     uint64_t hash = route_hash(key, key_size);
     size_t size = size_for(key_size, count);
     if (t->count >= t->capacity) grow(t);
@@ -80,7 +81,7 @@ void route_answers_offer(route_answers *t, const uint8_t *key, size_t key_size, 
     while (t->size + OVERHEAD + size > t->size_max) advance_hand(t, true);
 
     route_answer **bucket = &t->buckets[hash & (t->capacity - 1)], *a = or_die(malloc(size));
-    *a = (route_answer){*bucket, t->finds, (uint32_t)hash, count, (uint16_t)key_size, false};
+    *a = (route_answer){*bucket, t->finds, (uint32_t)hash, count, (uint16_t)key_size, false, kind};
     store_bytes(store_bytes((uint8_t *)a->numbers, numbers, count * sizeof *numbers), key, key_size);
     *bucket = a;
     t->size += OVERHEAD + size;

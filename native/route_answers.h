@@ -25,12 +25,14 @@ struct route_answer {
     uint32_t hash, count;
     uint16_t key_size;
     bool is_used;
+    uint8_t kind;       /* The caller's. */
     uint32_t numbers[]; /* The key follows them. */
 };
 
 void route_answers_clear(route_answers *t); /* Leaves it empty and usable. */
 /* Replaces any answer for that key. May remove others, or turn this one away. */
-void route_answers_offer(route_answers *t, const uint8_t *key, size_t key_size, const uint32_t *numbers, uint32_t count);
+void route_answers_offer(route_answers *t, const uint8_t *key, size_t key_size, const uint32_t *numbers, uint32_t count,
+                         uint8_t kind);
 void route_answers_remove_if(route_answers *t, bool (*is_stale)(const route_answer *, const void *), const void *context);
 
 static inline const uint8_t *route_answer_key(const route_answer *a) { return (const uint8_t *)(a->numbers + a->count); }

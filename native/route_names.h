@@ -35,7 +35,7 @@ void route_names_renew(route_names *n, uint32_t kind, const char *text, size_t s
 uint32_t route_names_uses(const route_names *n, uint32_t kind, const char *text, size_t size);
 /* python: end */
 
-/* Random in each process, so that no client can choose keys that collide. */
+/* Random at each start, so that no client can choose keys that collide. */
 extern uint64_t route_secret[2];
 
 static inline uint64_t route_mix(uint64_t a, uint64_t b) {

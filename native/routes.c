@@ -1,5 +1,7 @@
 #include "routes.h"
 
+enum { TO_ALL, TO_ONE }; /* Kinds of plan. */
+
 /* Kept as the numbers of an answer. */
 typedef struct {
     const route_reading *reading;
@@ -52,7 +54,7 @@ static inline bool find_grant(routes *r, signature *s, grant *found) {
 }
 
 void routes_remember(routes *r, uint64_t scope, bool key_is_checked, const route_reading *reading, batch *from,
-                     const uint32_t *outboxes, uint32_t outbox_count) {
+                     const uint32_t *outboxes, uint32_t outbox_count, bool picks_one) {
     entry *e = batch_at(from, 0);
     if (!e) return;
     signature s;
@@ -61,10 +63,10 @@ void routes_remember(routes *r, uint64_t scope, bool key_is_checked, const route
     if (!find_grant(r, &s, &given)) {
         uint32_t numbers[sizeof given / sizeof(uint32_t)];
         memcpy(numbers, &(grant){reading, reading->id, key_is_checked}, sizeof numbers);
-        route_answers_offer(&r->grants, s.bytes, s.size, numbers, sizeof numbers / sizeof *numbers);
+        route_answers_offer(&r->grants, s.bytes, s.size, numbers, sizeof numbers / sizeof *numbers, 0);
     }
     if (route_sign(&s, reading, scope, key_is_checked, e->message))
-        route_answers_offer(&r->plans, s.bytes, s.size, outboxes, outbox_count);
+        route_answers_offer(&r->plans, s.bytes, s.size, outboxes, outbox_count, picks_one ? TO_ONE : TO_ALL);
 }
 
 static inline void count_both(routes *r, route_counts *channel, const tally *t, uint64_t what, uint64_t count) {
@@ -156,7 +158,7 @@ uint64_t routes_scatter(routes *r, uint64_t scope, batch *from, uint64_t count, 
         if (!goes_alike(&last, e->message)) {
             const route_answer *plan = find_plan(r, scope, &last, e->message);
             if (!plan) break;
-            if (last.plan && last.plan != plan) {
+            if (sent > counted && last.plan != plan) {
                 count_run(r, channel, counts, last.plan->numbers, last.plan->count, sent - counted);
                 counted = sent;
             }
@@ -164,9 +166,16 @@ uint64_t routes_scatter(routes *r, uint64_t scope, batch *from, uint64_t count, 
             counts = last.grant.reading->counts;
         }
         e->tag = first_tag + sent;
-        send_to(r, e, last.plan->numbers, last.plan->count, counts, channel);
+        if (last.plan->kind == TO_ALL) {
+            send_to(r, e, last.plan->numbers, last.plan->count, counts, channel);
+            continue;
+        }
+        const uint32_t *picked = &last.plan->numbers[route_mix(route_mix(++r->picks, 0), 0) % last.plan->count];
+        send_to(r, e, picked, 1, counts, channel);
+        count_run(r, channel, counts, picked, 1, 1);
+        counted++;
     }
-    if (last.plan) count_run(r, channel, counts, last.plan->numbers, last.plan->count, sent - counted);
+    if (sent > counted) count_run(r, channel, counts, last.plan->numbers, last.plan->count, sent - counted);
     batch_forget(from, sent);
     return sent;
 }

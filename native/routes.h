@@ -17,6 +17,7 @@ typedef struct {
     uint64_t *queue_ids; /* Of each outbox, or 0 if it is not counted. */
     uint32_t outbox_count, outbox_capacity;
     route_answers grants, plans; /* The two kinds of answer. */
+    uint64_t picks;
     route_counts *totals; /* Not owned. */
     uint32_t size_bounds[8];
     uint64_t sizes[9], size_sum; /* Bodies up to each bound and above the last, and their bytes. */
@@ -27,9 +28,9 @@ void routes_free(routes *r);
 void routes_set_outbox(routes *r, uint32_t number, batch *outbox, uint64_t queue_id);
 void routes_forget_uncounted(routes *r); /* The answers that have an outbox which is not counted. */
 
-/* These two are about the first message of `from`. */
+/* These two are about the first message of `from`. With `picks_one`, each like it goes to one outbox, by chance. */
 void routes_remember(routes *r, uint64_t scope, bool key_is_checked, const route_reading *reading, batch *from,
-                     const uint32_t *outboxes, uint32_t outbox_count);
+                     const uint32_t *outboxes, uint32_t outbox_count, bool picks_one);
 void routes_place(routes *r, batch *from, uint64_t tag, const uint32_t *outboxes, uint32_t outbox_count,
                   tally *counts, route_counts *channel);
 /* Sends on messages until one has an unknown route or any of `stop_flags`, and returns how many.

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from broker.amqp import tables
 from broker.amqp.errors import PreconditionFailed
 from broker.amqp.properties import Properties
+from broker.definitions.accounts import TRACE_EXCHANGE
 from broker.definitions.catalog import Catalog, VhostCatalog
 from broker.definitions.records import (
     Binding,
@@ -61,6 +62,11 @@ class Target:
 class Route(NamedTuple):
     queues: list[Queue]
     may_remember: bool
+
+
+def is_traced(vhost: VhostCatalog) -> bool:
+    """Tracing costs nothing until something is bound to get the copies."""
+    return vhost.record.tracing and TRACE_EXCHANGE in vhost.bindings_from
 
 
 def routing_keys(envelope: Envelope) -> list[bytes]:
@@ -128,8 +134,11 @@ class Routes:
                 self._routers.pop(record.name, None)
 
     def _note_topology(self, record: Exchange | Queue | Binding, change: Change, undo: Change) -> None:
-        self._router(self.catalog.vhosts[record.vhost]).note(change, undo)
-        if isinstance(undo.record, Queue):
+        router = self._router(vhost := self.catalog.vhosts[record.vhost])
+        router.note(change, undo)
+        if isinstance(record, Binding) and record.source == TRACE_EXCHANGE and is_traced(vhost):
+            router.readings.forget_all()
+        elif isinstance(undo.record, Queue):
             self._drop_target(undo.record.id)
         elif isinstance(record, Exchange) and change.removed:
             self.tallies.pop((record.vhost, record.name), None)
@@ -194,9 +203,11 @@ class Routes:
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         """The matchers' answer. Nothing that is remembered has a part in it."""
         queues, read_headers, _, may_remember = self._follow(vhost, exchange, envelope, keys)
-        if read_headers and may_remember:
+        if not may_remember:
+            may_remember = len(keys) == 1 and bool(self._router(vhost).choices(exchange))
+        elif read_headers:
             may_remember = self._reading(vhost.exchanges[exchange]).sees_headers
-        return Route(queues, may_remember and not vhost.record.tracing)
+        return Route(queues, may_remember and not is_traced(vhost))
 
     def _follow(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Way:
         way = self._router(vhost).route(exchange, keys, lambda: Properties(envelope.properties).headers())
@@ -228,17 +239,22 @@ class Routes:
         exchange: Exchange,
         queues: list[Queue],
         remember: bool,
-        channel: RouteCounts | None = None,
-        key_is_checked: bool = True,
+        channel: RouteCounts,
+        key_is_checked: bool,
     ) -> None:
         """Puts the first message in the outboxes of these queues.
 
         `key_is_checked` is false if the scope may use any key that it likes with this exchange.
         """
-        numbers = [(self._by_queue_id.get(queue.id) or self._add_target(queue)).number for queue in queues]
+        numbers = self._numbers(queues)
         if remember:
-            self.cache.remember(scope, key_is_checked, self._reading(exchange), messages, numbers)
+            choices = self._numbers(self._routers[exchange.vhost].choices(exchange.name))
+            reading = self._reading(exchange)
+            self.cache.remember(scope, key_is_checked, reading, messages, choices or numbers, bool(choices))
         self.cache.place(messages, tag, numbers, self._tally(exchange), channel)
+
+    def _numbers(self, queues: list[Queue]) -> list[int]:
+        return [(self._by_queue_id.get(queue.id) or self._add_target(queue)).number for queue in queues]
 
     def _tally(self, exchange: Exchange) -> Tally:
         name = (exchange.vhost, exchange.name)

@@ -103,17 +103,22 @@ class RouteCache:
         lib.routes_forget_uncounted(self._c)
 
     def remember(
-        self, scope: Scope, key_is_checked: bool, reading: Reading, messages: Batch, outboxes: Sequence[int]
+        self,
+        scope: Scope,
+        key_is_checked: bool,
+        reading: Reading,
+        messages: Batch,
+        outboxes: Sequence[int],
+        picks_one: bool,
     ) -> None:
         lib.routes_remember(
-            self._c, scope._id, key_is_checked, reading._c, messages._c, outboxes, len(outboxes)
+            self._c, scope._id, key_is_checked, reading._c, messages._c, outboxes, len(outboxes), picks_one
         )
 
     def place(
-        self, messages: Batch, tag: int, outboxes: Sequence[int], tally: Tally, channel: RouteCounts | None
+        self, messages: Batch, tag: int, outboxes: Sequence[int], tally: Tally, channel: RouteCounts
     ) -> None:
-        counts = channel._c if channel else ffi.NULL
-        lib.routes_place(self._c, messages._c, tag, outboxes, len(outboxes), tally._c, counts)
+        lib.routes_place(self._c, messages._c, tag, outboxes, len(outboxes), tally._c, channel._c)
 
     def scatter(
         self, scope: Scope, messages: Batch, count: int, first_tag: int, stop_flags: int, channel: RouteCounts

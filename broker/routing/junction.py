@@ -1,7 +1,6 @@
 """An exchange as a worker routes by it."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from broker.amqp import tables
 from broker.definitions.catalog import VhostCatalog
@@ -41,8 +40,8 @@ class Junction:
         for binding in vhost.bindings_from.get(exchange.name, ()):
             self._add(binding, self.matcher.names(binding))
 
-    def next_exchanges(self) -> Iterable[str]:
-        return [*self.onward, self.alternate] if self.alternate else self.onward
+    def next_exchanges(self) -> list[str]:
+        return [*self.onward, self.alternate] if self.alternate else [*self.onward]
 
     # These three forget the answers that the binding has a part in, or return False if they cannot.
 

@@ -1,6 +1,6 @@
 """What the answers for each exchange depend on, and so which of them a change makes wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from broker.definitions import groups
 from broker.definitions.exchange_types.matcher import Reads
@@ -15,52 +15,54 @@ class Readings:
     def __init__(self, junction: Callable[[str], Junction | None], spare: list[Reading]) -> None:
         self._junction = junction
         self._spare = spare
-        self._current: dict[str, tuple[Reading, list[str]]] = {}  # With the exchanges that it reaches.
-        # For each exchange, those that lead to it; and those of them that have no room for its names.
-        self._sources: groups.Groups[str, str] = {}
-        self._unnamed_sources: groups.Groups[str, str] = {}
+        self._current: dict[str, Reading] = {}
+        self._coarse: set[str] = set()  # Those that had no room for some exchange's names.
+        # The ways between exchanges that current readings were made over, forwards and backwards.
+        self._next: dict[str, list[str]] = {}
+        self._previous: groups.Groups[str, str] = {}
 
     def of(self, exchange: str, tally: Tally) -> Reading:
-        if found := self._current.get(exchange):
-            return found[0]
+        if reading := self._current.get(exchange):
+            return reading
         reached = self._reached_from(exchange)
-        reads = {name: junction.reads for name, junction in reached.items() if junction}
-        whole_key = any(Reads.KEY in one for one in reads.values())
+        whole_key = any(Reads.KEY in junction.reads for junction in reached)
         names: list[list[RouteNames]] = []
         for part in Reads.NAMED_KEY, Reads.NAMED_WORDS, Reads.NAMED_HEADERS:
-            readers = {name: one.names for name, one in reached.items() if one and part in one.reads}
+            readers = [junction.names for junction in reached if part in junction.reads]
             if len(readers) > READERS_MAX:
                 # Asking each for every message would take too long. The whole key stands in for theirs.
                 whole_key |= part is not Reads.NAMED_HEADERS
-                for name in readers:
-                    groups.add(self._unnamed_sources, name, exchange)
-                readers = {}
-            names.append(list(readers.values()))
-        for name in reached:
-            groups.add(self._sources, name, exchange)
-        reading = self._spare.pop() if self._spare else Reading()
+                self._coarse.add(exchange)
+                readers = []
+            names.append(readers)
+        reading = self._current[exchange] = self._spare.pop() if self._spare else Reading()
         reading.begin(tally, whole_key, *names)
-        self._current[exchange] = reading, list(reached)
         return reading
 
-    def _reached_from(self, exchange: str) -> dict[str, Junction | None]:
-        """With None for an alternate exchange that does not exist yet."""
-        reached: dict[str, Junction | None] = {}
-        pending = [exchange]
-        for name in pending:
-            if name not in reached:
-                junction = reached[name] = self._junction(name)
-                pending += junction.next_exchanges() if junction else ()
-        return reached
+    def _reached_from(self, exchange: str) -> list[Junction]:
+        return [one for name in _closure(exchange, self._follow) if (one := self._junction(name))]
+
+    def _follow(self, name: str) -> list[str]:
+        """An alternate exchange is among them even before it exists."""
+        if name not in self._next and (junction := self._junction(name)):
+            self._next[name] = junction.next_exchanges()
+            for destination in self._next[name]:
+                groups.add(self._previous, destination, name)
+        return self._next.get(name, [])
+
+    def _leading_to(self, exchange: str) -> list[str]:
+        return _closure(exchange, lambda name: self._previous.get(name, ()))
 
     def forget_through(self, exchange: str) -> None:
         """The answers of all that lead to it."""
-        for source in list(self._sources.get(exchange, ())):
+        for source in self._leading_to(exchange):
             self._forget(source)
+            for destination in self._next.pop(source, ()):
+                groups.discard(self._previous, destination, source)
 
     def note_renewal(self, exchange: str) -> None:
         """Some of its names were renewed, which is enough for all that look at them."""
-        for source in list(self._unnamed_sources.get(exchange, ())):
+        for source in self._coarse.intersection(self._leading_to(exchange)) if self._coarse else ():
             self._forget(source)
 
     def forget_all(self) -> None:
@@ -68,9 +70,17 @@ class Readings:
             self._forget(source)
 
     def _forget(self, source: str) -> None:
-        reading, reached = self._current.pop(source)
-        reading.forget()
-        self._spare.append(reading)
-        for name in reached:
-            groups.discard(self._sources, name, source)
-            groups.discard(self._unnamed_sources, name, source)
+        if reading := self._current.pop(source, None):
+            reading.forget()
+            self._spare.append(reading)
+            self._coarse.discard(source)
+
+
+def _closure(start: str, neighbours: Callable[[str], Iterable[str]]) -> list[str]:
+    found, seen = [start], {start}
+    for name in found:
+        for other in neighbours(name):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found

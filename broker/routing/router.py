@@ -1,7 +1,7 @@
 """Follows a message through a vhost's exchanges to its queues."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from broker.amqp import tables
 from broker.definitions.catalog import VhostCatalog
@@ -11,6 +11,8 @@ from broker.routing.delay import delay_ms
 from broker.routing.junction import Junction, alternate_exchange
 from broker.routing.readings import Readings
 from broker.routing.replies import find_reply_queue
+
+CHOICES_MAX: Final = 10_000
 
 
 class Way(NamedTuple):
@@ -96,6 +98,16 @@ class Router:
                     reached.add(destination)
                     pending.append(destination)
         return Way(list(found.values()), read_headers, matched_headers, is_repeatable)
+
+    def choices(self, exchange: str) -> list[Queue]:
+        """Empty unless every message with one key goes to just one of these, by chance."""
+        junction = self._junction(exchange)
+        if not junction or junction.is_repeatable or junction.onward or exchange in self._vhost.delays:
+            return []
+        bindings = junction.matcher.choices()
+        return (
+            [self._vhost.queues[one.destination] for one in bindings] if len(bindings) <= CHOICES_MAX else []
+        )
 
     def _junction(self, name: str) -> Junction | None:
         junction = self._junctions.get(name)

@@ -28,7 +28,7 @@ static void change_answers(input *in) {
         const route_answer *found = route_answers_find(&table, key, 1 + key[0] % 8);
         REQUIRE(!found || (found->count == 1 && found->numbers[0] == last[key[0]]));
         last[key[0]] = steps;
-        route_answers_offer(&table, key, 1 + key[0] % 8, &steps, 1);
+        route_answers_offer(&table, key, 1 + key[0] % 8, &steps, 1, 0);
         REQUIRE(table.size <= table.size_max);
     }
     route_answers_clear(&table);
@@ -67,7 +67,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         signature s;
         bool is_signed = route_sign(&s, &reading, 1, false, batch_at(&from, 0)->message);
         routes_set_outbox(&r, 0, &outbox, 0);
-        routes_remember(&r, 1, false, &reading, &from, NULL, 0);
+        routes_remember(&r, 1, false, &reading, &from, &(uint32_t){0}, options >> 5 & 1, options >> 5 == 7);
         REQUIRE(routes_scatter(&r, 2, &from, 3, 1, 0, NULL) == 0);
         REQUIRE(routes_scatter(&r, 1, &from, 3, 1, 0, NULL) == (is_signed ? 3 : 0));
 

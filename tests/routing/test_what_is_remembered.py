@@ -3,7 +3,8 @@
 import pytest
 
 from broker.definitions import accounts, policies, topology
-from broker.definitions.records import Binding, Permission, Policy, TopicPermission, User
+from broker.definitions.edit import Edit
+from broker.definitions.records import Binding, Permission, Policy, TopicPermission, User, Vhost
 from broker.native.routes import READERS_MAX
 from broker.routing.replies import reply_queue
 from tests.routing.bench import Bench, message
@@ -67,11 +68,51 @@ def test_a_second_user_is_checked_once_and_then_has_the_answers_of_the_first(ben
     assert (bench.misses(messages), bench.misses(messages, "bob")) == (20, 1)
 
 
-def test_a_random_exchange_is_asked_each_time(bench):
+def test_a_random_exchange_is_asked_once_and_still_chooses_for_each(bench):
+    bench.exchange("random", "x-local-random")
+    for queue in "qrs":
+        bench.bind("random", queue)
+    assert bench.misses(keyed("random", [""] * 10)) == 1
+    bench.delete("s")
+
+    shares = [len(got) for got in bench.publish(keyed("random", [""] * 2000))[0].values()]
+    assert len(shares) == 2 and sum(shares) == 2000 and min(shares) > 800
+    assert bench.routes.tallies["/", "random"].read() == (2010, 2010)
+
+
+def test_a_random_exchange_behind_another_is_asked_each_time(bench):
     bench.exchange("random", "x-local-random")
     bench.bind("random", "q")
+    bench.change(topology.bind, Binding("/", "fanout", "exchange", "random", b""))
 
-    assert bench.misses(keyed("random", [""] * 10)) == 10
+    assert bench.misses(keyed("fanout", [""] * 10)) == 10
+
+
+def test_tracing_costs_nothing_until_something_is_bound_for_it(bench):
+    bench.change(accounts.add_standard_exchanges, "/")
+    bench.change(Edit.put, Vhost("/", bench.catalog.vhost("/").record.id, tracing=True))
+    assert bench.misses(keyed("fanout", "kkk")) == 1
+
+    bench.bind(accounts.TRACE_EXCHANGE, "traces", "#")
+    assert [len(got) for got in bench.publish(keyed("fanout", "kkk"))[0].values()] == [3]
+
+
+def test_what_a_newly_bound_exchange_reads_counts_from_then_on(bench):
+    bench.bind("direct", "q", "eu.1")
+    bench.misses(keyed("topic", ["eu.1"]))
+    bench.change(topology.bind, Binding("/", "topic", "exchange", "direct", b"eu.*"))
+
+    [got] = bench.publish(keyed("topic", ["eu.1", "eu.2"]))[0].values()
+    assert [key for _, _, key in got] == [b"eu.1"]
+
+
+def test_a_binding_for_any_of_its_headers_renews_the_answers_for_each(bench):
+    bench.bind("headers", "q", arguments={"a": 1, "b": 1})
+    messages = [message("headers", "", {name: 1}) for name in "ab"]
+    assert bench.publish(messages) == ({}, None)
+
+    bench.bind("headers", "r", arguments={"x-match": "any", "a": 1, "b": 1})
+    assert [len(got) for got in bench.publish(messages)[0].values()] == [2]
 
 
 def test_a_change_forgets_only_what_it_can_affect(bench):

@@ -19,7 +19,7 @@ class Reads(enum.Flag):
     NAMED_KEY = enum.auto()
     NAMED_WORDS = enum.auto()
     NAMED_HEADERS = enum.auto()
-    CHANCE = enum.auto()  # Or anything else: no answer is remembered.
+    CHANCE = enum.auto()  # Or anything else: no answer is remembered, but see `Matcher.choices`.
 
 
 class Names(NamedTuple):
@@ -43,6 +43,10 @@ class Matcher(ABC):
     @classmethod
     def names(cls, binding: Binding) -> Names:
         return Names()
+
+    def choices(self) -> Sequence[Binding]:
+        """If `match` gives one of these whatever the message, each as likely, C can do the choosing."""
+        return ()
 
     @abstractmethod
     def add(self, binding: Binding) -> None: ...

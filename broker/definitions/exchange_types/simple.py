@@ -1,7 +1,7 @@
 """Direct, fanout and random exchanges."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from broker.amqp import tables
 from broker.definitions import groups
@@ -52,6 +52,9 @@ class RandomMatcher(Matcher):
 
     def __init__(self) -> None:
         self._bindings: list[Binding] = []
+
+    def choices(self) -> Sequence[Binding]:
+        return self._bindings
 
     def add(self, binding: Binding) -> None:
         self._bindings.append(binding)
