@@ -15,7 +15,19 @@ import msgspec
 from click.core import ParameterSource
 from pamqp.common import FieldTable, FieldValue
 
-from perf import compare, comparison_tables, failover, generate, hop, jobs, scale, soak, stalls, workloads
+from perf import (
+    compare,
+    comparison_tables,
+    cores,
+    failover,
+    generate,
+    hop,
+    jobs,
+    scale,
+    soak,
+    stalls,
+    workloads,
+)
 from perf.address import Address
 from perf.errors import PerfError
 from perf.nodes import BROKERS, Setup
@@ -189,6 +201,30 @@ def compare_command(
     _write_json(json_file, comparison)
     if failed := sum(len(results.failures) for results in comparison.brokers.values()):
         raise PerfError(f"{failed} of the workloads failed")
+
+
+@leveret_perf.command("cores", epilog=f"ROWS: {', '.join(cores.ROWS)}.")
+@click.argument("rows", nargs=-1, type=click.Choice(list(cores.ROWS)), metavar="[ROWS]...")
+@click.option(
+    "--workers", type=click.IntRange(1, 64), multiple=True, default=cores.WORKERS, help="Repeatable."
+)
+@click.option("--scale", type=Number(0.01, 100), default=1, help="Multiplies each row's count or length.")
+@click.option("--repeats", type=click.IntRange(1, 1000), default=3, help="Runs to take the median of.")
+@click.option("--leveret", type=DIRECTORY, help="The virtual environment of another Leveret to run.")
+@_json_option
+def cores_command(
+    rows: tuple[str, ...],
+    workers: tuple[int, ...],
+    scale: float,
+    repeats: int,
+    leveret: Path | None,
+    json_file: IO[bytes] | None,
+) -> None:
+    """Count syncs, wake-ups, CPU time and memory with few workers and with many."""
+    setup = Setup(("leveret",), leveret_home=leveret)
+    runs = cores.measure(setup, list(rows or cores.ROWS), list(workers), scale, repeats, _progress)
+    click.echo(cores.render(runs))
+    _write_json(json_file, runs)
 
 
 @leveret_perf.command("failover")
