@@ -9,11 +9,12 @@ import msgspec
 
 from broker.definitions.records import Change, Queue, Record
 
-FORMAT_VERSION: Final = 1
+# It stands for the whole data directory: from 2 on, queues' logs hold what a reader of 1 would misread.
+FORMAT_VERSION: Final = 2
 # Loading in this order puts each record after those that it refers to.
 _KIND_RANKS: Final = {"vhost": 0, "user": 0, "binding": 2}
 # So that a start can tell a deleted queue's messages from those of a queue that this file never knew.
-# The first release leaves the table alone. The store hears of a deletion at once, so old rows can go.
+# The store hears of a deletion at once, so old rows can go.
 _DELETED_QUEUES: Final = (
     "CREATE TABLE IF NOT EXISTS deleted_queues (revision INTEGER, id INTEGER, PRIMARY KEY (revision, id)) "
     "WITHOUT ROWID"
@@ -56,17 +57,20 @@ class SqliteStorage:
             self._db.execute("PRAGMA synchronous = FULL")
             if not version:
                 self._create()
-            self._db.execute(_DELETED_QUEUES)
+            if version < FORMAT_VERSION:
+                self._db.executescript(
+                    f"BEGIN; {_DELETED_QUEUES}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+                )
         except sqlite3.Error as error:
             raise StorageError(f"cannot open {path}: {error}") from error
 
     def _create(self) -> None:
-        self._db.executescript(f"""
+        self._db.executescript("""
             BEGIN;
             CREATE TABLE records (key BLOB PRIMARY KEY, rank INTEGER NOT NULL, record BLOB NOT NULL);
             CREATE TABLE revision (number INTEGER NOT NULL);
             INSERT INTO revision VALUES (0);
-            PRAGMA user_version = {FORMAT_VERSION};
+            PRAGMA user_version = 1;
             COMMIT;
         """)
 
