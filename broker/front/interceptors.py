@@ -1,9 +1,10 @@
 """What `message_interceptors.incoming.*` adds to each message that is published."""
 
-from broker.amqp.properties import Properties
+from broker.amqp import tables
 from broker.config.settings import Settings
 from broker.front.context import FrontContext
-from broker.native.batch import IMMEDIATE, Batch
+from broker.native.batch import Batch
+from broker.native.intercepting import add_properties
 
 
 def are_configured(settings: Settings) -> bool:
@@ -17,17 +18,14 @@ def intercept(context: FrontContext, messages: Batch, count: int) -> None:
         "timestamp_in_ms": (settings.timestamp_overwrites, now_ms),
         "x-routed-by": (settings.routing_node_overwrites, context.node_name),
     }
-    defaults = {name: value for name, (overwrites, value) in stamps.items() if overwrites is not None}
+    defaults = {name: value for name, (overwrites, value) in stamps.items() if overwrites is False}
     forced = {name: value for name, (overwrites, value) in stamps.items() if overwrites}
-    before = after = b""
-    for position in range(count):
-        envelope = messages.envelope(position)
-        if envelope.properties != before:
-            before, properties = envelope.properties, Properties(envelope.properties)
-            properties.set_headers({**defaults, **properties.headers(), **forced})
-            if settings.timestamp_overwrites:
-                properties.values["timestamp"] = now_ms // 1000
-            elif settings.timestamp_overwrites is not None:
-                properties.values.setdefault("timestamp", now_ms // 1000)
-            after = properties.encode()
-        messages.rewrite(position, envelope.exchange, envelope.key, after, envelope.flags & IMMEDIATE)
+    timestamp = None if settings.timestamp_overwrites is None else now_ms // 1000
+    add_properties(
+        messages,
+        count,
+        tables.encode(defaults),
+        tables.encode(forced),
+        timestamp,
+        bool(settings.timestamp_overwrites),
+    )

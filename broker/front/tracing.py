@@ -9,6 +9,7 @@ from broker.definitions.accounts import TRACE_EXCHANGE
 from broker.definitions.records import Queue
 from broker.front.caller import Caller
 from broker.front.presenting import visible_properties
+from broker.front.routes import is_traced
 from broker.native.batch import REDELIVERED, Batch
 
 
@@ -20,7 +21,7 @@ def trace_publish(
 
 
 def trace_deliveries(client: Caller, channel: int, messages: Batch, queue: str) -> None:
-    for position in range(len(messages)):
+    for position in range(len(messages) if is_traced(client.vhost) else 0):
         details = {"redelivered": int(bool(messages.entry(position).flags & REDELIVERED))}
         _trace(client, channel, messages, position, b"deliver." + queue.encode(), details)
 
@@ -29,7 +30,7 @@ def _trace(
     client: Caller, channel: int, messages: Batch, position: int, key: bytes, details: dict[str, Any]
 ) -> None:
     envelope, routes = messages.envelope(position), client.context.routes
-    if envelope.exchange == TRACE_EXCHANGE.encode() or TRACE_EXCHANGE not in client.vhost.bindings_from:
+    if envelope.exchange == TRACE_EXCHANGE.encode() or not is_traced(client.vhost):
         return
     original = Properties(visible_properties(envelope))
     shown = {name: tables.to_text(v) if isinstance(v, bytes) else v for name, v in original.values.items()}
