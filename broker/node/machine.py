@@ -12,6 +12,8 @@ import psutil
 from broker.config.settings import Settings
 
 DEFAULT_WORKERS_MAX: Final = 16
+# An idle worker takes 9 MiB. A small container on a large host would otherwise start in a memory alarm.
+MEMORY_FOR_A_WORKER: Final = 128 << 20
 OPEN_FILES_WANTED: Final = 1 << 20
 _CGROUPS: Final = Path("/sys/fs/cgroup")
 
@@ -36,7 +38,8 @@ def worker_count(settings: Settings) -> int:
         *_cgroup_values("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     ]
     cores = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return min([DEFAULT_WORKERS_MAX, len(os.sched_getaffinity(0)), *cores])
+    affordable = max(1, total_memory(settings) // MEMORY_FOR_A_WORKER)
+    return min([DEFAULT_WORKERS_MAX, len(os.sched_getaffinity(0)), affordable, *cores])
 
 
 def total_memory(settings: Settings) -> int:
