@@ -5,7 +5,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Any, Final, Protocol
 
 import trio
 from msgspec.structs import replace
@@ -21,14 +21,13 @@ from broker.cluster.membership.joining import Describe, Description, Target, Wel
 from broker.cluster.membership.local_member import LocalMember
 from broker.cluster.membership.upkeep import Upkeep
 from broker.cluster.membership_file import Membership, Step
+from broker.config.environment import Environment
 from broker.config.errors import ConfigError
-from broker.config.load import load_settings
-from broker.definitions.storage import StorageError
-from broker.node import formation
+from broker.config.load import Loaded, load_settings
+from broker.node import formation, founding
+from broker.node.application import Application
+from broker.node.data_directory import DataDirectory
 from broker.process.errors import StartError
-
-if TYPE_CHECKING:
-    from broker.node.supervisor import Supervisor
 
 log = logging.getLogger("leveret.cluster")
 
@@ -48,8 +47,33 @@ _FINISHERS: Final[dict[Step, Callable[[LocalMember], Awaitable[object]]]] = {
 }
 
 
+class Supervising(Protocol):
+    """The supervisor, as this module sees it."""
+
+    environment: Environment
+    loaded: Loaded
+    directory: DataDirectory
+    application: Application | None
+    changing: trio.Lock
+
+    @property
+    def is_waiting(self) -> bool: ...
+
+    def announce(self, text: str) -> None: ...
+
+    def stopped(self) -> contextlib.AbstractAsyncContextManager[None]: ...
+
+    def while_running(self) -> contextlib.AbstractContextManager[Application]: ...
+
+    async def restart_application(self) -> None: ...
+
+    async def stop_application(self) -> None: ...
+
+    async def perform(self, operation: str, arguments: dict[str, Any]) -> Any: ...
+
+
 class Clustering:
-    def __init__(self, supervisor: "Supervisor", nursery: trio.Nursery) -> None:
+    def __init__(self, supervisor: Supervising, nursery: trio.Nursery) -> None:
         self._supervisor, self._nursery = supervisor, nursery
         link_port = LinkPort(self._server_context)
         link_port.serve(Describe, self._describe)
@@ -128,14 +152,11 @@ class Clustering:
                 raise NotReady(f"{call.name} is itself waiting to join a cluster")
             async with self._supervisor.changing, local.undisturbed():
                 if not local.recorded:
-                    try:
-                        await self.found()
-                    except* StartError as failures:
-                        raise ClusterError(
-                            f"{call.name} did not start again: {failures.exceptions[0]}"
-                        ) from None
+                    await self.found()
         if not local.is_member:
             raise NotReady(f"{call.name} is halfway through joining or leaving a cluster")
+        if (app := self._supervisor.application) and app.member:
+            await app.member.await_readiness()
         try:
             await local.confirm()
         except ClusterError as error:
@@ -161,18 +182,7 @@ class Clustering:
         local = self.local
         if local.settings.witness and not self.is_blank:
             raise ClusterError("a witness cannot bring queues into a cluster; reset it first")
-        async with contextlib.AsyncExitStack() as afterwards:
-            try:
-                await joining.begin_founding(local)
-                await afterwards.enter_async_context(self._supervisor.paused())
-                await joining.finish_founding(local)
-            except Exception as error:
-                await joining.undo_founding(local)
-                if isinstance(error, StorageError | OSError | AmqpError):
-                    raise ClusterError(
-                        f"{local.environment.node_name} cannot found a cluster: {error}"
-                    ) from None
-                raise
+        await founding.found(local, self._supervisor.application)
         self.keep_up()
 
     def stop_witnessing(self) -> None:
