@@ -16,6 +16,7 @@ from broker.node import first_definitions, spreading
 from broker.node.children import Child
 from broker.node.mode import RunningNode
 from broker.node.serials import SINGLE_NODE_BOOT, Serials
+from broker.node.topology_feed import FeedWriter
 from broker.scheduling import Future
 
 R = TypeVar("R")
@@ -28,10 +29,14 @@ class SingleNode:
         self._app, self._serials = app, Serials(SINGLE_NODE_BOOT)
         self._storage = storage
         self.registry = Registry(storage, len(app.workers))
-        self.registry.watchers.append(functools.partial(spreading.on_single_node, app, self.registry))
+        self._feed = FeedWriter(app)
+        self.registry.watchers.append(
+            functools.partial(spreading.on_single_node, app, self.registry, self._feed)
+        )
 
     async def prepare(self) -> None:
         self._app.nursery.start_soon(self.registry.run)
+        self._app.nursery.start_soon(self._feed.run)
         await first_definitions.establish(self.registry, self._app.settings)
 
     def serial_for(self, child: Child) -> int:

@@ -8,10 +8,15 @@ from broker.definitions.records import Change, Policy, Queue
 from broker.definitions.registry import BaseRegistry
 from broker.ipc.trio_control import gather, wait_for
 from broker.node.mode import RunningNode
+from broker.node.topology_feed import FeedWriter
 from broker.scheduling import all_done, slices
 
 
-async def on_single_node(app: RunningNode, registry: BaseRegistry, changes: list[Change]) -> None:
+async def on_single_node(
+    app: RunningNode, registry: BaseRegistry, feed: FeedWriter, changes: list[Change]
+) -> None:
+    if await feed.spread(changes):
+        return
     for piece in slices(changes, BOUNDS.slice_count):
         await _host_new_queues(app, piece)
     await _apply(app, registry, changes)
