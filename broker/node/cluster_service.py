@@ -61,12 +61,10 @@ class ClusterService:
         self.links = SupervisorLinks(local, self.view, self.registry)
         self.liveness: Liveness
         self._controller = Controller(self.view, self.registry, self.writer, self.node_id)
-        self.registry.on_states = lambda states: self._tell_workers(cluster_protocol.SetStates(states))
-        self.registry.on_own_changes = self.links.post
-        self.registry.await_peers = self.links.await_peers
-        self.links.on_address = self._follow_nodes
-        self.links.on_dispossessed = lambda ids: app.tell(
-            app.workers, protocol.CloseConnections(TAKEN_FOR_DEAD, ids)
+        self.registry.connect(
+            lambda states: self._tell_workers(cluster_protocol.SetStates(states)),
+            self.links.post,
+            self.links.await_peers,
         )
         self._nursery = app.nursery
         self._has_workers = False  # On a node that founds its cluster, they first belong to the other mode.
@@ -95,9 +93,14 @@ class ClusterService:
         self._nursery.start_soon(self.registry.run)
         self._nursery.start_soon(self.view.run, self.registry.settled, self._on_update)
         await self.view.changed.until(lambda: self.view.revision)
-        self.links.boot = await self._persistently(lambda: claim_boot(self.view, self.node_id))
-        self._serials = Serials(self.links.boot)
-        live = Live(self.links.boot, len(app.workers), began_alone=not self._has_workers)
+        boot = await self._persistently(lambda: claim_boot(self.view, self.node_id))
+        self.links.begin(
+            boot,
+            self._follow_nodes,
+            lambda ids: app.tell(app.workers, protocol.CloseConnections(TAKEN_FOR_DEAD, ids)),
+        )
+        self._serials = Serials(boot)
+        live = Live(boot, len(app.workers), began_alone=not self._has_workers)
         self.liveness = Liveness(
             self.view, self.node_id, live, app.directory.path / "probe", self._ask_children
         )
