@@ -22,7 +22,7 @@ class FeedReader:
     ) -> None:
         """`host` and `apply` are what the calls Host and Apply do."""
         self._worker, self._host, self._apply = worker, host, apply
-        self._feed: Broadcast
+        self._feed: Broadcast | None = None
         self._position = 0
 
     def serve(self, control: ControlChannel, loop: TurnLoop) -> None:
@@ -30,14 +30,15 @@ class FeedReader:
             (fd,) = control.fds
             self._feed, self._position = Broadcast(fd), call.position
             os.close(fd)
-            loop.after_each_poll(self._catch_up)
-            control.before_handling(self._catch_up)  # That socket is read later in the turn.
+            loop.after_each_poll(self.catch_up)
+            control.before_handling(self.catch_up)  # That socket is read later in the turn.
 
         control.serve(FollowFeed, follow)
         control.serve(ReadFeed, lambda _: None)
 
-    def _catch_up(self) -> None:
-        if (end := self._feed.end()) == self._position:
+    def catch_up(self) -> None:
+        """Whoever reads a descriptor in the middle of a turn must call this before acting on what came."""
+        if not self._feed or (end := self._feed.end()) == self._position:
             return
         frames, self._position = self._feed.read(self._position, end), end
         changes = list(map(_CHANGES.decode, ON_HOST.take(frames)))
