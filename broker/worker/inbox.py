@@ -6,7 +6,7 @@ import logging
 import os
 import resource
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import msgspec
@@ -30,8 +30,11 @@ EXCESS_ALWAYS_ALLOWED: Final = 8
 
 
 class Inbox:
-    def __init__(self, poller: Poller, connections: Connections, fds: Sequence[int]) -> None:
+    def __init__(
+        self, poller: Poller, connections: Connections, fds: Sequence[int], catch_up: Callable[[], None]
+    ) -> None:
         """`fds` are the load table, our inbox, and the sending end of every worker's."""
+        self._catch_up = catch_up
         self._poller, self._connections, self._front = poller, connections, connections.context
         self._loads = LoadTable(fds[0])
         self._inbox, *self._inboxes = (socket.socket(fileno=fd) for fd in fds[1:])
@@ -51,6 +54,7 @@ class Inbox:
                 data, fds, _, _ = socket.recv_fds(self._inbox, STATE_SIZE_MAX, 1)
             except BlockingIOError:
                 return
+            self._catch_up()  # A connection that moves here may have been told of a change just now.
             # An acceptor sends one byte: whether the listener uses TLS.
             if len(data) == 1:
                 for fd in fds:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from collections.abc import Callable
 from typing import Final
 
 from broker import logs
@@ -16,7 +17,7 @@ from broker.native.poller import Poller
 RECORDS_IN_A_TURN: Final = 256
 
 
-def publish_records(front: FrontContext, poller: Poller) -> None:
+def publish_records(front: FrontContext, poller: Poller, catch_up: Callable[[], None]) -> None:
     if front.worker or not front.settings.log.exchange:
         return
     path, records = log_socket_path(front.node_name), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -29,6 +30,7 @@ def publish_records(front: FrontContext, poller: Poller) -> None:
         with contextlib.suppress(BlockingIOError):
             for _ in range(RECORDS_IN_A_TURN):
                 level, text = records.recv(logs.DATAGRAM_SIZE_MAX).split(b" ", 1)
+                catch_up()
                 _publish(front, level, text)
 
     poller.watch(records.fileno(), on_readable)

@@ -80,6 +80,7 @@ class Worker:
             count_sockets=lambda: self._inbox.count_sockets() if self._inbox else 0,
         )
         self.connections = Connections(self.front)
+        self._feed = FeedReader(self.number, self._host, self._apply)
         self.links = WorkerLinks(self.loop.poller, self.host, self.routes, boot.workers)
         self._inbox: Inbox | None = None
         self._cluster: WorkerCluster | None = None
@@ -99,7 +100,7 @@ class Worker:
         serve(protocol.Connect, lambda call: self.links.connect(call, self.control.fds))
         serve(protocol.Host, lambda call: self._host(call.queues))
         serve(protocol.Apply, lambda call: self._apply(call.changes))
-        FeedReader(self.number, self._host, self._apply).serve(self.control, self.loop)
+        self._feed.serve(self.control, self.loop)
         serve(protocol.ApplyPolicies, lambda _: spawn(self._apply_policies()))
         serve(protocol.SetAlarms, lambda call: self._set_alarms(call.alarms))
         serve(protocol.SetMemoryLimit, lambda call: self._set_memory_limit(call.size))
@@ -150,10 +151,10 @@ class Worker:
         await self.host.recover(call.delivered_marks)
         await self.links.open_to_workers()
         self.host.start()
-        log_exchange.publish_records(self.front, self.loop.poller)
+        log_exchange.publish_records(self.front, self.loop.poller, self._feed.catch_up)
         if self._cluster:
             self._cluster.start()
-        self._inbox = Inbox(self.loop.poller, self.connections, fds)
+        self._inbox = Inbox(self.loop.poller, self.connections, fds, self._feed.catch_up)
 
     async def _stop_serving(self, reason: str) -> None:
         if self._inbox:
