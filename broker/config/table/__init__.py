@@ -183,7 +183,11 @@ _PROTOCOL = [
 ]
 
 _RESOURCES = [
-    row("workers", Integer(0, WORKERS_MAX, auto=0), "Worker processes; 0 is one for each usable core."),
+    row(
+        "workers",
+        Integer(0, WORKERS_MAX, auto=0),
+        "Worker processes; 0 is one for each core, up to 16 and one for each 128 MiB.",
+    ),
     row(
         "vm_memory_high_watermark",
         MemoryWatermark(),
