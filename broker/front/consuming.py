@@ -30,7 +30,10 @@ _STREAM_ARGUMENTS: Final = ("x-stream-offset", "x-stream-filter", "x-stream-matc
 
 
 class Consumers(Deliveries):
-    __slots__ = ("_getter", "_last_barrier", "_set_reply_address", "by_tag", "prefetch", "uncommitted")
+    __slots__ = (
+        *("_getter", "_last_barrier", "_set_reply_address"),
+        *("by_tag", "postponed", "prefetch", "uncommitted"),
+    )
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Consumers(Deliveries):
         super().__init__(caller, channel, on_error)
         self.by_tag: dict[bytes, Consumer] = {}
         self.uncommitted: list[Settled] | None = None  # In a transaction.
+        self.postponed: dict[int, Subscription] = {}  # Whose settles wait, by the first tag of each.
         self._set_reply_address = set_reply_address
         self._getter: Getter | None = None
         self._last_barrier: Future[bool] | None = None
@@ -99,11 +103,12 @@ class Consumers(Deliveries):
             held.subscription.note_postponed(count)
 
         def settle() -> None:
+            del self.postponed[held.first]
             note(held.first - held.end)
             held.subscription.settle(held, outcome if earlier.result() else REQUEUE)
 
         note(held.end - held.first)
-        self._last_barrier = earlier
+        self.postponed[held.first], self._last_barrier = held.subscription, earlier
         earlier.then(settle)
 
     async def postponed_settles(self) -> None:
