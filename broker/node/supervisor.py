@@ -270,17 +270,6 @@ class Supervisor:
             await self._application_ended.wait()
             log.info("The application has stopped")
 
-    @contextlib.asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
-        """Stops the application for a while, if it runs. The caller holds `changing`."""
-        was_running = self.application is not None
-        await self._stop()
-        try:
-            yield
-        finally:
-            if was_running:
-                await self._start_application()
-
     def require_stopped(self) -> None:
         if self.is_running or self.is_waiting:
             raise WrongState(

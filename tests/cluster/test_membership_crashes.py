@@ -74,11 +74,20 @@ def test_a_killed_founder_keeps_its_messages(make):
     store_message(founder, "early")
     ask(joiner, "stop_app")
     for step in itertools.count():
+        store_message(founder, f"step-{step}")
+        owner = founder.channel()
+        owner.queue_declare("private", exclusive=True)
+        owner.queue_declare("transient")
         if not was_killed(founder, step, joiner, "join_cluster", target=founder.name, node_type="ram"):
             break
         assert has_message(founder.start(), "early")
         assert not membership(joiner)
+        # What a crash takes from any node is gone, whichever side of the founding it fell on.
+        stored = {"early", *(f"step-{earlier}" for earlier in range(step + 1))}
+        assert {row["name"] for row in ask(founder, "list_queues")} == stored
+        assert all(has_message(founder, queue) for queue in stored)
     assert has_message(founder, "early")
+    owner.queue_declare("private", passive=True)
     settles([founder, joiner], [founder])
 
 
