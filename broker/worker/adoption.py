@@ -43,7 +43,7 @@ def _on_plain_links(clients: Iterable[Client]) -> list[tuple[Consumers, Subscrip
         for client in clients
         for channel in client.channels.values()
         if not channel.released
-        for subscription in channel.consumers.subscriptions()
+        for subscription in {*channel.consumers.subscriptions(), *channel.consumers.postponed.values()}
         if not (isinstance(subscription.link, FailoverLink) or subscription.queue.id & REPLY_ID_BIT)
     ]
 
