@@ -10,6 +10,7 @@ from broker.ipc.store_protocol import ToStore
 from broker.queues import delivered_mark
 from broker.queues.links import Counts
 from broker.queues.senders import SenderSession
+from broker.queues.storage import MARK_LANE
 from broker.replication import replica
 from broker.replication.follower import Follower
 from broker.replication.leader import Leader
@@ -128,7 +129,7 @@ def _filled(seed, **settings):
         worker.publish(priority)
     while world.confirmed != world.published or len(world.state.in_sync) < len(NODES):
         world.step()
-    assert len([log for log in world.disks["a"].synced if log >> 8 == QUEUE.id]) == 3
+    assert {log % 256 for log in world.disks["a"].synced if log >> 8 == QUEUE.id} - {MARK_LANE} == {0, 1, 2}
     return world
 
 

@@ -17,6 +17,7 @@ from broker.native.client import ACK, REQUEUE
 from broker.queues import links
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
+from broker.queues.storage import LANE_SHIFT
 from broker.scheduling import Scheduler
 from broker.worker.cluster import WorkerCluster
 from tests.cluster.simulation.disk import Disk
@@ -321,5 +322,10 @@ class World:
         assert len({body for body, _ in stored}) == len(stored), "a message was stored twice"
         unflagged = [(body, index) for body, redelivered, index in self.deliveries if not redelivered]
         assert len({body for body, _ in unflagged}) == len(unflagged), "a repeat was not flagged"
-        by_position = [tuple(map(int, body.split())) for body, _ in sorted(unflagged, key=lambda one: one[1])]
-        assert sorted(by_position, key=lambda one: one[0]) == sorted(by_position), "a sender's order was lost"
+        by_position = [
+            (index >> LANE_SHIFT, *map(int, body.split()))
+            for body, index in sorted(unflagged, key=lambda one: one[1])
+        ]
+        assert sorted(by_position, key=lambda one: one[:2]) == sorted(by_position), (
+            "a sender's order was lost"
+        )
