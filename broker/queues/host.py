@@ -98,6 +98,9 @@ class QueueHost:
         if queue:
             queue.enqueue(messages, receipt)
             return
+        if session := self._sessions.get(queue_id & ~links.UNCONFIRMED_BIT):
+            session.enqueue_unconfirmed(messages, receipt)
+            return
         messages.drop()
         if receipt and queue_id & links.SESSION_BIT:
             receipt.part_done(False, [links.NOT_HERE])

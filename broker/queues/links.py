@@ -15,6 +15,8 @@ from broker.scheduling import Future
 
 # In place of a queue's id, one with this bit is a session's: see Attach.
 SESSION_BIT: Final = 1 << 62
+# With that, and Capability.RECLAIM: no publisher would hear of a refusal, so the receipt is only for the link.
+UNCONFIRMED_BIT: Final = 1 << 61
 # As a refused tag: the session is over, and the queue never saw these messages.
 NOT_HERE: Final = 2**64 - 1
 # In a message's tag: its sender keeps it if it is refused, so it must not be dead-lettered as well.

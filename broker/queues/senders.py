@@ -64,3 +64,11 @@ class SenderSession:
         self._is_whole &= queue.counters.published == expected
         if replication:
             replication.note_sender(self._request.sender, number + 1 if self._is_whole else UNKNOWN)
+
+    def enqueue_unconfirmed(self, messages: Batch, receipt: Receipt | None) -> None:
+        """On a failing disk a queue keeps what comes with no receipt, and refuses the rest."""
+        context = self._context
+        if self._queue.storage.replication or not (context.persistent.failing or context.transient.failing):
+            return self.enqueue(messages, receipt)
+        self.enqueue(messages, None)
+        return self._queue.enqueue(Batch(), receipt)

@@ -7,7 +7,6 @@ not sent again.
 
 import itertools
 import secrets
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final, NamedTuple
@@ -68,12 +67,10 @@ class FailoverLink(links.MovingLink):
         self._sender = secrets.randbits(QUEUE_ID_BITS)
         self._term: Term | None = None  # Of the open session's leader.
         self._session = 0  # Its id stands for the queue's in what we enqueue.
-        self._is_replicated = self._connecting = self._resending = False
+        self._connecting = self._resending = False
         self._numbers = itertools.count()
         self._pending: dict[int, _Publish | _Question] = {}  # In the order given.
         self._published = 1  # The next batch's number. To a leader, a count of 0 is an unknown one.
-        self._unreceipted = deque[int]()  # Batches of this session that a later one's receipt answers for.
-        self._needs_receipt = False
         self._holdings = Holdings(queue.id, context, self._on_term_ended)
         self._roll_call: tuple[int, Future[None]] | None = None  # With the epoch.
         self._woken: Future[None] | None = None
@@ -110,7 +107,6 @@ class FailoverLink(links.MovingLink):
         return self._holdings.adopt(described, sink, Term(link, leader, 0, reclaims=True))
 
     def _ask(self, request: QueueRequest) -> tuple[int, Future[Counts]]:
-        self._ask_for_receipt()  # Should they have come too late, that is then known before the answer.
         key, question = next(self._numbers), _Question(request, Future(), self._scheduler.elapsed_s)
         self._add(key, question)
         return key, question.answer
@@ -174,26 +170,16 @@ class FailoverLink(links.MovingLink):
                     self._on_receipt, item.number, item.messages, item.receipt, item.since_s
                 )
             item.attempt, copies = session, Batch()
-            has_messages = item.messages.copy_to(copies)
-            if item.receipt or self._is_replicated or not has_messages:
-                return term.link.enqueue(session, copies, item)
-            # On a failing disk a queue refuses what asks for a receipt, and here nobody would hear of it.
-            self._unreceipted.append(key)
-            if not self._needs_receipt:
-                self._needs_receipt = True
-                self._scheduler.soon(self._ask_for_receipt)
-            return term.link.enqueue(session, copies, None)
+            item.messages.copy_to(copies)
+            if term.reclaims and not item.receipt:
+                session |= links.UNCONFIRMED_BIT
+            return term.link.enqueue(session, copies, item)
         if not isinstance(item.request, links.Subscribe | links.Get):
             answer = term.link.request(item.request)
             answer.then(lambda: self._on_answer(key, answer) if session == self._session else None)
         elif not self._holdings.is_starting(item.request.consumer_id):
             self._holdings.start(item.request.consumer_id, term, lambda answer: self._on_answer(key, answer))
         return None
-
-    def _ask_for_receipt(self) -> None:
-        if self._needs_receipt:
-            self._needs_receipt = False
-            self.enqueue(self._queue.id, Batch(), None)
 
     def _on_answer(self, key: int, answer: Future[Counts]) -> None:
         if isinstance(answer.error, QueueGone):
@@ -214,8 +200,6 @@ class FailoverLink(links.MovingLink):
                 publish.is_in_doubt = True  # It needs no nack if the queue turns out to be gone.
                 return self.disconnect()
         del self._pending[key]
-        while self._unreceipted and self._unreceipted[0] > key:
-            self._pending.pop(self._unreceipted.popleft(), None)
         if publish.receipt:
             publish.receipt.part_done(safe, refused_tags)
 
@@ -272,7 +256,6 @@ class FailoverLink(links.MovingLink):
     def disconnect(self) -> None:
         """Ends the session. Consumers that can reclaim stay with their leader for as long as that serves."""
         self._term, self._session = None, 0
-        self._unreceipted.clear()
         if (term := self._holdings.term) and not term.reclaims:
             self._holdings.end_term()
         self._connect_if_needed(RETRY_MIN_S)
@@ -325,7 +308,6 @@ class FailoverLink(links.MovingLink):
             if item.is_in_doubt or (item.number < in_doubt_below and item.receipt and item.messages):
                 self._end(-item.number - 1, QueueGone(), safe=False)
         self._term, self._session = Term(link, whereabouts.leader, epoch, reclaims), session
-        self._is_replicated = whereabouts.replicated or epoch > 0
         self._resend(self._term, session, first)
 
     def _resend(self, term: Term, session: int, next_number: int) -> None:
@@ -383,7 +365,7 @@ class FailoverLink(links.MovingLink):
     def _waits_for_disk(self, item: _Publish | _Question | None) -> bool:
         """An unreplicated queue keeps these for as long as its disk fails, and their publisher's credit."""
         is_unconfirmed = isinstance(item, _Publish) and not (item.receipt and item.messages)
-        return is_unconfirmed and self._term is not None and not self._is_replicated
+        return is_unconfirmed and self._term is not None and not self._term.epoch
 
 
 def _fill_gap(link: QueueLink, session: int, count: int) -> None:
