@@ -64,7 +64,7 @@ class DeliveredMark:
         # It may be far above indexes that are now used anew.
         self.is_set = self._is_stale = True
         entries, _ = await self._storage.read(self._context.persistent, end - 1, end)
-        if not entries:
+        if not entries or self._context.persistent.has_met_damage:  # A later one may be what is lost.
             return None
         self._limits = dict(INDEX_RANGE.iter_unpack(entries.body()))
         return self._limits

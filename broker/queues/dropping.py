@@ -123,10 +123,11 @@ class Dropping:
                 self.discard(source.take(count), "maxlen")
         self.is_overdue = not is_wanted and excess is not None and self._excess() is not None
 
-    def ready_count(self) -> int:
+    def ready_count(self, *, with_uncommitted: bool = False) -> int:
         """Without those that are due out."""
         length_max = self._settings.max_length if self.drops_head else None
-        return min(self._backlog.count, ALL if length_max is None else length_max)
+        uncommitted = sum(map(len, self._backlog.uncommitted)) if with_uncommitted else 0
+        return min(self._backlog.count + uncommitted, ALL if length_max is None else length_max)
 
     # Expiry
 

@@ -123,6 +123,8 @@ class ServedQueue:
         queue, counts = self.messages, self.messages.counts()
         if isinstance(request, links.Count):
             self._note_use()
+            # A get would wait for what is being committed, and its publisher may have had close-ok.
+            counts = counts._replace(messages=queue.dropping.ready_count(with_uncommitted=True))
         elif isinstance(request, links.Delete):
             parking = queue.backlog.parking
             if request.if_unused and counts.consumers:
