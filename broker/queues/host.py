@@ -154,7 +154,7 @@ class QueueHost:
     async def _attach(self, request: links.Attach) -> Counts:
         queue = self._find(request.queue_id)
         if isinstance(queue, ServedQueue):
-            await queue.await_claims()
+            await queue.await_publishing()
         by_sender = self._sessions_by_sender.setdefault(request.queue_id, {})
         self._sessions.pop(by_sender.get(request.sender, 0), None)
         by_sender[request.sender] = request.session

@@ -15,7 +15,7 @@ from broker.scheduling import Future
 
 # In place of a queue's id, one with this bit is a session's: see Attach.
 SESSION_BIT: Final = 1 << 62
-# With that, and Capability.RECLAIM: no publisher would hear of a refusal, so the receipt is only for the link.
+# With that, and Capability.RECLAIM: no publisher would hear of a refusal.
 UNCONFIRMED_BIT: Final = 1 << 61
 # As a refused tag: the session is over, and the queue never saw these messages.
 NOT_HERE: Final = 2**64 - 1
@@ -117,7 +117,7 @@ class Attach(_Request, frozen=True):
     """Opens a session, in which a sender's batches are numbered so that a repeated one is recognised.
 
     The answer's `messages` is a batch number: of those below it, the leader cannot tell which it has.
-    Its `consumers` is the leader's epoch. A new leader answers once it has called the roll.
+    Its `consumers` is the leader's epoch.
     """
 
     queue_id: int
@@ -248,11 +248,9 @@ class MovingLink(abc.ABC):
     """A link to a queue whose leader can change. Deliveries outlast that, unless they cannot be reclaimed."""
 
     @abc.abstractmethod
-    async def begin_commit(
-        self, deliveries: list[tuple[int, int]], *, holds_leader: bool = False
-    ) -> int | None:
+    async def begin_commit(self, deliveries: list[tuple[int, int]]) -> int | None:
         """Each is a consumer's id and a number of its deliveries. None if one can no longer be settled."""
 
     @abc.abstractmethod
-    def end_commit(self, begun: int, *, holds_leader: bool = False) -> bool:
+    def end_commit(self, begun: int) -> bool:
         """Takes what `begin_commit` gave. Returns whether the queue has taken nothing back since."""

@@ -214,7 +214,7 @@ class MessageQueue:
             return ()
         refused = Batch()
         while messages:
-            if not (count := self._room_for(messages)):
+            if not (count := self._room_for(messages)) and not self.awaited_claims:
                 self._dispatch()
                 count = self._room_for(messages)
             if count:

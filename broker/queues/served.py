@@ -12,6 +12,7 @@ from broker.native.batch import Batch
 from broker.queues import links, reclaiming, reporting
 from broker.queues.consumers import Consumer
 from broker.queues.context import QueueContext
+from broker.queues.dropping import is_limited
 from broker.queues.links import ConsumerSink, Counts, Notice, QueueGone, QueueRequest
 from broker.queues.queue import MessageQueue
 from broker.queues.report import QueueReport, QueueSample
@@ -96,8 +97,6 @@ class ServedQueue:
     async def _start(self, request: links.Subscribe | links.Get, sink: ConsumerSink) -> Counts:
         """The consumer is filed at once, so that a release finds it while its request waits."""
         queue = self.messages
-        if queue.awaited_claims:
-            raise QueueGone  # It was meant for an earlier leader.
         if isinstance(request, links.Get):
             wanted = links.Subscribe(request.queue_id, request.consumer_id, request.no_ack)
             consumer = Consumer(queue, wanted, sink)
@@ -147,10 +146,11 @@ class ServedQueue:
 
     # Consumers that outlast their leader
 
-    async def await_claims(self) -> None:
-        """Raises QueueGone."""
-        if self.messages.awaited_claims:
-            await self.messages.awaited_claims
+    async def await_publishing(self) -> None:
+        """Whether a message fits, or is a repeat, depends on what is reclaimed. Raises QueueGone."""
+        queue = self.messages
+        if queue.awaited_claims and (is_limited(queue.settings) or queue.settings.message_deduplication):
+            await queue.awaited_claims
         if self.messages.removed:
             raise QueueGone
 

@@ -139,15 +139,13 @@ class FailoverLink(links.MovingLink):
 
     # Commits
 
-    async def begin_commit(
-        self, deliveries: list[tuple[int, int]], *, holds_leader: bool = False
-    ) -> int | None:
+    async def begin_commit(self, deliveries: list[tuple[int, int]]) -> int | None:
         if not self._holdings.is_with_leader:
             await self._await_arrival()  # Only then is it known what could be reclaimed.
         # A deleted queue's messages are gone, as their acks would have it.
         return self._holdings.losses if self._holdings.has_all(deliveries) or not self._locate() else None
 
-    def end_commit(self, begun: int, *, holds_leader: bool = False) -> bool:
+    def end_commit(self, begun: int) -> bool:
         return begun == self._holdings.losses or not self._locate()
 
     # Sending

@@ -281,6 +281,18 @@ def test_a_worker_that_misses_the_roll_call_keeps_what_nobody_else_was_given(mak
     assert (_bodies(other), world.served.backlog.count) == (bodies[:1], 0)
 
 
+def test_publishes_do_not_wait_for_the_roll_call(make_world):
+    world = make_world()
+    world.fill(1)
+    late = world.client("b")
+    world.until(lambda: late.held)
+    world.workers["b"].deaf_until_s = world.now_s + 12
+    world.hand_over("c")
+    world.until(lambda: QUEUE.id in world.workers["c"].host.hosted)
+    assert set(world.fill(1, "c")) <= world.confirmed
+    assert not world.served
+
+
 def test_while_a_node_cannot_reclaim_all_comes_again_and_no_mark_is_written(make_world, monkeypatch):
     older = {"old": [one for one in OWN if one != Capability.RECLAIM]}
     monkeypatch.setattr(Mesh, "capabilities_by_name", lambda _: older)

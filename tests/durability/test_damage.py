@@ -95,7 +95,6 @@ def test_a_damaged_checkpoint_and_damaged_marks_lose_nothing(stopped):
     back = drain(stopped.start(), "q")
 
     assert numbers_of(back) == list(range(COUNT))
-    assert all(one.redelivered for one in back)
 
 
 def crc32c(data):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from pamqp.commands import Basic
 
-from tests.support.traffic import Consumer, Publisher, declare, depth, drain, fill, numbers_of
+from tests.support.traffic import Consumer, Publisher, body_for, declare, depth, drain, fill, numbers_of
 from tests.support.waiting import eventually
 
 COUNT = 5000
@@ -72,6 +72,16 @@ def test_what_was_delivered_on_a_full_disk_comes_back_flagged(make_node, disk):
     acked = len(probe.acked)
     eventually(lambda: len(probe.send([0]).wait().acked) > acked)
     assert len(flagged(drain(node.restart(cleanly=False), queue))) == 500
+
+
+def test_no_mark_is_trusted_after_damage(node):
+    queue = declare(node)
+    fill(node, queue, range(100))
+    node.kill()
+    for file in (node.data_dir / "msg_store_persistent").iterdir():
+        if body_for(7, 100) in (content := file.read_bytes()):
+            file.write_bytes(content.replace(body_for(7, 100), body_for(8, 100)))
+    assert flagged(drain(node.start(), queue)) == [number for number in range(100) if number != 7]
 
 
 def test_a_mark_from_before_the_queue_was_emptied_hides_no_delivery(node):
