@@ -43,7 +43,9 @@ def test_a_stale_replica_leads_only_when_it_is_promoted_by_force(make_cluster):
     assert (row(a, queue)["state"], row(a, lone)["state"]) == ("down", "down")
     assert b.name in refusal(a, "sync_queue", queue)
     assert "has no replica" in refusal(a, "force_promote_queue", lone)
-    assert "was not in sync" in a.run("leveretctl", "force_promote_queue", queue).stderr
+    warning = a.run("leveretctl", "force_promote_queue", queue).stderr
+    assert "was not in sync, and holds 5 messages, the newest from" in warning
+    assert f"is lost, and is deleted on {b.name}" in warning
     a.ctl("delete_queue", lone)
     perform(b, "start_app")
     await_in_sync(a, queue, a, b)

@@ -13,6 +13,7 @@ from broker.calls.queue_states import LOST, QueueState, worker_on_node
 from broker.cluster import placement
 from broker.definitions.records import Queue
 from broker.node.application import Application
+from broker.operations.cluster.replication import find_queue
 from broker.operations.table import operation
 
 log = logging.getLogger("leveret.cluster")
@@ -23,8 +24,6 @@ READING_S: Final = 5.0
 @operation
 async def force_promote_queue(app: Application, *, vhost: str, name: str, exchange: bool = False) -> str:
     """Makes this node's replica the queue. Returns what that gives up, if anything."""
-    from broker.operations.cluster.replication import find_queue
-
     queue = find_queue(app, vhost, name, exchange)
     if not (member := app.member):
         raise PreconditionFailed(f"{queue} is running, and needs no promotion")
