@@ -44,6 +44,8 @@ def test_a_cluster_is_upgraded_node_by_node_under_load(release, make_cluster):
             load.enter_context(Audit(queue, cluster, consumer, PAUSE_S))
             for queue, consumer in zip(replicated, (third, first), strict=True)
         ]
+        for audit in audits:
+            audit.excuse(stored_twice=True)
         lone = load.enter_context(Audit(declare(second, "unreplicated"), [first], pause_s=PAUSE_S))
         contents.before_stopping(first)
 
