@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.cluster.audit import Audit, await_identical, declare_quorum, leader_of, stored
+from tests.cluster.operating import refused_start
 from tests.cluster.queue_rows import await_in_sync, row, set_policy
 from tests.support.traffic import Consumer, Publisher, body_for, declare, drain, fill, numbers_of
 from tests.support.waiting import eventually
@@ -84,13 +85,17 @@ def test_a_queue_waits_rather_than_be_led_by_a_damaged_replica(make_cluster, har
 
 
 def test_only_an_operator_revives_a_queue_whose_replicas_are_all_wiped(make_cluster):
-    a, first, second = cluster = make_cluster(3, ram=2, workers=1)
+    a, first, second = make_cluster(3, ram=2, workers=1)
     queue = mirrored_on(a, first, second)
     fill(a, queue, range(200))
     kill_together(first, second)
     shutil.rmtree(first.data_dir / "msg_store_persistent")
     shutil.rmtree(second.data_dir / "msg_store_persistent")
-    cluster.start(first, second)
+    second.start()
+    eventually(lambda: "waits for " + first.name in (row(a, queue)["stalled"] or ""))
+    assert "accept_message_loss" in refused_start(first)  # No other replica is left to mend it.
+    first.ctl("accept_message_loss")
+    first.start()
     eventually(lambda: "force_promote_queue" in (row(a, queue)["stalled"] or ""))
     second.ctl("force_promote_queue", queue)
     await_in_sync(a, queue, first, second)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.cluster.audit import stored
 from tests.cluster.operating import refusal
 from tests.cluster.queue_rows import perform, queue_names
 from tests.support.traffic import declare, depth, drain, fill, numbers_of
@@ -20,6 +21,11 @@ def unknown(node):
 
 def findings(node):
     return [one for one in perform(node, "list_findings") or [] if one["kind"] == "unknown_queues"]
+
+
+def has_delivered_mark(node, queue):
+    """It is no message, and must not be counted as one."""
+    return any(log % 256 == 255 for log, _ in stored(node, queue, with_mark=True))
 
 
 def back_up(node, name):
@@ -43,6 +49,7 @@ def node(make_node):
     declare(node, "empty")
     queue = declare(node, "forgotten", max_priority=3)
     fill(node, queue, NUMBERS, lambda number: 5000 if number % 2 else 50, priority=2)
+    eventually(lambda: has_delivered_mark(node, queue))
     node.stop()
     back_up(node, "later")
     put_back(node, "older")
