@@ -82,6 +82,10 @@ class FailoverLink(links.MovingLink):
     def pending_publishes(self) -> int:
         return sum(isinstance(item, _Publish) for item in self._pending.values())
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._pending or self._holdings)
+
     def _locate(self) -> Whereabouts | None:
         return self._context.locate(self._queue.id)
 
@@ -210,7 +214,7 @@ class FailoverLink(links.MovingLink):
             if whereabouts.link is not term.link and not self._awaits_handover(term, whereabouts):
                 holdings.end_term()
                 self.disconnect()
-            elif not (self._pending or holdings):  # Nobody tells an idle session that its epoch has ended.
+            elif self.is_idle:  # Nobody tells an idle session that its epoch has ended.
                 self.disconnect()
         self._wake()
 
