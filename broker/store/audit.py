@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Final
 
-from broker.ipc.store_protocol import LANE_BITS
+from broker.ipc.store_protocol import LANE_BITS, log_id
 from broker.native.batch import Batch
 from broker.native.index_set import joined_ranges
 from broker.native.stored_body import BODY_USE, select_beyond, uses_by_file
@@ -114,9 +114,11 @@ class Audit:
         """Returns the other queues that are not live and hold messages, with their number. They stay."""
         index, unknown = self._engine.index, {}
         for queue in index.queues() - self._live_queues if self._live_queues is not None else ():
-            count = sum(count_of(index.live_ranges(log)) for log in index.logs_of(queue))
-            if count and not is_deleted(queue):
-                unknown[queue] = count
+            counts = {log: count_of(index.live_ranges(log)) for log in index.logs_of(queue)}
+            if (count := sum(counts.values())) and not is_deleted(queue):
+                # One entry in the last lane is the delivered mark, unless it is all that there is.
+                has_mark = count > 1 and counts.get(log_id(queue, (1 << LANE_BITS) - 1)) == 1
+                unknown[queue] = count - has_mark
             else:
                 self._engine.delete(queue)
         return unknown
