@@ -199,8 +199,9 @@ class DeadLetters:
             if not (rewrite := known.get(abridged)):
                 rewrite = known[abridged] = record_death(abridged, record.name, settings, note.reason, unix_s)
             rewrite.write(letters, at, like)
-            for count, routed in router.route(letters, at, like, abridged):
-                onward = [target for target in routed if target.name not in rewrite.history.visited]
+            likeness = rewrite.route if rewrite.is_routed_by_key else abridged
+            for count, routed in router.route(letters, at, like, likeness):
+                onward = [target for target in routed if target.name not in rewrite.visited]
                 if len(onward) < len(routed):
                     self._forwarder.warn_once(
                         "drops dead letters that go round a cycle with no rejection in it"

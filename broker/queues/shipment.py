@@ -1,7 +1,7 @@
 """One attempt at handing a batch of messages from a queue to the queues that they are routed to."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
@@ -31,19 +31,20 @@ class RunRouter:
 
     def __init__(self, directory: Directory, vhost: str, exchange: str) -> None:
         self._directory, self._vhost, self._exchange = directory, vhost, exchange
-        self._known: dict[bytes, list[Queue]] = {}
+        self._known: dict[Hashable, list[Queue]] = {}
 
-    def route(self, messages: Batch, first: int, count: int, abridged: bytes) -> Addressed:
+    def route(self, messages: Batch, first: int, count: int, likeness: Hashable) -> Addressed:
+        """`likeness` stands for all that `Directory.resolve_run` asks to be the same."""
         at, end = first, first + count
-        while at < end and abridged not in self._known:
+        while at < end and likeness not in self._known:
             queues, holds = self._directory.resolve_run(self._vhost, self._exchange, messages.envelope(at))
             if holds:
-                self._known[abridged] = queues
+                self._known[likeness] = queues
             else:
                 yield 1, queues
                 at += 1
         if at < end:
-            yield end - at, self._known[abridged]
+            yield end - at, self._known[likeness]
 
 
 class Routing(NamedTuple):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.delays import (
     HOUR_MS,
+    Sending,
     await_replicas,
     await_status,
     declare_delayed,
@@ -25,9 +26,14 @@ def test_delayed_messages_are_replicated_once_the_last_member_is_upgraded(releas
     exchange = declare_delayed(home, queue)
     send(last, exchange, range(100), HOUR_MS)
 
-    for node in (founder, home):
-        release.replace_on(node)
-        node.restart()
+    release.replace_on(founder)
+    founder.restart()
+    home.stop()
+    await_status(founder, exchange, state="stalled", problem=f"{home.name} is down")
+    assert Sending(founder, exchange, [0], 1).acked() == []
+    assert f"delayed exchange '{exchange}' in vhost '/' cannot be reached" in founder.log
+    release.replace_on(home)
+    home.start()
     newer = declare_delayed(home, queue, durable=False)
     send(last, exchange, range(20), HOUR_MS, persistent=False)
     send(last, newer, range(30), HOUR_MS)
