@@ -1,7 +1,9 @@
 """What a delayed exchange holds is replicated, and comes out once, in order and not early."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import pika
 import pytest
 
 from tests.cluster.queue_rows import perform
@@ -18,7 +20,7 @@ from tests.support.delays import (
     send,
     status,
 )
-from tests.support.traffic import declare, depth, drain, numbers_of
+from tests.support.traffic import body_for, declare, depth, drain, numbers_of
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.xdist_group("delays"), pytest.mark.timeout(400)]
@@ -207,3 +209,26 @@ def test_a_stall_is_reported_and_forgetting_a_node_loses_nothing(make_cluster):
     assert sending.acked() == NUMBERS[:50]
     eventually(lambda: depth(a, queue) >= 60)
     assert sorted(released(a, exchange, queue, left=9)) == NUMBERS[:60]
+
+
+@pytest.mark.long
+def test_what_a_single_node_holds_is_replicated_when_others_join_it(make_cluster):
+    cluster = make_cluster(1)
+    founder = cluster[0]
+    queue = declare(founder)
+    exchange = declare_delayed(founder, queue)
+    send(founder, exchange, range(40), HOUR_MS, persistent=False)
+    joining = [cluster.new_node(workers=1) for _ in range(2)]
+    cluster.start(*joining)
+    sent, publisher = [], founder.channel()
+    with ThreadPoolExecutor(1) as pool:
+        joined = pool.submit(lambda: [cluster.join(node, "--ram") for node in joining])
+        while not (joined.done() and len(status(founder, exchange)["in_sync"]) == 3):
+            soon = pika.BasicProperties(headers={"x-delay": 50})
+            publisher.basic_publish(exchange, "", body_for(len(sent), 50), soon)
+            sent.append(len(sent))
+            assert not (joined.done() and joined.exception())
+
+    assert released(founder, exchange, queue, left=40) == sent
+    perform(founder, "drain")
+    assert await_status(joining[0], exchange, messages_delayed=40)["leader"] != founder.name

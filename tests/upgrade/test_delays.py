@@ -31,7 +31,7 @@ def test_delayed_messages_are_replicated_once_the_last_member_is_upgraded(releas
     home.stop()
     await_status(founder, exchange, state="stalled", problem=f"{home.name} is down")
     assert Sending(founder, exchange, [0], 1).acked() == []
-    assert f"delayed exchange '{exchange}' in vhost '/' cannot be reached" in founder.log
+    eventually(lambda: f"delayed exchange '{exchange}' in vhost '/' cannot be reached" in founder.log)
     release.replace_on(home)
     home.start()
     newer = declare_delayed(home, queue, durable=False)
