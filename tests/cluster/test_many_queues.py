@@ -1,6 +1,5 @@
 """More replicas start, or fail over, at once than the links between slow nodes carry in a time-out."""
 
-import itertools
 import random
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from broker.native.batch import Batch
 from broker.replication.leader import SILENCE_MAX_S
 from broker.worker import cluster as worker_cluster
 from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import NODES, STEP_S, World
+from tests.cluster.simulation.world import NODES, STEP_S, Worker, World
 
 QUEUES = [Queue("/", f"q{number}", number, "quorum") for number in range(100, 400)]
 RECORDS_IN_A_STEP = 4  # On each link.
@@ -25,11 +24,20 @@ class SlowWorld(World):
         super().__init__(random.Random(0))
         self.is_calm, self.hung = True, set()
         self.states = {self.state.queue_id: self.state}
-        for one, other in itertools.permutations(self.workers.values(), 2):
-            one.mesh.dial(other.mesh)
-        for worker, queue in itertools.product(self.workers.values(), QUEUES):
-            worker.routes.catalog.apply(Change(queue))
+        self.workers = {}
+        for name in NODES:
+            self.add_worker(name)
         self.set_states([QueueState(queue.id, "a", NODES, 2, 2) for queue in QUEUES])
+
+    def add_worker(self, name):
+        worker = Worker(self, name)
+        for queue in QUEUES:
+            worker.routes.catalog.apply(Change(queue))
+        for other in self.workers.values():
+            worker.mesh.dial(other.mesh)
+            other.mesh.dial(worker.mesh)
+        self.workers[name] = worker
+        return worker
 
     def set_states(self, states):
         states = [replace(state, revision=state.revision + 1) for state in states]
@@ -115,3 +123,24 @@ def test_a_follower_whose_disk_hangs_is_dropped_as_soon_as_ever(world):
 
     world.until(lambda: receipts, SILENCE_MAX_S + 2)
     assert receipts == [True]
+
+
+@pytest.mark.long
+def test_a_dead_nodes_queues_all_fail_over_once_and_take_it_back_when_it_returns(world):
+    world.settle(*NODES)
+    del world.workers["a"]
+    world.live.remove("a")
+    world.tell(cluster_protocol.SetPeers(world.peers()))
+    for worker in world.workers.values():
+        for end in [end for end in worker.mesh.ends if end.node_id == "a"]:
+            end.close()
+
+    world.settle("b", "c")
+
+    assert world.epochs() == {2}
+    world.live.add("a")
+    returned = world.add_worker("a")
+    world.tell(cluster_protocol.SetPeers(world.peers()))
+    returned.news.append(cluster_protocol.SetStates(list(world.states.values())))
+    world.settle(*NODES)
+    assert world.epochs() == {2}
