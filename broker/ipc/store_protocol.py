@@ -17,6 +17,7 @@ from typing import Final, Protocol
 from broker.native.batch import Batch
 
 LANE_BITS: Final = 8
+LAST_LANE: Final = (1 << LANE_BITS) - 1
 QUEUE_ID_BITS: Final = 55
 
 INDEX_RANGE: Final = struct.Struct("<QQ")  # first, end

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Final
 
-from broker.ipc.store_protocol import LANE_BITS, log_id
+from broker.ipc.store_protocol import LANE_BITS, LAST_LANE, log_id
 from broker.native.batch import Batch
 from broker.native.index_set import joined_ranges
 from broker.native.stored_body import BODY_USE, select_beyond, uses_by_file
@@ -117,7 +117,7 @@ class Audit:
             counts = {log: count_of(index.live_ranges(log)) for log in index.logs_of(queue)}
             if (count := sum(counts.values())) and not is_deleted(queue):
                 # One entry in the last lane is the delivered mark, unless it is all that there is.
-                has_mark = count > 1 and counts.get(log_id(queue, (1 << LANE_BITS) - 1)) == 1
+                has_mark = count > 1 and counts.get(log_id(queue, LAST_LANE)) == 1
                 unknown[queue] = count - has_mark
             else:
                 self._engine.delete(queue)
