@@ -84,3 +84,22 @@ def test_a_backlog_stays_out_of_memory_on_every_replica_and_outlives_its_leader(
     send(c, exchange, [0], 1)
     eventually(lambda: depth(a, queue) == 1, 120)
     await_status(c, exchange, messages_delayed=count)
+
+
+def test_a_stalled_exchange_goes_on_from_a_replica_that_is_promoted_by_force(make_cluster):
+    a, b, c = cluster = make_cluster(3, ram=2, workers=1)
+    queue = declare(a)
+    exchange = declare_delayed(b, queue, name=queue)
+    await_replicas(a, exchange, *cluster)
+    send(b, exchange, range(9), HOUR_MS)
+    b.kill()
+    c.kill()
+    await_status(a, exchange, state="stalled")
+
+    a.ctl("force_promote_queue", "--exchange", exchange)
+
+    send(a, exchange, [9], 1)
+    eventually(lambda: depth(a, queue) == 1)
+    cluster.start(b, c)
+    assert await_replicas(b, exchange, *cluster)["messages_delayed"] == 9
+    assert depth(a, queue) == 1
