@@ -7,7 +7,10 @@ import msgspec
 
 from broker.amqp.errors import resource
 from broker.calls.queue_states import IDENTITY_BIT
-from broker.definitions.records import Queue
+from broker.definitions.catalog import VhostCatalog
+from broker.definitions.queue_settings import effective_settings
+from broker.definitions.records import Queue, Vhost
+from broker.ipc.store_protocol import LAST_LANE
 from broker.store.losses import Losses
 
 ACCEPT_COMMAND: Final = "leveretctl accept_message_loss"
@@ -55,13 +58,21 @@ def _messages(count: int) -> str:
     return f"{count:,} message{'s' * (count != 1)}"
 
 
+def _messages_lost(losses: Losses, queue_id: int, queue: Queue | None) -> int:
+    """A delivered mark is no message. Only a queue with every priority has messages in the mark's lane."""
+    if queue and effective_settings(VhostCatalog(Vhost(queue.vhost)), queue).max_priority == LAST_LANE:
+        return losses.queues[queue_id]
+    return losses.queues[queue_id] - losses.in_last_lane.get(queue_id, 0)
+
+
 def name_losses(
     losses: Losses,
     queues: Mapping[int, Queue],
     has_other_replica: Callable[[int], bool],
     named_max: int | None = None,
 ) -> LossReport:
-    counts = {queue_id: count for queue_id, count in losses.queues.items() if not queue_id & IDENTITY_BIT}
+    ids = (queue_id for queue_id in losses.queues if not queue_id & IDENTITY_BIT)
+    counts = {one: count for one in ids if (count := _messages_lost(losses, one, queues.get(one)))}
     named = [
         QueueLoss(
             queues[queue_id].kind.owner or "queue",
