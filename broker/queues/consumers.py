@@ -134,8 +134,11 @@ class Consumers:
     def line_up(self) -> None:
         """Puts them in the order of their places. An active one that was outranked finishes what it holds."""
         members = sorted(self.members, key=lambda consumer: consumer.place)
+        for rank in self._ranks.values():
+            rank.rotation.clear()
+        self._ready, self.rotation = [], ()
         for consumer in members:
-            self.rest(consumer)
+            consumer.in_rotation = False
             self._ranks[consumer.priority].members.move_to_end(consumer)
         self.members = dict.fromkeys(members)
         if self._single_active:

@@ -135,6 +135,7 @@ class AwaitEnd(_Request, frozen=True):
 
     queue_id: int
     epoch: int
+    waiter: int  # Its earlier request fails, so that those of closed links do not pile up.
 
 
 class Checkpoint(_Request, frozen=True):
@@ -177,6 +178,13 @@ class Resettle(_Request, frozen=True):
     claims: bytes
 
 
+class NoteGone(_Request, frozen=True):
+    """A consumer has left, and no leader heard of it. It may have been an auto-delete queue's last."""
+
+    queue_id: int
+    epoch: int
+
+
 class CallRoll(_Request, frozen=True):
     """From a new leader to a worker of its node. Answered once that has nothing more to reclaim."""
 
@@ -192,7 +200,7 @@ class Describe(_Request, frozen=True):
     subject: int
 
 
-ClaimRequest = AwaitEnd | Checkpoint | Recall | Reclaim | Resettle
+ClaimRequest = AwaitEnd | Checkpoint | Recall | Reclaim | Resettle | NoteGone
 QueueRequest = (
     (
         Subscribe

@@ -32,7 +32,7 @@ class ServedQueue:
 
     __slots__ = (
         *("messages", "record", "storage", "counters", "enqueue"),
-        *("_context", "_consumers", "_deleting", "_idle_timer", "_sampled_index", "_ended"),
+        *("_context", "_consumers", "_deleting", "_idle_timer", "_sampled_index", "_endings"),
     )
 
     def __init__(
@@ -50,7 +50,7 @@ class ServedQueue:
         self._deleting: Future[None] | None = None
         self._idle_timer: Timer | None = None
         self._sampled_index = 0
-        self._ended: Future[None] | None = None
+        self._endings: dict[int, Future[None]] | None = None  # By waiter.
 
     async def recover(self, delivered_marks: Mapping[int, int]) -> None:
         await self.messages.recover(delivered_marks)
@@ -166,14 +166,23 @@ class ServedQueue:
         elif isinstance(request, links.Resettle):
             return reclaiming.resettle(queue, request)
         elif isinstance(request, links.AwaitEnd):
-            self._ended = self._ended or Future()
-            await self._ended
+            await self._await_end(request.waiter)
+            return Counts()
+        elif isinstance(request, links.NoteGone):
+            self.note_consumer_gone()
             return Counts()
         else:
             await self._checkpoint(request)
         if queue.removed:
             raise QueueGone
         return Counts(self.storage.epoch)
+
+    def _await_end(self, waiter: int) -> Future[None]:
+        endings = self._endings = self._endings or {}
+        earlier, endings[waiter] = endings.get(waiter), Future()
+        if earlier:
+            earlier.fail(QueueGone())
+        return endings[waiter]
 
     def _reclaim(self, request: links.Reclaim, sink: ConsumerSink) -> Counts:
         if not (consumer := self._consumers.get(request.consumer.consumer_id)):
@@ -200,7 +209,14 @@ class ServedQueue:
 
     def note_consumer_gone(self) -> Future[None] | None:
         self._note_use()
-        return self._delete() if self.record.auto_delete and not self.messages.consumers.members else None
+        return spawn(self._delete_if_unused(), AmqpError) if self.record.auto_delete else None
+
+    async def _delete_if_unused(self) -> None:
+        queue = self.messages
+        if queue.awaited_claims:  # Other consumers may be about to come back.
+            await queue.awaited_claims
+        if not (queue.consumers.members or queue.removed):
+            await self._delete()
 
     def _delete(self) -> Future[None]:
         """Requests wait meanwhile, and then find the queue gone."""
@@ -289,6 +305,6 @@ class ServedQueue:
             self._idle_timer.cancel()
             self._idle_timer = None
         in_memory = self.messages.stop(partial(forget_consumer, self._consumers), notice)
-        if self._ended:
-            self._ended.resolve(None)
+        for ending in list(self._endings.values()) if self._endings else ():
+            ending.resolve(None)
         return in_memory

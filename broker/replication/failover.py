@@ -71,7 +71,7 @@ class FailoverLink(links.MovingLink):
         self._numbers = itertools.count()
         self._pending: dict[int, _Publish | _Question] = {}  # In the order given.
         self._published = 1  # The next batch's number. To a leader, a count of 0 is an unknown one.
-        self._holdings = Holdings(queue.id, context, self._on_term_ended)
+        self._holdings = Holdings(queue, context, self._on_term_ended)
         self._roll_call: tuple[int, Future[None]] | None = None  # With the epoch.
         self._woken: Future[None] | None = None
         self._attaching: Future[None] | None = None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from broker.amqp.errors import AmqpError
+from broker.definitions.records import Queue
 from broker.native import claims
 from broker.native.batch import Batch
 from broker.native.client import ACK, REQUEUE
@@ -77,11 +78,13 @@ class _StandIn(NamedTuple):
 
 
 class Holdings:
-    def __init__(self, queue_id: int, context: LinkContext, on_term_ended: Callable[[], None]) -> None:
-        self._queue_id, self._scheduler, self._ids = queue_id, context.scheduler, context.ids
-        self._on_term_ended = on_term_ended
+    def __init__(self, queue: Queue, context: LinkContext, on_term_ended: Callable[[], None]) -> None:
+        self._queue_id, self._scheduler, self._ids = queue.id, context.scheduler, context.ids
+        self._is_auto_delete, self._on_term_ended = queue.auto_delete, on_term_ended
         self.term: Term | None = None
+        self._id = next(context.ids)
         self._is_reclaiming = False
+        self._has_unheard_leaver = False
         self.losses = 0  # How often the queue may have taken something back.
         self._consumers: dict[int, _Consumer] = {}
         self._settled: dict[int, Settled] = {}  # By outcome.
@@ -89,13 +92,14 @@ class Holdings:
         self._left: tuple[QueueLink, list[int]] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._consumers) or any(self._settled.values())
+        return bool(self._consumers) or self._has_claims
 
     @property
     def _has_claims(self) -> bool:
         """Whether a new leader has anything to learn."""
-        consumers = self._consumers.values()
-        return any(self._settled.values()) or any(one.is_subscribed or one.held for one in consumers)
+        if self._has_unheard_leaver or any(self._settled.values()):
+            return True
+        return any(one.is_subscribed or one.held for one in self._consumers.values())
 
     @property
     def is_with_leader(self) -> bool:
@@ -164,6 +168,7 @@ class Holdings:
         ids = request.consumer_ids if isinstance(request, links.Release) else [request.consumer_id]
         consumers = [self._consumers[one] for one in ids if one in self._consumers]
         stand_ins = [consumer.stand_in.id for consumer in consumers if consumer.stand_in]
+        term, subscribed = self.term, [consumer for consumer in consumers if consumer.is_subscribed]
         for consumer in consumers:
             consumer.unanswered += 1
             if isinstance(request, links.Release):
@@ -180,8 +185,18 @@ class Holdings:
         elif self.term and stand_ins:
             asked.append(self.term.link.request(replace(request, consumer_id=stand_ins[0])))
         answer = all_done(asked)
+        if subscribed and self._is_auto_delete and isinstance(request, links.Cancel | links.Release):
+            answer.then(lambda: self._note_leaver(term))
         answer.then(lambda: self._note_answer(*consumers))
         return answer
+
+    def _note_leaver(self, asked_in: Term | None) -> None:
+        """A leader says that it has ended before it answers what came too late."""
+        if self.term and self.term is not asked_in and self.term.reclaims:
+            self.term.link.request(links.NoteGone(self._queue_id, self.term.epoch))
+        elif not self.term:
+            self._has_unheard_leaver = True
+            self._on_term_ended()
 
     def _release(self, consumer: _Consumer) -> None:
         if count := len(consumer.held):
@@ -262,6 +277,7 @@ class Holdings:
     def cancel_all(self) -> None:
         """There will be no leader."""
         consumers, self._consumers, self.term, self._left = self._consumers, {}, None, None
+        self._has_unheard_leaver = False
         self._lose_claims()
         for consumer in consumers.values():
             consumer.stand_in = None
@@ -276,7 +292,7 @@ class Holdings:
             term.link.request(links.Release(left[1]))
         self.term = term
         if term.reclaims:
-            ended = term.link.request(links.AwaitEnd(self._queue_id, term.epoch))
+            ended = term.link.request(links.AwaitEnd(self._queue_id, term.epoch, self._id))
             ended.then(lambda: self.end_term(is_planned=not ended.error) if self.term is term else None)
 
     def end_term(self, *, is_planned: bool = False) -> None:
@@ -314,6 +330,7 @@ class Holdings:
 
     def resubscribe(self, term: Term) -> None:
         """As a new consumer, which is all that an older leader knows."""
+        self._has_unheard_leaver = False
         self._lose_claims()
         self._begin(term)
         for consumer in [one for one in self._consumers.values() if one.is_subscribed]:
@@ -356,6 +373,9 @@ class Holdings:
         for outcome, one in list(self._settled.items()):
             for packed in one.pack(more_returns=outcome == REQUEUE) if self.term is term else ():
                 answers.append(link.request(links.Resettle(self._queue_id, term.epoch, outcome, packed)))
+        if self._has_unheard_leaver and self.term is term:
+            self._has_unheard_leaver = False
+            self._note_leaver(None)
         await all_done(answers)
         self._is_reclaiming = False
         self.losses += any(not answer.error and answer.result().consumers for answer in answers)

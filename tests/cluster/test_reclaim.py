@@ -6,6 +6,7 @@ import pytest
 from pamqp.commands import Basic, Channel, Tx
 
 from broker.amqp.properties import Properties
+from broker.replication.settled import CHECKPOINT_S, CLAIMS_IN_A_REQUEST
 from tests.cluster.queue_rows import await_in_sync, perform, queue_names, row, set_policy
 from tests.cluster.shared import form, shared_cluster, whole
 from tests.support import wire
@@ -124,6 +125,55 @@ def test_acks_that_the_leader_had_not_passed_on_count(cluster):
     eventually(lambda: counts(b, queue) == (0, 5))
     consumer.client.goodbye()
     assert numbers_of(drain(b, queue)) == list(range(15, 20))
+
+
+@pytest.mark.long
+def test_a_reject_counts_though_its_letter_was_still_on_its_way(cluster):
+    a, b, c = cluster
+    dead = declare(c, "lone-dead-letters")
+    queue = replicated(cluster, dead_letter_exchange="", dead_letter_routing_key=dead)
+    fill(b, queue, [0])
+    consumer = Consumer(b, queue)
+    consumer.take(1)
+    with c.frozen("worker 0"):
+        consumer.client.send(Basic.Reject(1, requeue=False))
+        assert consumer.client.is_quiet(1.5 * CHECKPOINT_S)
+        a.kill_children("worker 0")
+    eventually(lambda: counts(b, queue) == (0, 0) and depth(c, dead))
+    assert consumer.client.is_quiet()
+    consumer.client.goodbye()
+
+
+@pytest.mark.long
+def test_a_consumer_that_does_not_read_gets_no_new_credit(cluster):
+    a, b, _ = cluster
+    queue = replicated(cluster)
+    fill(b, queue, range(400), size=100_000)
+    consumer, idle = Consumer(b, queue), b.wire()
+
+    def settled_count():
+        before = counts(b, queue)[1]
+        assert idle.is_quiet()
+        return before == counts(b, queue)[1] and before
+
+    held = eventually(settled_count)
+    _drain(a)
+    assert eventually(settled_count) == held < 400
+    assert [one[:2] for one in consumer.take(400, ack=True)] == [(number, False) for number in range(400)]
+    consumer.client.goodbye()
+
+
+@pytest.mark.long
+def test_more_deliveries_than_one_request_can_claim(cluster):
+    a, b, _ = cluster
+    queue, count = replicated(cluster), CLAIMS_IN_A_REQUEST + 5000
+    fill(b, queue, range(count), size=10)
+    consumer = Consumer(b, queue)
+    consumer.take(count)
+    _drain(a)
+    assert counts(b, queue) == (0, count)
+    consumer.client.goodbye(Basic.Ack(count - 1, multiple=True))
+    assert numbers_of(drain(b, queue)) == [count - 1]
 
 
 def test_the_single_active_consumer_and_the_line_behind_it_stay(cluster, change):

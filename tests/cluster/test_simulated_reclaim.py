@@ -239,6 +239,25 @@ def test_a_close_is_answered_once_the_next_leader_has_taken_all_back(make_world,
     assert [delivery.returns for delivery in _take_the_rest(world).deliveries] == [1, 1, 1]
 
 
+@changes
+def test_an_auto_delete_queue_goes_with_a_last_consumer_that_leaves_during_the_change(make_world, change):
+    world = make_world(kind="classic", auto_delete=True)
+    _change_leader(world, change, world.client("b").close)
+    assert world.deletions
+
+
+def test_an_auto_delete_queue_waits_for_consumers_that_have_yet_to_reclaim(make_world):
+    world = make_world(kind="classic", auto_delete=True)
+    slow, quick = world.client("b"), world.client("c")
+    world.workers["b"].deaf_until_s = world.now_s + 3
+    world.hand_over("c")
+    world.until(lambda: QUEUE.id in world.workers["c"].host.hosted and world.workers["c"].host.consumers)
+    quick.close()
+    world.fill(1, "c")
+    world.until(lambda: slow.held)
+    assert world.deletions == []
+
+
 def test_a_close_does_not_wait_long_for_a_queue_that_has_no_leader(make_world):
     world = make_world()
     world.fill(1)

@@ -18,7 +18,7 @@ from broker.queues import links
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.queues.storage import LANE_SHIFT
-from broker.scheduling import Scheduler
+from broker.scheduling import Future, Scheduler
 from broker.worker.cluster import WorkerCluster
 from tests.cluster.simulation.disk import Disk
 
@@ -41,7 +41,7 @@ class Worker:
         self.scheduler = Scheduler()
         self.scheduler.elapsed_s = world.now_s
         self.routes = Routes(Catalog([Vhost("/"), world.queue]))
-        self.host = QueueHost(QueueContext(self.scheduler, self.routes, None, started=True))
+        self.host = QueueHost(QueueContext(self.scheduler, self.routes, world.undeclare, started=True))
         self.routes.links[0] = self.host
         self.store = world.disks[name].restart(world.random)
         self.host.context.persistent.connect(self.store)
@@ -133,8 +133,8 @@ class Worker:
 
 
 class World:
-    def __init__(self, random, kind="classic", **settings):
-        self.queue = replace(QUEUE, type=kind)
+    def __init__(self, random, kind="classic", auto_delete=False, **settings):
+        self.queue, self.deletions = replace(QUEUE, type=kind, auto_delete=auto_delete), []
         self.random, self.now_s, self.settings = random, 0.0, QueueSettings(**settings)
         minimum = random.choice((1, 2, 2))
         self.state = QueueState(QUEUE.id, "a", NODES, minimum, minimum, revision=1)
@@ -149,6 +149,10 @@ class World:
         self.workers = {}
         for name in NODES:
             self.workers[name] = Worker(self, name)
+
+    def undeclare(self, queue):
+        self.deletions.append(queue)
+        return Future()
 
     def peers(self):
         return [Peer(name, "", 0, 1, name in self.live, name, ()) for name in NODES]
