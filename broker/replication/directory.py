@@ -90,13 +90,17 @@ class ClusterDirectory:
             return None
         if not (state := self.states.get(queue_id)):
             return Whereabouts(None, False, True)
+        user = self._failover_links.get(queue_id)
+        if is_in_use := not (user and user.is_idle):
+            self._dial_replicas(queue, state)
         link, is_dialling = None, False
-        # Each may lead next. With the link up, a failover waits for no dialling.
-        for node in {state.leader, *state.replicas, *state.in_sync}:
-            if (worker := self._worker_at(node, queue)) is not None:
-                found = self.link_at(node, worker)
-                if node == state.leader:
-                    link, is_dialling = found, not (found or self.first_attempt(node, worker).done)
+        if (worker := self._worker_at(state.leader, queue)) is not None:
+            if state.leader == self._node:
+                link = self._routes.links.get(worker)
+            elif found := self._mesh.outgoing.get((state.leader, worker)):
+                link = found[1]
+            elif is_in_use:
+                is_dialling = not self.first_attempt(state.leader, worker).done
         # An exclusive queue is about to be deleted if its node is down, and publishes to it need no nack.
         is_exclusive = bool(queue.exclusive_to)
         return Whereabouts(
@@ -107,6 +111,12 @@ class ClusterDirectory:
             lambda node: node in state.in_sync and self._is_live(node),
             is_exclusive,
         )
+
+    def _dial_replicas(self, queue: Queue, state: QueueState) -> None:
+        """Each may lead next. With the link up, a failover waits for no dialling."""
+        for node in {state.leader, *state.replicas, *state.in_sync} - {self._node}:
+            if (worker := self._worker_at(node, queue)) is not None:
+                self._mesh.reach((node, worker))
 
     def _is_live(self, node: str) -> bool:
         peer = self._mesh.peers.get(node)

@@ -1,13 +1,14 @@
 """A worker's connections to the workers of other nodes.
 
 It dials one when it first needs it, for its own requests or for a queue of which both have a replica,
-and then keeps that link up. The others dial it for theirs.
+and keeps that link up until it has long been idle. The others dial it for theirs.
 """
 
 import socket
 from collections.abc import Iterable
 from typing import Final, Protocol
 
+from broker.bounds import BOUNDS
 from broker.calls.queue_states import LINK_MAGIC, Identity, Peer
 from broker.native.poller import Poller
 from broker.queues.host import QueueHost
@@ -18,12 +19,14 @@ from broker.scheduling import Future, Scheduler, resolved, spawn
 
 REDIAL_MIN_S: Final = 0.05
 REDIAL_MAX_S: Final = 1.0
+FIRST_ATTEMPT_MAX_S: Final = 30.0  # A live node's supervisor, which accepts links, may be busy for this long.
 
 Place = tuple[str, int]  # A node's id and a worker's number.
 
 
 class MeshListener(Protocol):
-    def on_links_changed(self) -> None: ...
+    def on_links_changed(self) -> None:
+        """It must `reach` each place that it still needs."""
 
     def on_incoming_closed(self, link: NodeLink) -> None: ...
 
@@ -58,8 +61,11 @@ class Mesh:
         self.incoming: dict[NodeLink, RemoteFront] = {}
         self._first_attempts: dict[Place, Future[None]] = {}  # Of the places that it keeps dialling.
         self._pauses: dict[Place, Future[None]] = {}
+        self._round = 0
+        self._needed_in: dict[Place, int] = {}  # The last round in which each was asked for.
         self._takes_requests = True  # If not, what other nodes ask of its queues is ignored.
         self._all_hung_up = Future[None]()
+        spawn(self._keep_closing_idle_links())
 
     def refuse_requests(self) -> None:
         self._takes_requests = False
@@ -82,12 +88,12 @@ class Mesh:
 
     def reach(self, place: Place) -> tuple[NodeLink, RemoteLink] | None:
         """If the link is not up, the listener hears when it is."""
-        if not (found := self.outgoing.get(place)):
-            self.first_attempt(place)
-        return found
+        self.first_attempt(place)
+        return self.outgoing.get(place)
 
     def first_attempt(self, place: Place) -> Future[None]:
         """Until it resolves, the lack of a link says nothing of that worker."""
+        self._needed_in[place] = self._round
         if not (attempt := self._first_attempts.get(place)):
             attempt = self._first_attempts[place] = Future()
             spawn(self._keep_dialling(place, attempt))
@@ -95,13 +101,30 @@ class Mesh:
 
     async def _keep_dialling(self, place: Place, first_attempt: Future[None]) -> None:
         (node, worker), delay_s = place, REDIAL_MIN_S
-        while (peer := self.peers.get(node)) and worker < peer.workers:
+        patient_until_s = self._scheduler.elapsed_s + FIRST_ATTEMPT_MAX_S
+        while (peer := self.peers.get(node)) and worker < peer.workers and self._is_needed(place):
             was_up = await self._dial(peer, place, first_attempt)
-            first_attempt.resolve(None)
+            if not peer.live or self._scheduler.elapsed_s > patient_until_s:
+                first_attempt.resolve(None)
             delay_s = REDIAL_MIN_S if was_up else min(2 * delay_s, REDIAL_MAX_S / (5 if peer.live else 1))
-            await self._pause(place, delay_s)
+            if self._is_needed(place):
+                await self._pause(place, delay_s)
         del self._first_attempts[place]
         first_attempt.resolve(None)
+
+    def _is_needed(self, place: Place) -> bool:
+        return self._needed_in[place] >= self._round - 1
+
+    async def _keep_closing_idle_links(self) -> None:
+        """Or clients that come and go would link every worker to every other in the end."""
+        while True:
+            await self._scheduler.sleep(BOUNDS.idle_link_ms / 1000)
+            self._round += 1
+            for place, (link, _) in list(self.outgoing.items()):
+                if not self._is_needed(place):
+                    link.close("it is idle")
+            if self._first_attempts:
+                self._listener.on_links_changed()
 
     async def _pause(self, place: Place, delay_s: float) -> None:
         """News of any node ends it early."""

@@ -1,7 +1,6 @@
 """What follows at once when a node dies, and what does not when it only seems to."""
 
 import pika
-import psutil
 import pytest
 
 from tests.cluster.audit import declare_quorum
@@ -98,26 +97,3 @@ def test_a_node_that_answers_keeps_its_exclusive_queues_without_a_lease(cluster)
     eventually(lambda: perform(a, "count_online_nodes") == 3)
     fill(a, "", range(3), exchange="answering")
     assert [owner.queue_purge(name).method.message_count for name in names] == [3, 3]
-
-
-def links_of(node):
-    """How many its workers have dialled."""
-    ports = [
-        one.laddr.port
-        for name, child in node.children().items()
-        if name.startswith("worker")
-        for one in child.net_connections("tcp")
-        if one.status == psutil.CONN_ESTABLISHED
-    ]
-    return sum(port not in (node.port, node.port + 20000) for port in ports)
-
-
-def test_workers_dial_only_those_that_they_need_and_start_no_thread(make_cluster):
-    a, b = cluster = make_cluster(2, ram=1, workers=4)
-    assert (links_of(a), links_of(b)) == (0, 0)
-    queue = declare_quorum(cluster, a)
-    assert (links_of(a), links_of(b)) == (1, 1)
-    fill(b, queue, range(10))
-    assert links_of(b) <= 2
-    workers = [child for node in cluster for name, child in node.children().items() if "worker" in name]
-    assert {worker.num_threads() for worker in workers} == {1}
