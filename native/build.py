@@ -10,8 +10,8 @@ NATIVE = Path("native")
 HEADERS = sorted(NATIVE.rglob("*.h"))
 PYTHON_SECTION = re.compile(r"/\* python: begin \*/(.*?)/\* python: end \*/", re.DOTALL)
 LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
-# cffi lets go of the GIL around every call, which costs more than most of our calls do. A process
-# on the message path has no other thread that would need it meanwhile.
+# cffi lets go of the GIL around every call, which costs more than most of our calls do. A process on the
+# message path has no other thread, but for syslog and the compression of its log, which can wait.
 KEEP_THE_GIL = """
 #undef Py_BEGIN_ALLOW_THREADS
 #undef Py_END_ALLOW_THREADS
