@@ -36,7 +36,7 @@ class Bounds(msgspec.Struct, forbid_unknown_fields=True):
 
     # A worker's
     reads: int = 8  # From a store at once, so that thousands of queues do not all have one on its way.
-    idle_link_ms: int = 60_000  # A link to another node's worker is closed after one to three of these.
+    idle_link_ms: int = 60_000  # A link to another node's worker is closed after one or two of these.
     slice_count: int = 250  # Queues or definitions that a long job handles in one turn.
 
 
