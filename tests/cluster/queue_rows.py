@@ -5,8 +5,8 @@ from broker.config.environment import control_socket_path
 from tests.support.waiting import PATIENCE_S, eventually
 
 
-def perform(node, operation, **arguments):
-    return operation_client.perform(control_socket_path(node.name), operation, arguments, PATIENCE_S)
+def perform(node, operation, patience_s=PATIENCE_S, **arguments):
+    return operation_client.perform(control_socket_path(node.name), operation, arguments, patience_s)
 
 
 def row(node, queue):

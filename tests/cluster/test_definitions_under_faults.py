@@ -162,7 +162,9 @@ def test_ten_thousand_replicated_queues_fail_over_within_a_minute(make_cluster, 
     queues = [
         {"vhost": "/", "name": name, "durable": True, "auto_delete": False, "arguments": {}} for name in names
     ]
-    perform(a, "import_definitions", documents=[json.dumps({"queues": queues}).encode()])
+    began = time.monotonic()
+    perform(a, "import_definitions", 300, documents=[json.dumps({"queues": queues}).encode()])
+    record_property("import_s", time.monotonic() - began)
     publisher = b.wire()
     publisher.call(Confirm.Select())
     publisher.socket.settimeout(2 * FAILOVER_S)
