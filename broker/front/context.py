@@ -39,6 +39,9 @@ class FrontContext:
     # The user and host of the connections that closed last.
     departed: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=32))
 
+    def set_alarms(self, alarms: tuple[str, ...]) -> None:
+        self.alarms = alarms
+
     def count_parked(self, size: int) -> None:
         self.parked_size += size
 

@@ -60,6 +60,16 @@ class QueueContext:
     def start(self) -> None:
         self.started = True
 
+    def begin_stopping(self) -> None:
+        self.stopping = True
+
+    def set_memory_limit(self, size: int) -> None:
+        if size:  # 0 only stops publishers.
+            self.memory_limit = size
+
+    def note_shortage(self, is_short: bool) -> None:
+        self.short_of_memory = is_short
+
     @property
     def held_max(self) -> int:
         """For a consumer with no prefetch count. The 48 bytes for each delivery cannot be paged out."""

@@ -103,7 +103,7 @@ class Worker:
         self._feed.serve(self.control, self.loop)
         serve(protocol.ApplyPolicies, lambda _: spawn(self._apply_policies()))
         serve(protocol.SetAlarms, lambda call: self._set_alarms(call.alarms))
-        serve(protocol.SetMemoryLimit, lambda call: self._set_memory_limit(call.size))
+        serve(protocol.SetMemoryLimit, lambda call: self.host.context.set_memory_limit(call.size))
         serve(protocol.PageOut, lambda call: self._page_out(call.excess))
         serve(protocol.CloseConnections, lambda call: spawn(self._close_connections(call)))
         serve(protocol.StopServing, lambda call: spawn(self._stop_serving(call.reason)))
@@ -140,8 +140,8 @@ class Worker:
 
     async def _load(self, call: protocol.Load, *fds: int) -> None:
         self.routes.apply([Change(record) for record in call.records])
-        self.front.alarms = call.alarms
-        self._set_memory_limit(call.memory_limit)
+        self.front.set_alarms(call.alarms)
+        self.host.context.set_memory_limit(call.memory_limit)
         is_ours = self._cluster.is_ours if self._cluster else lambda queue: queue.owner == self.number
         own = list(filter(is_ours, self.catalog.queues_by_id.values()))
         self._host(own)
@@ -167,7 +167,8 @@ class Worker:
 
     async def _drain(self) -> tuple[int, bool]:
         context, cluster = self.host.context, self.routes.cluster
-        context.stopping, goal = True, context.jobs.begun
+        context.begin_stopping()
+        goal = context.jobs.begun
         for _ in range(DRAIN_CHECKS):
             if context.jobs.done >= goal and not (cluster and cluster.pending_publishes()):
                 return context.jobs.done, True
@@ -197,7 +198,7 @@ class Worker:
         return len(chosen)
 
     def _set_alarms(self, alarms: tuple[str, ...]) -> None:
-        self.front.alarms = alarms
+        self.front.set_alarms(alarms)
         for connection in self.connections:
             connection.on_alarms()
         self._relief.watch()
@@ -222,12 +223,8 @@ class Worker:
 
     # Memory
 
-    def _set_memory_limit(self, size: int) -> None:
-        if size:  # 0 only stops publishers.
-            self.host.context.memory_limit = size
-
     def _page_out(self, excess: int) -> None:
-        self.host.context.short_of_memory = excess > 0
+        self.host.context.note_shortage(excess > 0)
         self._relief.watch()
         if excess:
             self._pager.page_out_tables(may_write="disk" not in self.front.alarms)
