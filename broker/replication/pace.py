@@ -45,7 +45,7 @@ class Pace:
 
     def silent_since_s(self, sink: RecordSink, asked_at_s: float) -> float:
         """A follower that is answering for other queues is not silent."""
-        return _latest(asked_at_s, self._answered_at_s.get(sink, -math.inf))
+        return quiet_since_s(asked_at_s, self._answered_at_s.get(sink, -math.inf))
 
     def note_greeting(self, node: str) -> None:
         """That node has begun to lead some queue."""
@@ -53,8 +53,9 @@ class Pace:
 
     def idle_since_s(self, node: str, elected_at_s: float) -> float:
         """A new leader that is taking up other queues is not idle."""
-        return _latest(elected_at_s, self._greeted_at_s.get(node, -math.inf))
+        return quiet_since_s(elected_at_s, self._greeted_at_s.get(node, -math.inf))
 
 
-def _latest(began_s: float, progress_s: float) -> float:
+def quiet_since_s(began_s: float, progress_s: float) -> float:
+    """For a wait that began at `began_s`, in a line that last moved at `progress_s`."""
     return max(began_s, min(progress_s, began_s + LINE_MAX_S))
