@@ -41,37 +41,47 @@ class Spent:
     cpu_us: float
     wake_ups: int
 
-    @classmethod
-    def by(cls, node: Node) -> "Spent":
-        """So far, by all its threads. A thread is woken once for each time that it chose to wait."""
+
+class Meter:
+    """Counts what a node's threads spend from its making on. One that ends meanwhile is left out."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._began = node, time.monotonic()
+        self._before = dict(self._by_thread())
+
+    def read(self) -> Spent:
         cpu_ns = waits = 0
-        for process in node.processes():
+        for thread, (its_cpu_ns, its_waits) in self._by_thread():
+            cpu_ns_before, waits_before = self._before.get(thread, (0, 0))
+            cpu_ns += its_cpu_ns - cpu_ns_before
+            waits += its_waits - waits_before
+        return Spent(time.monotonic() - self._began, cpu_ns / 1000, waits)
+
+    def _by_thread(self) -> Iterator[tuple[Path, tuple[int, int]]]:
+        """A thread is woken once for each time that it chose to wait."""
+        for process in self._node.processes():
             for thread in Path(f"/proc/{process.pid}/task").glob("*"):
                 with suppress(OSError):
-                    cpu_ns += int((thread / "schedstat").read_text().split()[0])
-                    status = (thread / "status").read_text()
-                    waits += int(re.findall(r"\nvoluntary_ctxt_switches:\s*(\d+)", status)[0])
-        return cls(time.monotonic(), cpu_ns / 1000, waits)
-
-    def __sub__(self, earlier: "Spent") -> "Spent":
-        return Spent(
-            self.seconds - earlier.seconds, self.cpu_us - earlier.cpu_us, self.wake_ups - earlier.wake_ups
-        )
+                    cpu_ns = (thread / "schedstat").read_text().split()[0]
+                    (waits,) = re.findall(
+                        r"\nvoluntary_ctxt_switches:\s*(\d+)", (thread / "status").read_text()
+                    )
+                    yield thread, (int(cpu_ns), int(waits))
 
 
 def _await_calm(node: Node) -> None:
     """What is left of the start must not count."""
     for _ in range(round(STALL_S / CALM_S)):
-        before = Spent.by(node)
+        meter = Meter(node)
         time.sleep(CALM_S)
-        if (Spent.by(node) - before).cpu_us < CALM_CPU_US:
+        if meter.read().cpu_us < CALM_CPU_US:
             return
 
 
 def _idle(node: Node, scale: float) -> Figures:
-    before = Spent.by(node)
+    meter = Meter(node)
     time.sleep(IDLE_S * scale)
-    spent = Spent.by(node) - before
+    spent = meter.read()
     yield "Idle: CPU, ms a second", spent.cpu_us / 1000 / spent.seconds
     yield "Idle: wake-ups a second", spent.wake_ups / spent.seconds
     yield "Idle: memory, MiB", node.pss_bytes() / MIB
@@ -84,10 +94,10 @@ def _run(node: Node, load: Load, count: int) -> Spent:
     with Client(node.address) as admin:
         declare(admin, load)
         with Traffic(node.address, replace(load, publish_limit=count)) as traffic:
-            before = Spent.by(node)
+            meter = Meter(node)
             traffic.run(stall_s=STALL_S)
             seconds = traffic.finish().seconds
-            spent = Spent.by(node) - before
+            spent = meter.read()
         delete_queues(admin, load)
     return replace(spent, seconds=seconds)
 
@@ -116,15 +126,14 @@ def _declares(node: Node, scale: float) -> Figures:
     queues = tuple(Queue(f"perf.cores.{number}", (f"key.{number}",)) for number in range(count))
     load = Load(shapes=(), exchange="perf.cores", queues=queues)
     with Client(node.address) as client:
-        before, began = Spent.by(node), time.monotonic()
+        meter, began = Meter(node), time.monotonic()
         declare(client, load)
         seconds = time.monotonic() - began
         # Every worker has the queues before one is deleted, so no work is left out.
         client.call(commands.Queue.Delete(queue=queues[0].name), commands.Queue.DeleteOk)
-        declared = Spent.by(node)
+        declaring, meter = meter.read(), Meter(node)
         delete_queues(client, load)
-        deleting = Spent.by(node) - declared
-    declaring = declared - before
+        deleting = meter.read()
     yield "Declare and bind: ms", seconds * 1000 / count
     yield "Declare and bind: CPU, ms", declaring.cpu_us / 1000 / count
     yield "Declare and bind: wake-ups", declaring.wake_ups / count
@@ -154,11 +163,11 @@ def _huge(node: Node, scale: float) -> Figures:
         for load in (huge, workloads.pairs("between", (), workers - 1), small):
             declare(admin, load)
     with _steered_to(node, workers - 1, workers, clients=4), Traffic(node.address, small) as traffic:
-        before = Spent.by(node)
+        meter = Meter(node)
         with in_background(node.address, huge) as beside:
             traffic.run(HUGE_S * scale)
             latency = traffic.finish().latency
-        spent, count = Spent.by(node) - before, beside.totals().delivered
+        spent, count = meter.read(), beside.totals().delivered
     p50_us, p99_us = latency.percentiles_us(50, 99)
     yield "128 MiB: CPU, ms a message", spent.cpu_us / 1000 / count
     yield "Small ones beside it: p50, ms", p50_us / 1000
