@@ -107,8 +107,8 @@ class SupervisorLinks:
         self._identity = local.identity
         self.boot = 0
         self.addresses: dict[str, str] = {}  # By node id: where it last answered, as a number.
-        self.on_address: Callable[[], object] = lambda: None
-        self.on_dispossessed: Callable[[list[int]], object] = lambda connections: None
+        self._on_address: Callable[[], object] = lambda: None
+        self._on_dispossessed: Callable[[list[int]], object] = lambda connections: None
         self._outgoing: dict[str, _Outgoing] = {}
         self._incoming: dict[str, _Incoming] = {}
         self._heard_at_s: dict[str, float] = {}
@@ -122,7 +122,7 @@ class SupervisorLinks:
         self, boot: int, on_address: Callable[[], object], on_dispossessed: Callable[[list[int]], object]
     ) -> None:
         """Before `run`. The last is given this node's connections whose queues another node has deleted."""
-        self.boot, self.on_address, self.on_dispossessed = boot, on_address, on_dispossessed
+        self.boot, self._on_address, self._on_dispossessed = boot, on_address, on_dispossessed
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         port = self._local.link_port
@@ -245,7 +245,7 @@ class SupervisorLinks:
     def _note_address(self, node: str, address: str) -> None:
         if self.addresses.get(node) != address:
             self.addresses[node] = address
-            self.on_address()
+            self._on_address()
 
     async def _declare_dead(self, node: str) -> None:
         async def is_reached() -> bool:
@@ -304,7 +304,7 @@ class SupervisorLinks:
             raise ClusterError("it does not know this node as a member")
         self._heard_at_s[call.sender] = trio.current_time()
         if call.dispossessed:
-            self.on_dispossessed(list(call.dispossessed))
+            self._on_dispossessed(list(call.dispossessed))
         with trio.move_on_after(PING_INTERVAL_S):
             await downgrades.correct_record(self._view, call.sender, call.capabilities)
         known = self._incoming.get(call.sender)
