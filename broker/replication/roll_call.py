@@ -21,7 +21,7 @@ from broker.scheduling import Future, all_done, spawn
 log = logging.getLogger("leveret.mirroring")
 
 ROLL_CALL_MAX_S: Final = 5.0
-DIALLING_S: Final = 1.0  # After a worker's start, until those that were linked to the last one are back.
+DIALLING_S: Final = 1.0  # Once a worker can be dialled, until those that were linked to the last are back.
 CHECK_S: Final = 0.02
 
 
@@ -41,10 +41,17 @@ class RollCalls:
             workers,
             answer,
         )
-        self._dialling_until_s = self._scheduler.elapsed_s + DIALLING_S
+        self._dialled = Future[None]()
+        self._is_reachable = False
         self._tickets = itertools.count(1)
         self._unanswered: dict[int, Future[None]] = {}
         host.answer_roll_calls(answer)
+
+    def note_reachable(self) -> None:
+        """Others can dial this worker. It may have dialled them, and come to lead, long before."""
+        if not self._is_reachable:
+            self._is_reachable = True
+            self._scheduler.later(DIALLING_S, lambda: self._dialled.resolve(None))
 
     def begin(self, queue_id: int) -> None:
         """For a queue that has just been installed."""
@@ -55,6 +62,8 @@ class RollCalls:
 
     async def _call(self, queue: MessageQueue) -> None:
         scheduler, call = self._scheduler, CallRoll(queue.record.id, queue.storage.epoch)
+        if call.epoch > 1:
+            await self._dialled
         own = [link.request(call) for link in self._workers.own_workers()]
         tickets: dict[RecordSink, int] = {}
         until_s = scheduler.elapsed_s + ROLL_CALL_MAX_S
@@ -63,7 +72,7 @@ class RollCalls:
             for link in self._workers.callers():
                 ticket = tickets[link] = tickets.get(link) or self._ask(link, call)
                 awaited += filter(None, [self._unanswered.get(ticket)])
-            if not awaited and (call.epoch == 1 or scheduler.elapsed_s >= self._dialling_until_s):
+            if not awaited:
                 break
             if queue.backlog.is_recalling:
                 until_s = scheduler.elapsed_s + ROLL_CALL_MAX_S
@@ -74,7 +83,7 @@ class RollCalls:
                     *(queue.record, len(awaited)),
                 )
                 break
-            await within(scheduler, CHECK_S, *([all_done(awaited)] if awaited else []))
+            await within(scheduler, CHECK_S, all_done(awaited))
         for ticket in tickets.values():
             self._unanswered.pop(ticket, None)
         queue.end_claims()

@@ -98,6 +98,12 @@ class WorkerCluster:
     def start(self) -> None:
         """Once the queues that `is_ours` names are recovered."""
         self._started.resolve(None)
+        self._note_if_reachable()
+
+    def _note_if_reachable(self) -> None:
+        """The supervisor passes links on only once the node is live."""
+        if self._started.done and self.is_live(self.node_id):
+            self._roll_calls.note_reachable()
 
     def place(self, queues: Iterable[Queue]) -> None:
         for queue in queues:
@@ -161,6 +167,7 @@ class WorkerCluster:
     def _set_peers(self, peers: list[Peer]) -> None:
         self._mesh.set_peers(peers)
         self._directory.note_peers()
+        self._note_if_reachable()
         self.on_links_changed()
 
     def _take_link(self, fd: int) -> None:
