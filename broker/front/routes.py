@@ -23,10 +23,12 @@ from broker.definitions.records import (
 from broker.native.batch import MORE_KEYS, REKEYED, Batch, Envelope
 from broker.native.route_counts import OUTCOMES, RouteCounts, exchange_id
 from broker.native.routes import Reading, RouteCache, Scope, Tally
-from broker.queues.links import QueueLink, Receipt
+from broker.queues.links import Counts, QueueLink, Receipt, Release
+from broker.queues.remote import RemoteLink
 from broker.reports import DroppedReport
 from broker.routing.replies import REPLY_ID_BIT
 from broker.routing.router import Router, Way
+from broker.scheduling import Future
 
 # Nothing tells when a direct reply-to address is gone, so they are forgotten when there are this many.
 REPLY_TARGETS_MAX: Final = 10_000
@@ -189,6 +191,14 @@ class Routes:
 
     def worker_of(self, queue: Queue) -> int | None:
         return self.cluster.worker_of(queue) if self.cluster else queue.owner
+
+    def reach(self, workers: Container[int | None] | None) -> list[Future[Counts]]:
+        """An empty request to each of these other workers, or to all. Links keep order."""
+        return [
+            link.request(Release([]))
+            for worker, link in self.links.items()
+            if isinstance(link, RemoteLink) and (workers is None or worker in workers)
+        ]
 
     def route(self, vhost: VhostCatalog, exchange: str, envelope: Envelope, keys: Sequence[bytes]) -> Route:
         """The matchers' answer. Nothing that is remembered has a part in it."""
