@@ -13,7 +13,7 @@ from broker.definitions.queue_settings import QueueSettings
 from broker.definitions.records import Queue
 from broker.front.context import FrontContext
 from broker.ipc.control import ControlChannel
-from broker.ipc.store_protocol import RecordSink
+from broker.ipc.store_protocol import RecordSink, ToStore
 from broker.native.poller import Poller
 from broker.queues.delivered_mark import erase_mark
 from broker.queues.served import ServedQueue
@@ -67,6 +67,8 @@ class WorkerCluster:
         self._directory.note_states(call.states)
         front.routes.enter_cluster(self._directory)
         self._replicas: dict[int, Replica] = {}
+        # Our predecessor may have told their consumers to keep their claims, whose indexes we could use anew.
+        self._awaiting_epoch = {one.queue_id for one in call.states if one.is_replicated and not one.epoch}
         self._handovers = Handovers(self._host, lambda queue_id: self._place(queue_id, at_once=True))
         self._proposals: list[QueueState] = []
         self._is_review_due = False
@@ -93,7 +95,8 @@ class WorkerCluster:
         """Whether this worker serves it with no replication."""
         state = self._directory.states.get(queue.id)
         here = state is not None and state.leader == self.node_id and not state.epoch
-        return here and worker_on_node(queue, self._workers) == self._worker
+        is_served = here and queue.id not in self._awaiting_epoch
+        return is_served and worker_on_node(queue, self._workers) == self._worker
 
     def start(self) -> None:
         """Once the queues that `is_ours` names are recovered."""
@@ -124,7 +127,9 @@ class WorkerCluster:
             self.forget_copy(queue_id)
         elif replica:
             replica.set_state(state)
-        elif state.is_replicated:
+        elif state.is_replicated or queue_id in self._awaiting_epoch:
+            if queue_id in self._awaiting_epoch:
+                self._host.context.transient.change(ToStore.DELETE, queue_id)  # What was paged out.
             replica = self._replicas[queue_id] = Replica(self, state)
             if self._is_distrusted:
                 replica.distrust()
