@@ -5,6 +5,7 @@ Those of other nodes keep a link to each of the queue's replicas, so they are th
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable
 from typing import Final, Protocol
 
@@ -16,6 +17,7 @@ from broker.queues.queue import MessageQueue
 from broker.queues.served import ServedQueue
 from broker.replication import wire
 from broker.replication.handover import within
+from broker.replication.pace import quiet_since_s
 from broker.scheduling import Future, all_done, spawn
 
 log = logging.getLogger("leveret.mirroring")
@@ -23,6 +25,7 @@ log = logging.getLogger("leveret.mirroring")
 ROLL_CALL_MAX_S: Final = 5.0
 DIALLING_S: Final = 1.0  # Once a worker can be dialled, until those that were linked to the last are back.
 CHECK_S: Final = 0.02
+CHECK_MAX_S: Final = 1.0  # Thousands of queues that looked often would leave no time to read the answers.
 
 
 class Workers(Protocol):
@@ -45,6 +48,7 @@ class RollCalls:
         self._is_reachable = False
         self._tickets = itertools.count(1)
         self._unanswered: dict[int, Future[None]] = {}
+        self._answered_at_s = -math.inf  # By any worker, for any queue.
         host.answer_roll_calls(answer)
 
     def note_reachable(self) -> None:
@@ -66,7 +70,9 @@ class RollCalls:
             await self._dialled
         own = [link.request(call) for link in self._workers.own_workers()]
         tickets: dict[RecordSink, int] = {}
-        until_s = scheduler.elapsed_s + ROLL_CALL_MAX_S
+        began_s, check_s = scheduler.elapsed_s, CHECK_S
+        for answer in own:
+            answer.then(self._note_answer)
         while not queue.removed:
             awaited: list[Future[None]] = [all_done([answer]) for answer in own if not answer.done]
             for link in self._workers.callers():
@@ -75,15 +81,16 @@ class RollCalls:
             if not awaited:
                 break
             if queue.backlog.is_recalling:
-                until_s = scheduler.elapsed_s + ROLL_CALL_MAX_S
-            elif scheduler.elapsed_s >= until_s:
+                began_s = scheduler.elapsed_s
+            elif scheduler.elapsed_s >= quiet_since_s(began_s, self._answered_at_s) + ROLL_CALL_MAX_S:
                 log.warning(
                     "%s has a new leader, and serves without word from %d workers. "
                     "What their consumers hold may be delivered again",
                     *(queue.record, len(awaited)),
                 )
                 break
-            await within(scheduler, CHECK_S, all_done(awaited))
+            await within(scheduler, check_s, all_done(awaited))
+            check_s = min(2 * check_s, CHECK_MAX_S)
         for ticket in tickets.values():
             self._unanswered.pop(ticket, None)
         queue.end_claims()
@@ -97,6 +104,10 @@ class RollCalls:
     def on_roll_call(self, link: RecordSink, queue_id: int, epoch: int, ticket: int) -> None:
         self._answer(CallRoll(queue_id, epoch)).then(lambda: link.send(wire.PRESENT, queue_id, ticket))
 
+    def _note_answer(self) -> None:
+        self._answered_at_s = self._scheduler.elapsed_s
+
     def on_present(self, ticket: int) -> None:
+        self._note_answer()
         if answer := self._unanswered.pop(ticket, None):
             answer.resolve(None)
