@@ -191,16 +191,17 @@ class FailoverLink(links.MovingLink):
 
     def _on_receipt(self, publish: _Publish, safe: bool, refused_tags: Sequence[int]) -> None:
         key = -publish.number - 1
-        if publish.attempt != self._session or self._pending.get(key) is not publish:
+        if self._pending.get(key) is not publish:
             return None
-        if not safe:
-            whereabouts = self._locate()
-            # What one unreplicated queue may already have is not sent twice.
-            if NOT_HERE in refused_tags or not whereabouts or whereabouts.replicated:
-                return self.disconnect()
-            if whereabouts.dies_with_its_node and not whereabouts.link:
-                publish.is_in_doubt = True  # It needs no nack if the queue turns out to be gone.
-                return self.disconnect()
+        whereabouts = None if safe or NOT_HERE in refused_tags else self._locate()
+        # What one unreplicated queue may already have is not sent twice, also if the session has just ended.
+        publish.is_in_doubt = whereabouts is not None and not whereabouts.replicated
+        if publish.attempt != self._session:
+            return None
+        if not (safe or publish.is_in_doubt):
+            return self.disconnect()
+        if whereabouts and whereabouts.dies_with_its_node and not whereabouts.link:
+            return self.disconnect()  # It needs no nack if the queue turns out to be gone.
         del self._pending[key]
         if publish.receipt:
             publish.receipt.part_done(safe, refused_tags)
