@@ -126,8 +126,10 @@ def test_a_follower_whose_disk_hangs_is_dropped_as_soon_as_ever(world):
 
 
 @pytest.mark.long
-def test_a_dead_nodes_queues_all_fail_over_once_and_take_it_back_when_it_returns(world):
+def test_a_dead_nodes_queues_all_fail_over_once_and_take_it_back_when_it_returns(world, caplog):
+    receipts = [world.publish(queue) for queue in QUEUES]
     world.settle(*NODES)
+    world.until(lambda: all(receipts), 60)
     del world.workers["a"]
     world.live.remove("a")
     world.tell(cluster_protocol.SetPeers(world.peers()))
@@ -136,7 +138,9 @@ def test_a_dead_nodes_queues_all_fail_over_once_and_take_it_back_when_it_returns
             end.close()
 
     world.settle("b", "c")
+    world.until(lambda: not any(end.arriving for one in world.workers.values() for end in one.mesh.ends), 60)
 
+    assert "without word" not in caplog.text
     assert world.epochs() == {2}
     world.live.add("a")
     returned = world.add_worker("a")
