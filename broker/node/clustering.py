@@ -251,7 +251,9 @@ class Clustering:
         # A listing leaves out the messages that wait in an exchange.
         if any(queue.kind.is_hidden for queue in app.registry.catalog.queues_by_id.values()):
             return False
-        return all(row.get("messages") == 0 for row in await self._supervisor.perform("list_queues", {}))
+        # A queue that is down is listed with no messages.
+        rows = await self._supervisor.perform("list_queues", {})
+        return all(row["state"] == "running" and not (row["messages"] or row["messages_dlx"]) for row in rows)
 
     # Commands and starts
 
