@@ -92,6 +92,8 @@ def test_a_data_directory_that_was_only_out_of_reach_comes_back_whole(make_clust
     shutil.rmtree(third.data_dir)
     lost.rename(third.data_dir)
     assert has_message(third.start(), "lone")
+    copied = third.data_dir.glob("set-aside/*-returned-*/msg_store_persistent/*")
+    assert any(b"kept" in path.read_bytes() for path in copied)
     await_in_sync(first, queue, *cluster)
     assert cluster.status()["etcd"]["answering"] == names(*cluster)
     second.kill()

@@ -11,7 +11,7 @@ from typing import Final
 import trio
 from msgspec.structs import replace
 
-from broker.cluster import keys, membership_file
+from broker.cluster import files, keys, membership_file
 from broker.cluster.definitions import describe_sole_copies
 from broker.cluster.errors import ClusterError, Expelled, NameInUse
 from broker.cluster.etcd import requests
@@ -72,9 +72,17 @@ async def finish_returning(local: LocalMember) -> list[str]:
         await voting.give_up_vote(local)
     await voting.settle(local)
     if not is_new:
+        # A queue that was mirrored or moved meanwhile goes on from its other replicas, which lack these.
+        aside, store = (
+            local.data.path / "set-aside" / local.new_aside("returned"),
+            local.data.persistent_store,
+        )
+        await trio.to_thread.run_sync(files.copy_into, aside, list(store.parent.glob(store.name + "*")))
         local.amend(step=None)
         log.warning(
-            "This node has taken its place back from another data directory, and lacks what that held"
+            "This node has taken its place back from another data directory, and lacks what that held. "
+            "Its messages are copied to %s",
+            aside,
         )
         return []
     losses = await local.patiently(lambda: describe_sole_copies(local.etcd, local.node.node_id))
