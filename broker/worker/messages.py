@@ -22,10 +22,10 @@ from broker.front.routes import routing_keys
 from broker.ipc.control import ControlChannel
 from broker.native.batch import MANDATORY, REDELIVERED, Batch
 from broker.queues import links
-from broker.queues.browsing import browse
 from broker.queues.queue import MessageQueue
-from broker.queues.replay import Replay
 from broker.queues.served import ServedQueue
+from broker.queues.tools.browsing import browse
+from broker.queues.tools.replay import Replay
 from broker.scheduling import Future, spawn
 
 T = TypeVar("T")
