@@ -6,7 +6,8 @@ STUBS := broker/native/_c.pyi
 STRICT_CFLAGS := -std=c11 -O2 -D_GNU_SOURCE -Wall -Wextra -Wconversion -Wshadow -Werror
 
 # Those that start few nodes, and still reach every kind of process, TLS, HTTP and the commands.
-QUICK_TESTS := tests/unit tests/config tests/protocol tests/node tests/store/test_protocol.py \
+QUICK_TESTS := tests/amqp tests/front tests/ipc tests/native tests/queues tests/routing tests/worker \
+	tests/config tests/protocols tests/node tests/store/test_protocol.py \
 	tests/features/test_queues.py tests/features/test_restart.py tests/access/test_logins.py \
 	tests/management/test_objects.py tests/cli/test_lifecycle.py tests/cluster/test_three_nodes.py
 

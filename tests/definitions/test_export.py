@@ -17,7 +17,7 @@ from broker.definitions.edit import Edit, Placement
 from broker.definitions.records import Binding, Exchange, Queue
 from tests.support import wire
 from tests.support.operations import perform
-from tests.unit.seeded import seeded
+from tests.support.seeded import seeded
 
 SIZES = dict(zip("tbBsuIilLfdTDV", (1, 1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 8, 5, 0), strict=True))
 NAMES = st.binary(max_size=4) | st.sampled_from([b"a", b"b", b"\xff", b"\\xff", b"\xff" * 255])

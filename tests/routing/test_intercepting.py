@@ -5,7 +5,7 @@ from broker.amqp import tables
 from broker.amqp.properties import Properties
 from broker.native.batch import Batch
 from broker.native.intercepting import add_properties
-from tests.unit.seeded import seeded
+from tests.support.seeded import seeded
 
 headers = st.dictionaries(st.sampled_from(["a", "b", "ab", "CC"]), st.sampled_from([None, 1, "x", ["y"]]))
 values = st.fixed_dictionaries(

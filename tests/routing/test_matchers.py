@@ -6,7 +6,7 @@ from broker.amqp import tables
 from broker.definitions.exchange_types.headers import MATCH_MODES, HeadersMatcher
 from broker.definitions.exchange_types.topic import TopicMatcher
 from broker.definitions.records import Binding
-from tests.unit.seeded import seeded
+from tests.support.seeded import seeded
 
 
 def binding(number, key=b"", arguments=None):

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.cluster.membership.test_ports import etcd_ports
 from tests.cluster.operating import names
-from tests.cluster.test_ports import etcd_ports
 from tests.support.node import claim_port
 
 pytestmark = [pytest.mark.xdist_group("upgrade"), pytest.mark.timeout(600)]

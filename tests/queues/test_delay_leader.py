@@ -13,7 +13,7 @@ from broker.native.batch import Batch
 from broker.queues.context import QueueContext
 from broker.queues.host import QueueHost
 from broker.scheduling import Future, Scheduler, spawn
-from tests.flow.test_tiers import Store
+from tests.queues.test_tiers import Store
 
 EXCHANGE, TARGET = Queue("/", "later", type=DELAY), Queue("/", "target")
 

@@ -15,9 +15,9 @@ from broker.queues.links import Counts
 from broker.replication import holdings, roll_call
 from broker.replication.roll_call import RollCalls
 from broker.worker import cluster as worker_cluster
-from tests.cluster.simulation.consuming import Client, ConsumingWorld
-from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import QUEUE, Worker
+from tests.replication.simulation.consuming import Client, ConsumingWorld
+from tests.replication.simulation.network import Mesh
+from tests.replication.simulation.world import QUEUE, Worker
 
 SEEDS = int(os.environ.get("LEVERET_SIMULATION_SEEDS", 12))
 AHEAD = 2

@@ -12,7 +12,7 @@ from tests.support.node import claim_port
 from tests.support.waiting import eventually
 from tests.support.wire import Wire
 
-EXAMPLE = Path(__file__).parents[2] / "configs" / "haproxy"
+EXAMPLE = Path(__file__).parents[3] / "configs" / "haproxy"
 
 
 def is_listening(port):

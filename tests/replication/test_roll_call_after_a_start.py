@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from broker.calls import cluster_protocol
 from broker.worker import cluster as worker_cluster
-from tests.cluster.simulation.consuming import ConsumingWorld
-from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import QUEUE, Worker
+from tests.replication.simulation.consuming import ConsumingWorld
+from tests.replication.simulation.network import Mesh
+from tests.replication.simulation.world import QUEUE, Worker
 
 
 def test_a_leader_whose_node_is_slow_to_start_waits_for_those_that_could_not_dial_it(monkeypatch):

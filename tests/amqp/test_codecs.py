@@ -13,7 +13,7 @@ from broker.amqp.properties import Properties, without_headers
 from broker.native.batch import Batch
 from broker.native.tables import TABLE_DEPTH_MAX
 from tests.support import wire
-from tests.unit.seeded import seeded
+from tests.support.seeded import seeded
 
 names = st.text(max_size=5)
 scalars = (

@@ -12,8 +12,8 @@ from broker.definitions.records import Change, Queue
 from broker.native.batch import Batch
 from broker.replication.leader import SILENCE_MAX_S
 from broker.worker import cluster as worker_cluster
-from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import NODES, STEP_S, Worker, World
+from tests.replication.simulation.network import Mesh
+from tests.replication.simulation.world import NODES, STEP_S, Worker, World
 
 QUEUES = [Queue("/", f"q{number}", number, "quorum") for number in range(100, 400)]
 RECORDS_IN_A_STEP = 4  # On each link.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from broker.native.batch import REDELIVERED
 from broker.native.client import ACK, DISCARD, REQUEUE
 from broker.queues import links
-from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World, _ids
+from tests.replication.simulation.world import NODES, QUEUE, STEP_S, Worker, World, _ids
 
 
 class Delivery(NamedTuple):

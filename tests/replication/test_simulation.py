@@ -20,8 +20,8 @@ from broker.replication.sender_table import SenderTable
 from broker.replication.session import Session
 from broker.scheduling import Scheduler, spawn
 from broker.worker import cluster as worker_cluster
-from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
+from tests.replication.simulation.network import Mesh
+from tests.replication.simulation.world import NODES, QUEUE, STEP_S, Worker, World
 
 STEPS = 500
 ORDERS = ["".join(order) for order in itertools.permutations(NODES)]

@@ -20,7 +20,7 @@ from broker.queues.host import QueueHost
 from broker.queues.storage import LANE_SHIFT
 from broker.scheduling import Future, Scheduler
 from broker.worker.cluster import WorkerCluster
-from tests.cluster.simulation.disk import Disk
+from tests.replication.simulation.disk import Disk
 
 NODES = ("a", "b", "c")
 QUEUE = Queue("/", "q", 7)

@@ -1,6 +1,6 @@
 """Measures the CPU time of an empty turn in a worker with the rings of a node of that many workers.
 
-python -m tests.unit.measure_turn 2 16 32
+python -m tests.worker.measure_turn 2 16 32
 """
 
 import statistics

@@ -10,8 +10,8 @@ from broker.calls.queue_states import QueueState
 from broker.native.batch import Batch
 from broker.queues import links
 from broker.worker import cluster as worker_cluster
-from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import NODES, QUEUE, Worker, World
+from tests.replication.simulation.network import Mesh
+from tests.replication.simulation.world import NODES, QUEUE, Worker, World
 
 
 def _step_until(world, condition):

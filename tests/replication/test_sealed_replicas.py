@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from broker.replication.leader import SILENCE_MAX_S
 from broker.worker import cluster as worker_cluster
-from tests.cluster.simulation.network import Mesh
-from tests.cluster.simulation.world import NODES, QUEUE, STEP_S, Worker, World
+from tests.replication.simulation.network import Mesh
+from tests.replication.simulation.world import NODES, QUEUE, STEP_S, Worker, World
 
 SHORT_S = SILENCE_MAX_S - 0.5
 

@@ -1,0 +1,1 @@
+from tests.cluster.conftest import etcd_binary, make_cluster  # noqa: F401
