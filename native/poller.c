@@ -177,6 +177,7 @@ static void serve_ready(poller *p, const struct epoll_event *ready, size_t count
         if (w->kind == WATCHED_CLIENT)
             read += client_serve_ready((client *)w, read < TURN_READ_MAX ? one->events : one->events & EPOLLOUT);
     }
+    looking_note_read(&p->looking, read);
     p->overloaded = read >= TURN_READ_MAX;
 }
 
@@ -192,11 +193,12 @@ static bool a_ring_has_work(poller *p) {
     return false;
 }
 
-/* Waking a core costs more than a short wait, so while waits are short we look instead of sleeping. */
+/* Waking a core costs more than a short wait, so while waits are short we may look instead of sleeping. */
 static int await_ready(poller *p, struct epoll_event *ready, int timeout_ms) {
     if (!timeout_ms || !TAILQ_EMPTY(&p->dirty)) return epoll_wait(p->epoll_fd, ready, READY_MAX, 0);
     uint64_t began_ns = now_ns();
-    while (p->waits_are_short && now_ns() - began_ns < SHORT_WAIT_NS) {
+    looking_note_wait(&p->looking, began_ns);
+    while (p->waits_are_short && p->looking.is_on && now_ns() - began_ns < SHORT_WAIT_NS) {
         int count = epoll_wait(p->epoll_fd, ready, READY_MAX, 0);
         if (count || a_ring_has_work(p)) return count;
         sched_yield();
@@ -231,6 +233,7 @@ static void receive_from_active(poller *p) {
         record_link *l = &other->link;
         uint64_t position = l->in.position;
         if (link_receive(l, &p->found)) ring_bell(other);
+        looking_note_read(&p->looking, l->in.position - position);
         if (l->in.position != position || link_is_sending(l)) other->quiet_polls = 0;
         else if (++other->quiet_polls > QUIET_POLLS_MAX && link_sleep(l)) rest(other);
     }

@@ -2,6 +2,7 @@
  * A turn is: poller_poll, Python walks the events, poller_flush. */
 #pragma once
 #include "link.h"
+#include "looking.h"
 #include "tail_queue.h"
 
 /* python: begin */
@@ -65,6 +66,7 @@ struct poller {
     int epoll_fd;
     events found;
     uint64_t polls, last_sources[2];
+    looking looking;
     uint8_t *scratch;
     size_t scratch_size;
     bool asked_to_ring, overloaded, waits_are_short;

@@ -54,7 +54,7 @@ def test_the_turn_is_always_with_the_highest_priority_that_has_room(single_activ
         members, step = list(consumers.members), rng.random()
         if step < 0.25 or not members:
             with_room.append(Consumer(None, Subscribe(0, number, False, priority=rng.randint(-2, 2)), None))
-            consumers.add(with_room[-1])
+            consumers.add(with_room[-1], number + 1)
             continue
         consumer = rng.choice(members)
         with_room = [one for one in with_room if one is not consumer]

@@ -208,7 +208,10 @@ def test_connection_churn(own_api):
 
 @pytest.mark.parametrize(("per_second", "kinds"), [(3, []), (9, []), (10, ["connection_churn"])])
 def test_a_few_short_connections_are_no_churn(per_second, kinds):
-    history, node = History(), SimpleNamespace(name="n", alarms=(), stores={}, members=[], stalled=[])
+    history = History()
+    node = SimpleNamespace(
+        name="n", alarms=(), stores={}, members=[], stalled=[], unknown_queues=None, strays=[]
+    )
     departures = [SimpleNamespace(departed=[("probe", "127.0.0.1")])]
     mirror = SimpleNamespace(nodes={"n": node}, own=node, samples=lambda _: departures)
     for second in range(0, 60, 5):

@@ -1,6 +1,7 @@
 """The commands that start Leveret nodes of their own."""
 
 import json
+import os
 import shutil
 
 import psutil
@@ -35,7 +36,7 @@ def test_every_workload_passes_its_checks(figures_of, group):
 
 def test_nats_runs_the_plain_workloads_and_no_others(perf, tmp_path):
     if not (server := shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")):
-        pytest.skip("nats-server is not installed")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("nats-server is not installed")
     names = ["fanout", "large", "many-keys"]
     result = perf("compare", *names, "acked", "--nats", server, *BRIEFLY, "--json", tmp_path / "figures.json")
 
