@@ -203,6 +203,8 @@ class FailoverLink(links.MovingLink):
         if whereabouts and whereabouts.dies_with_its_node and not whereabouts.link:
             return self.disconnect()  # It needs no nack if the queue turns out to be gone.
         del self._pending[key]
+        if whereabouts and not whereabouts.link and publish.messages:  # It was sent as the link broke.
+            self._context.note_given_up(self._queue, len(publish.messages))
         if publish.receipt:
             publish.receipt.part_done(safe, refused_tags)
 

@@ -52,8 +52,11 @@ class Cluster(list):
 
     @staticmethod
     def etcd_process(node):
-        children = psutil.Process(node.process.pid).children()
-        return next((child for child in children if child.name() == "etcd"), None)
+        for child in psutil.Process(node.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.name() == "etcd":
+                    return child
+        return None
 
     def leader(self):
         """The node whose member leads etcd."""

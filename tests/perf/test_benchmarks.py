@@ -28,7 +28,8 @@ def figures_of(perf, tmp_path):
     "group", ["main", "untidy", "features", pytest.param("larger", marks=pytest.mark.long)]
 )
 def test_every_workload_passes_its_checks(figures_of, group):
-    medians = figures_of("compare", group, *BRIEFLY)["medians"]
+    longer = ("--seconds", 4) if group == "larger" else ()  # Three nodes on a busy machine are slow to begin.
+    medians = figures_of("compare", group, *BRIEFLY, *longer)["medians"]
 
     assert list(medians) == [workload.name for workload in workloads.GROUPS[group]]
     assert all(result["rate"] > 0 and 0 < result["p50_us"] <= result["p99_us"] for result in medians.values())

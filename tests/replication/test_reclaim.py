@@ -306,14 +306,19 @@ def test_close_ok_waits_until_another_nodes_queue_has_everything(cluster, kind):
 
 
 @pytest.mark.long
-def test_close_ok_does_not_wait_for_a_dead_node(cluster):
+@pytest.mark.parametrize("are_on_their_way", [False, True])
+def test_close_ok_does_not_wait_for_a_dead_node(cluster, are_on_their_way):
     a, b, _ = cluster
-    queue, client = declare(a, "lone-dead"), b.wire()
+    queue, client, earlier = declare(a, f"lone-dead-{are_on_their_way}"), b.wire(), len(b.log)
     fill(b, queue, [0])
     client.call(Basic.Get(queue=queue))
+    if are_on_their_way:
+        a.children()["worker 0"].suspend()
+        client.send(*_publishes(queue, 5))
+        client.call(Basic.Qos())
     a.kill()
-    client.goodbye(*_publishes(queue, 5))
-    eventually(lambda: "cannot be reached: 5 messages" in b.log)
+    client.goodbye(*_publishes(queue, 0 if are_on_their_way else 5))
+    eventually(lambda: "cannot be reached: 5 messages" in b.log[earlier:])
 
 
 def test_a_publisher_without_confirms_waits_for_another_nodes_failing_disk(

@@ -180,8 +180,9 @@ def test_a_node_whose_place_was_taken_while_it_was_frozen_stops_and_keeps_its_da
 
 
 def found_second_cluster(cluster):
-    queue = filled_quorum(cluster, cluster[0])
+    # First, since an etcd member notes that a write is committed only with a later one.
     store_message(cluster[1], "lone")
+    queue = filled_quorum(cluster, cluster[0])
     for node in cluster:
         node.kill()
     wipe(cluster[0])
