@@ -5,7 +5,7 @@
 #define FAILURES_MAX 2
 #define PERIODS_ON_MAX 512 /* Then sleeping is timed again, since the traffic may have changed. */
 #define REST_MIN 3 /* One period alone may hold a pause, after which anything would be a gain. */
-#define REST_MAX 255
+#define REST_MAX 96
 
 static void turn(looking *l, bool on) {
     l->is_on = on;
@@ -17,8 +17,10 @@ void looking_note_wait(looking *l, uint64_t now_ns) {
     double rate = (double)l->size / (double)(now_ns - l->began_ns + 1);
     l->waits = 0, l->size = 0, l->began_ns = now_ns;
     if (!l->is_on) {
-        if (!l->periods || rate > l->sleeping_rate) l->sleeping_rate = rate;
-        if (++l->periods >= most(l->rest, REST_MIN)) turn(l, true);
+        /* Earlier periods are forgotten, or one lucky stretch would make every trial fail. */
+        uint64_t left = most(l->rest, REST_MIN) - l->periods++;
+        if (left >= REST_MIN || rate > l->sleeping_rate) l->sleeping_rate = rate;
+        if (left == 1) turn(l, true);
         return;
     }
     l->failures = rate > GAIN_MIN * l->sleeping_rate ? 0 : l->failures + 1;

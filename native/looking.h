@@ -9,7 +9,7 @@ typedef struct {
     uint32_t failures;       /* Periods in a row in which looking gained nothing. */
     uint32_t rest;           /* Periods of sleeping before the next trial. */
     uint64_t began_ns, size; /* Of this period. */
-    double sleeping_rate;    /* In the best period of sleeping. */
+    double sleeping_rate;    /* In the best of the last periods of sleeping. */
 } looking;
 
 /* The rate is in bytes, since looking finds one by one the events that sleeping finds joined. */
