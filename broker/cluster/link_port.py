@@ -12,6 +12,7 @@ import trio
 from broker.amqp.errors import AmqpError
 from broker.calls.queue_states import LINK_MAGIC, SUPERVISOR
 from broker.cluster import calls
+from broker.cluster.errors import ClusterError
 from broker.ipc.control import Q
 from broker.ipc.faults import log_failed_connection
 
@@ -31,18 +32,33 @@ class LinkPort:
         self._pass_to_worker: Callable[[int, int], None] | None = None
         self._server_context = server_context
         self._handlers: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {}
+        self._unanswered: dict[trio.CancelScope, type] = {}
         self._opening: dict[trio.CancelScope, None] = {}
 
     def serve(self, request: type[Q], handler: Callable[[Q], Awaitable[Any]]) -> None:
         """The handler returns the answer, or refuses with an AmqpError."""
-        self._handlers[request.__name__] = (request, handler)
+
+        async def answer(call: Q) -> Any:
+            with trio.CancelScope() as scope:
+                self._unanswered[scope] = request
+                try:
+                    return await handler(call)
+                finally:
+                    del self._unanswered[scope]
+            raise ClusterError("its application has stopped")
+
+        self._handlers[request.__name__] = (request, answer)
 
     def pass_links_to(self, receiver: Callable[[int, int], None] | None) -> None:
         """It is given a worker's number and a descriptor, which is closed afterwards. None: no workers."""
         self._pass_to_worker = receiver
 
     def stop_serving(self, request: type[Q]) -> None:
+        """Refuses the calls under way too. What they wait for has ended, and the link goes on."""
         self._handlers.pop(request.__name__, None)
+        for scope, served in self._unanswered.items():
+            if served is request:
+                scope.cancel()
 
     async def run(
         self, host: str, port: int, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
