@@ -1,5 +1,6 @@
 """Who acts, in which vhost and over which connection."""
 
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from broker.access import needs
@@ -21,30 +22,19 @@ class Released(Exception):
     """Ends a handler whose client or channel was closed while it waited."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Caller:
     """The part of a `Client` that its channels need."""
 
-    __slots__ = (
-        *("context", "id", "name", "principal", "vhost", "flow", "parking"),
-        *("properties_size_max", "released"),
-    )
-
-    def __init__(
-        self,
-        context: FrontContext,
-        id: int,
-        name: str,
-        principal: Principal,
-        vhost: VhostCatalog,
-        flow: Flow,
-        parking: Parking,
-        properties_size_max: int,
-    ) -> None:
-        self.context, self.id, self.name = context, id, name
-        self.principal, self.vhost = principal, vhost
-        self.flow, self.parking = flow, parking
-        self.properties_size_max = properties_size_max  # Of a message that its protocol can carry.
-        self.released = False
+    context: FrontContext
+    id: int
+    name: str
+    principal: Principal
+    vhost: VhostCatalog
+    flow: Flow
+    parking: Parking
+    properties_size_max: int  # Of a message that its protocol can carry.
+    released: bool = field(default=False, init=False)
 
     def __str__(self) -> str:
         return f"connection ({self.name}, vhost: '{self.vhost.name}', user: '{self.principal.name}')"

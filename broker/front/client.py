@@ -6,20 +6,16 @@ A declare that changes nothing is answered from this worker's catalog. The rest 
 import logging
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from broker.access import needs
-from broker.access.principal import Principal
 from broker.amqp.errors import AmqpError, NotFound, missing
 from broker.definitions import requests, topology
-from broker.definitions.catalog import VhostCatalog
 from broker.definitions.records import Binding, Exchange, Queue
 from broker.front.caller import Caller
 from broker.front.channel import Channel
-from broker.front.context import FrontContext
-from broker.front.flow import Flow
-from broker.front.parking import Parking
 from broker.front.publishing import PublishReplies
 from broker.queues import links
 from broker.queues.links import Counts, QueueGone
@@ -29,23 +25,10 @@ from broker.scheduling import spawn
 log = logging.getLogger("leveret.connection")
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Client(Caller):
-    __slots__ = ("_owns_queues", "channels")
-
-    def __init__(
-        self,
-        context: FrontContext,
-        id: int,
-        name: str,
-        principal: Principal,
-        vhost: VhostCatalog,
-        flow: Flow,
-        parking: Parking,
-        properties_size_max: int,
-    ) -> None:
-        super().__init__(context, id, name, principal, vhost, flow, parking, properties_size_max)
-        self.channels: dict[int, Channel] = {}
-        self._owns_queues = False
+    channels: dict[int, Channel] = field(default_factory=dict, init=False)
+    _owns_queues: bool = field(default=False, init=False)
 
     @property
     def holds_nothing(self) -> bool:

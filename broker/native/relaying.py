@@ -7,7 +7,6 @@ from broker.native import functions as lib
 from broker.native._c import ffi
 from broker.native.batch import Batch, Envelope, MalformedMessage
 
-NO_INTEGER: Final = -(2**63)
 _USUAL_SIZE: Final = 2048  # Of an abridged message.
 
 

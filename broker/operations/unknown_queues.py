@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 from pathlib import Path
-from typing import Final
 
 import trio
 from msgspec.structs import replace
@@ -14,8 +13,8 @@ from broker.calls.operations import Failed
 from broker.cluster import placement
 from broker.definitions.catalog import Catalog
 from broker.definitions.edit import Edit, Placement
-from broker.definitions.records import Change
 from broker.definitions.storage import SqliteStorage, StorageError
+from broker.definitions.topology import NAME_SIZE_MAX
 from broker.node import unknown_queues
 from broker.node.application import Application
 from broker.node.supervisor import Supervisor
@@ -24,8 +23,6 @@ from broker.operations.table import Row, node_operation, operation
 from broker.process.errors import StartError
 
 log = logging.getLogger("leveret.store")
-
-_NAME_SIZE_MAX: Final = 255
 
 
 @operation
@@ -79,10 +76,8 @@ async def restore_unknown_queues(node: Supervisor) -> Row:
 
 def _change_in_sqlite(path: Path, rule: functools.partial[Row]) -> Row:
     with contextlib.closing(SqliteStorage(path)) as storage:
-        (revision, records), catalog = storage.snapshot(), Catalog()
-        for record in records:
-            catalog.apply(Change(record))
-        outcome = rule(edit := Edit(catalog, Placement(1)))
+        revision, records = storage.snapshot()
+        outcome = rule(edit := Edit(Catalog(records), Placement(1)))
         storage.compare_and_swap(revision, edit.changes)
     return outcome
 
@@ -99,7 +94,7 @@ def _declare_again(unknown: list[UnknownQueue], edit: Edit) -> Row:
         name = one.queue.name
         if name in edit.catalog.vhosts[one.queue.vhost].queues:
             suffix = f".restored-{one.id:x}"
-            name = name.encode()[: _NAME_SIZE_MAX - len(suffix)].decode(errors="ignore") + suffix
+            name = name.encode()[: NAME_SIZE_MAX - len(suffix)].decode(errors="ignore") + suffix
         edit.put(replace(one.queue, name=name))
         notes.append(f"Restored {one}" + f" as '{name}', since its name is taken" * (name != one.queue.name))
     return {"notes": notes, "warnings": warnings}

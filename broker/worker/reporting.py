@@ -13,7 +13,7 @@ from broker.front.context import FrontContext
 from broker.front.subscription import Subscription
 from broker.protocols.connection import Connection, Connections, Phase
 from broker.queues.host import QueueHost
-from broker.scheduling import Future, Scheduler, slices, spawn
+from broker.scheduling import Future, Scheduler, spawn
 from broker.worker.links import WorkerLinks
 
 T = TypeVar("T")
@@ -23,10 +23,12 @@ R = TypeVar("R")
 async def in_turns(scheduler: Scheduler, items: Iterable[T], act: Callable[[T], R | None]) -> list[R]:
     """Clients are served between its slices, so an item may be gone when its turn comes."""
     results: list[R] = []
-    for number, piece in enumerate(slices(list(items), BOUNDS.slice_count)):
-        if number:
-            await scheduler.next_turn()
-        results += (result for item in piece if (result := act(item)) is not None)
+
+    def visit(item: T) -> None:
+        if (result := act(item)) is not None:
+            results.append(result)
+
+    await scheduler.in_turns(list(items), BOUNDS.slice_count, visit)
     return results
 
 
